@@ -1,0 +1,1 @@
+"""Conversion of array leaves between torch and NumPy."""

@@ -1,0 +1,101 @@
+"""Walks over nested structures."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torchferry._errors import Refusal, type_name
+from torchferry._nodes import Node, open_node
+
+MAX_DEPTH = 200
+
+# Never handed to a leaf function. Exact types, since np.float64 is a float and a leaf.
+ATOMS = frozenset({str, bytes, type(None), bool, int, float, complex})
+
+
+def map_leaves_py(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with `fn` applied to each leaf that is not an atom.
+
+    An object that appears twice is visited once and comes back as one object.
+    A Refusal from `fn` gains the path of its leaf.
+    """
+    # Each entry keeps its source alive, so that no later object can take its id.
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(x: Any, ancestors: tuple[Any, ...]) -> Any:
+        if type(x) in ATOMS:
+            return x
+        if id(x) not in done:
+            node = open_node(x)
+            if node is None:
+                done[id(x)] = x, fn(x)
+            else:
+                done[id(x)] = x, node.rebuild(visit_children(visit, node, descend(ancestors, x)))
+        return done[id(x)][1]
+
+    return visit(tree, ())
+
+
+map_leaves = map_leaves_py
+
+
+def visit_children(visit: Callable[..., Any], node: Node, *args: Any) -> list[Any]:
+    """``visit(child, *args)`` for each child. A Refusal gains the key of its child."""
+    results = []
+    for key, child in zip(node.keys, node.children, strict=True):
+        try:
+            results.append(visit(child, *args))
+        except Refusal as refusal:
+            refusal.inside(key)
+            raise
+    return results
+
+
+def descend(ancestors: tuple[Any, ...], container: Any) -> tuple[Any, ...]:
+    """The ancestors of the children of `container`. Refuses cycles and deep nesting."""
+    for ancestor in ancestors:
+        if ancestor is container:
+            raise Refusal(
+                ValueError,
+                f"is a {type_name(container)} that contains itself. Break the cycle first.",
+            )
+    if len(ancestors) >= MAX_DEPTH:
+        raise Refusal(ValueError, f"is nested deeper than {MAX_DEPTH} levels. Flatten it first.")
+    return (*ancestors, container)
+
+
+class Flat(NamedTuple):
+    """The leaves of a structure, their paths, and the way back."""
+
+    leaves: list[Any]
+    paths: list[tuple[object, ...]]
+    unflatten: Callable[[Iterable[Any]], Any]
+
+
+def flatten(tree: Any) -> Flat:
+    """Every leaf of `tree` in order, atoms and repeats included."""
+    leaves: list[Any] = []
+    paths: list[tuple[object, ...]] = []
+
+    def visit(x: Any, path: tuple[object, ...], ancestors: tuple[Any, ...]) -> _Builder:
+        node = None if type(x) in ATOMS else open_node(x)
+        if node is None:
+            leaves.append(x)
+            paths.append(path)
+            return next
+        try:
+            ancestors = descend(ancestors, x)
+        except Refusal as refusal:
+            refusal.inside(*path)
+            raise
+        pairs = zip(node.keys, node.children, strict=True)
+        return _builder(node.rebuild, [visit(v, (*path, k), ancestors) for k, v in pairs])
+
+    build = visit(tree, (), ())
+    return Flat(leaves, paths, lambda new: build(iter(new)))
+
+
+_Builder = Callable[[Iterator[Any]], Any]
+
+
+def _builder(rebuild: Callable[[list[Any]], Any], parts: Sequence[_Builder]) -> _Builder:
+    return lambda leaves: rebuild([part(leaves) for part in parts])
