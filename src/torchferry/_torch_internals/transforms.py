@@ -1,0 +1,132 @@
+"""Private torch names behind reading values under transforms and tracers."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from torchferry._torch_internals.lookup import private
+
+_READING = "reading tensors under transforms"
+
+
+def _functorch() -> Any:
+    return private("torch._C._functorch", _READING)
+
+
+def is_transform_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` stands in for another under some transform, running or ended."""
+    functorch = _functorch()
+    return bool(
+        functorch.is_functorch_wrapped_tensor(tensor)
+        or functorch.is_functionaltensor(tensor)
+        or functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def is_batched_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the outermost wrapper is that of vmap, or of autograd's older vmap."""
+    functorch = _functorch()
+    return bool(functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
+
+
+def is_functional_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the outermost wrapper is that of functionalize."""
+    return bool(_functorch().is_functionaltensor(tensor))
+
+
+def wrapper_level(tensor: torch.Tensor) -> int:
+    """The depth, from 1, of the transform that made the outermost wrapper."""
+    return int(_functorch().maybe_get_level(tensor))
+
+
+def wrapped_value(tensor: torch.Tensor) -> torch.Tensor:
+    """What lies one wrapper down."""
+    value: torch.Tensor = _functorch().get_unwrapped(tensor)
+    return value
+
+
+def apply_pending_writes(tensor: torch.Tensor) -> None:
+    """Bring a functional wrapper up to date with writes to its aliases."""
+    private("torch._sync", _READING)(tensor)
+
+
+def is_tracer_stand_in(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is of a subclass that torch's compilers trace with."""
+    return isinstance(
+        tensor,
+        (
+            private("torch._subclasses.fake_tensor.FakeTensor", _READING),
+            private("torch._subclasses.functional_tensor.FunctionalTensor", _READING),
+        ),
+    )
+
+
+def is_recording_graph() -> bool:
+    """Whether jit.trace, make_fx or export records the torch calls of this thread."""
+    proxy = private("torch._C._TorchDispatchModeKey.PROXY", _READING)
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(proxy) is not None
+        or (_has_early_modes() and torch._ops._get_dispatch_mode_pre_dispatch(proxy) is not None)
+    )
+
+
+def _has_early_modes() -> bool:
+    # The stack of these modes is shared by all threads; only the key is thread-local.
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def is_forward_ad_open() -> bool:
+    """Whether a level of forward AD is open, without which no tensor has a tangent."""
+    return bool(private("torch.autograd.forward_ad", _READING)._current_level >= 0)
+
+
+@contextmanager
+def transforms_lifted_from(level: int) -> Iterator[None]:
+    """Step outside the torch.func transforms of depth `level` and deeper."""
+    functorch = _functorch()
+    layers = []
+    try:
+        while (top := functorch.peek_interpreter_stack()) is not None and top.level() >= level:
+            layers.append(functorch.pop_dynamic_layer_stack())
+        yield
+    finally:
+        for layer in reversed(layers):
+            functorch.push_dynamic_layer_stack(layer)
+
+
+@contextmanager
+def function_modes_lifted() -> Iterator[None]:
+    """Step outside every TorchFunctionMode. Subclasses keep their behaviour."""
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def has_dispatch_modes() -> bool:
+    """Whether a TorchDispatchMode sees the torch calls of this thread."""
+    return torch._C._len_torch_dispatch_stack() > 0 or _has_early_modes()
+
+
+def dispatch_modes_lifted() -> AbstractContextManager[Any]:
+    """Step outside every TorchDispatchMode. Subclasses keep their behaviour."""
+    lift = private("torch.utils._python_dispatch._disable_current_modes", _READING)
+    context: AbstractContextManager[Any] = lift()
+    return context
+
+
+@contextmanager
+def jit_trace_paused() -> Iterator[None]:
+    """Keep jit.trace from recording."""
+    state = torch._C._get_tracing_state()
+    private("torch._C._set_tracing_state", _READING)(None)
+    try:
+        yield
+    finally:
+        private("torch._C._set_tracing_state", _READING)(state)
