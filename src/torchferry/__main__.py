@@ -1,0 +1,39 @@
+"""``python -m torchferry``: print the versions in use and the active mechanisms."""
+
+import platform
+from importlib import metadata
+
+import numpy as np
+import torch
+
+from torchferry._convert import readonly
+
+_OTHER_PACKAGES = ("ml_dtypes", "scipy", "pytensor", "ray")
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def main() -> None:
+    """Print the report. This also builds the write hook, if it is not in the cache."""
+    versions = {
+        "torchferry": _installed_version("torchferry"),
+        "python": f"{platform.python_version()} on {platform.platform()}",
+        "torch": torch.__version__,
+        "numpy": np.__version__,
+        **{package: _installed_version(package) for package in _OTHER_PACKAGES},
+    }
+    print("Versions")
+    for package, version in versions.items():
+        print(f"  {package:<12}{version}")
+    print("Copy-on-write mechanisms for read-only memory", flush=True)
+    for name, reason in readonly.mechanisms().items():
+        print(f"  {name:<12}{'active' if reason is None else f'inactive: {reason}'}")
+
+
+if __name__ == "__main__":
+    main()

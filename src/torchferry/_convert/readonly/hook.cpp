@@ -1,0 +1,86 @@
+// Copy on write for a torch storage that lies on read-only memory.
+//
+// This file depends on the layout of c10::StorageImpl, so it ships as source and is compiled
+// against the running torch. It never calls Python: it runs with or without the GIL.
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/StorageImpl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <mutex>
+#include <new>
+
+namespace {
+
+// The source outlives the first write, since another thread may still be reading it.
+struct Buffers {
+  c10::DataPtr source;
+  c10::DataPtr copy;
+};
+
+void delete_buffers(void* buffers) { delete static_cast<Buffers*>(buffers); }
+
+// Several locks, so that writers of different storages seldom wait for each other. They are
+// not kept in Buffers, because reaching those safely already takes a lock.
+std::array<std::mutex, 31> locks;
+
+std::mutex& lock_of(const c10::StorageImpl* storage) {
+  return locks[reinterpret_cast<uintptr_t>(storage) % locks.size()];
+}
+
+void lock_all() {
+  for (auto& lock : locks) lock.lock();
+}
+
+void unlock_all() {
+  for (auto& lock : locks) lock.unlock();
+}
+
+// A fork waits for the copies in progress, or the child would inherit a lock held for ever.
+const bool fork_is_safe = pthread_atfork(lock_all, unlock_all, unlock_all) == 0;
+
+// Most of the time of a large copy goes to page faults. A refusal costs only that time.
+void prefer_huge_pages(void* data, size_t size) {
+  if (size < (size_t{4} << 20)) return;
+  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const uintptr_t skip = -reinterpret_cast<uintptr_t>(data) % page;
+  madvise(static_cast<char*>(data) + skip, size - skip, MADV_HUGEPAGE);
+}
+
+// torch calls this before it hands out a writable pointer. If the allocation throws, the
+// storage is as it was and the next write tries again.
+void copy_before_write(c10::StorageImpl* storage) {
+  const std::lock_guard<std::mutex> guard(lock_of(storage));
+  c10::DataPtr& current = storage->_mutable_data_ptr_no_checks();
+  auto* buffers = current.cast_context<Buffers>(delete_buffers);
+  // torch has put other memory in the storage, or another writer came first.
+  if (buffers == nullptr || buffers->copy) return;
+
+  const size_t size = storage->nbytes();
+  buffers->copy = c10::GetDefaultCPUAllocator()->allocate(size);
+  prefer_huge_pages(buffers->copy.get(), size);
+  std::memcpy(buffers->copy.get(), buffers->source.get(), size);
+  // Readers take no lock. They see the old address or the new one, and both stay valid.
+  current = c10::DataPtr(buffers->copy.get(), current.release_context(), delete_buffers,
+                         current.device());
+}
+
+}  // namespace
+
+// Make a new storage copy itself before its first write. Returns false, and changes nothing,
+// unless the storage lies at `address`.
+extern "C" bool torchferry_protect(c10::StorageImpl* storage, void* address) noexcept {
+  c10::DataPtr& current = storage->_mutable_data_ptr_no_checks();
+  if (!fork_is_safe || current.get() != address || storage->has_materializer()) return false;
+  auto* buffers = new (std::nothrow) Buffers;
+  if (buffers == nullptr) return false;
+  buffers->source = std::move(current);
+  current = c10::DataPtr(address, buffers, delete_buffers, buffers->source.device());
+  storage->set_materializer(copy_before_write);
+  return true;
+}
