@@ -1,0 +1,61 @@
+"""Private torch names behind going from FX to Inductor without Dynamo."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchferry._torch_internals import lookup
+
+_FEATURE = "compiling PyTensor graphs"
+
+
+def is_traced_or_transformed() -> bool:
+    """Whether something must see each op that this thread runs, which compiled code would hide."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    """The rewrites that Inductor expects a graph to have been through."""
+    return dict(lookup.private("torch._inductor.decomposition.select_decomp_table", _FEATURE)())
+
+
+def trace_without_data(
+    fn: Callable[..., Any], inputs: Sequence[torch.Tensor], decompositions: Mapping[Any, Any]
+) -> torch.fx.GraphModule:
+    """The ATen graph of `fn`, free of mutation. Reading a value while tracing raises."""
+    make_fx = lookup.private("torch.fx.experimental.proxy_tensor.make_fx", _FEATURE)
+    fake_mode = lookup.private("torch._subclasses.FakeTensorMode", _FEATURE)
+    shape_env = lookup.private("torch.fx.experimental.symbolic_shapes.ShapeEnv", _FEATURE)
+    # Inductor caches a graph only if it has a shape environment.
+    mode = fake_mode(
+        allow_non_fake_inputs=True,
+        static_shapes=True,
+        shape_env=shape_env(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False),
+    )
+    fakes = [mode.from_tensor(tensor) for tensor in inputs]
+    with mode, lookup.private("torch._dispatch.python.enable_python_dispatcher", _FEATURE)():
+        # Decompositions apply below functionalization, so they must not mutate.
+        graph: torch.fx.GraphModule = make_fx(torch.func.functionalize(fn), decompositions)(*fakes)
+    return graph
+
+
+def inductor_compile(
+    graph: torch.fx.GraphModule, options: Mapping[str, Any]
+) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    """Inductor's code for a traced graph. It checks nothing, and empties the list it is given."""
+    compile_graph = lookup.private("torch._inductor.compile_fx.compile_fx_inner", _FEATURE)
+    config = lookup.private("torch._inductor.config", _FEATURE)
+    state = lookup.private("torch._inductor.virtualized.V", _FEATURE)
+    tracing = lookup.private("torch._guards.tracing", _FEATURE)
+    tracing_context = lookup.private("torch._guards.TracingContext", _FEATURE)
+    fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    mode = fakes[0].fake_mode
+    with config.patch(dict(options)), state.set_fake_mode(mode), tracing(tracing_context(mode)):
+        compiled = compile_graph(graph, fakes, is_inference=True)
+    call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = compiled.current_callable
+    return call

@@ -1,0 +1,21 @@
+"""A PyTensor linker that runs graphs on PyTorch.
+
+Importing this module registers the mode ``"TORCHFERRY"``.
+"""
+
+import importlib.util
+
+from torchferry import _errors
+
+if importlib.util.find_spec("pytensor") is None:
+    raise _errors.missing_extra("pytensor")
+
+from pytensor.compile.mode import predefined_modes
+
+from torchferry.pytensor import _lowerings  # noqa: F401
+from torchferry.pytensor._linker import TorchLinker, fallbacks, mode
+from torchferry.pytensor._registry import Kernel, register_lowering
+
+__all__ = ["Kernel", "TorchLinker", "fallbacks", "mode", "register_lowering"]
+
+predefined_modes.setdefault("TORCHFERRY", mode())

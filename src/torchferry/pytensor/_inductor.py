@@ -1,0 +1,128 @@
+"""Compiling steps with Inductor, for one layout of their inputs."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchferry._torch_internals import fx as internals
+from torchferry.pytensor import _checks, _values
+from torchferry.pytensor._steps import Step, run_steps
+
+# With fewer elements than this in every tensor, waking threads costs more than they save.
+_PARALLEL_SIZE = 32768
+
+
+class Compiled:
+    """Steps as native code. The caller guards the layout of the inputs.
+
+    `inputs` and `outputs` hold the values of one eager run. The code is tried on them
+    before it is trusted.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        constants: Mapping[int, Any],
+        inputs: Mapping[int, Any],
+        outputs: Mapping[int, Any],
+        device: torch.device,
+    ) -> None:
+        known = {**constants, **inputs}
+        fed = _tensor_slots(inputs)
+        # Data goes in as arguments, so that it is neither hashed nor copied into the code.
+        bound = [slot for slot in _tensor_slots(constants) if constants[slot].numel() != 1]
+        numbers = {slot: known[slot].item() for slot in _tensor_slots(constants, but=bound)}
+        produced = _tensor_slots(outputs)
+
+        def traced(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            slots = {**known, **dict(zip(fed + bound, tensors, strict=False))}
+            for slot, number in numbers.items():
+                like = constants[slot]
+                slots[slot] = _values.literal(number, like.dtype, device).reshape(like.shape)
+            with _checks.deferred() as checks:
+                run_steps(steps, slots)
+            results = [_values.copy_of(slots[slot]) for slot in produced]
+            if checks:
+                results.append(functools.reduce(torch.logical_and, [c.holds for c in checks]))
+            return tuple(results)
+
+        self.bound = [constants[slot] for slot in bound]
+        if not fed and not bound:
+            # Inductor finds its tracing state through an input.
+            self.bound = [torch.zeros((), device=device)]
+        self.code = _compile(traced, [inputs[slot] for slot in fed] + self.bound)
+        self._fed = [i for i, slot in enumerate(inputs) if slot in fed]
+        self._produced = [i for i, slot in enumerate(outputs) if slot in produced]
+        # Host results follow from the guarded layout alone.
+        self._template = [None if slot in produced else outputs[slot] for slot in outputs]
+        _verify(self(list(inputs.values())), list(outputs.values()))
+
+    def __call__(self, values: Sequence[Any]) -> list[Any] | None:
+        """The outputs, or None if a check on values failed."""
+        tensors = self.code([values[i] for i in self._fed] + self.bound)
+        if len(tensors) > len(self._produced) and not tensors[-1]:
+            return None
+        results = self._template.copy()
+        for i, tensor in zip(self._produced, tensors, strict=False):
+            results[i] = tensor
+        return results
+
+
+def _tensor_slots(values: Mapping[int, Any], but: Sequence[int] = ()) -> list[int]:
+    return [s for s, value in values.items() if isinstance(value, torch.Tensor) and s not in but]
+
+
+def _compile(
+    fn: Callable[..., Any], examples: Sequence[torch.Tensor]
+) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
+        # The compiler's own deprecations are nothing that our caller can act on.
+        warnings.simplefilter("ignore")
+        decompositions = internals.inductor_decompositions()
+        decompositions[torch.ops.aten.expm1.default] = _expm1
+        # New objects, since one tensor given twice would be traced as one input.
+        graph = internals.trace_without_data(fn, [x.detach() for x in examples], decompositions)
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        return internals.inductor_compile(graph, _options(graph))
+
+
+def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:
+    values = [node.meta.get("val") for node in graph.graph.nodes]
+    largest = max(value.numel() for value in values if isinstance(value, torch.Tensor))
+    parallel = largest >= _PARALLEL_SIZE and torch.get_num_threads() > 1
+    return {
+        # A pool of compile workers does not survive the fork that starts a PyMC chain.
+        "compile_threads": 1,
+        # Nor does OpenMP's, so the code must obey a child that has asked for one thread.
+        "cpp.dynamic_threads": parallel,
+        "cpp.threads": -1 if parallel else 1,
+        "size_asserts": False,
+        # Its patterns are for neural networks, and take seconds to load.
+        "pattern_matcher": False,
+    }
+
+
+def _expm1(x: torch.Tensor) -> torch.Tensor:
+    # Inductor's vector code is exp(x) - 1, which loses every digit near 0. Kahan's
+    # correction cancels the rounding of exp against that of log.
+    u = torch.exp(x)
+    near_zero = torch.where(u == 1, x, (u - 1) * (x / torch.log(u)))
+    return torch.where(x.abs() < 1, near_zero, u - 1)
+
+
+def _verify(results: Sequence[Any] | None, expected: Sequence[Any]) -> None:
+    if results is None:
+        raise RuntimeError("compiled code failed a check that eager code passed.")
+    for result, reference in zip(results, expected, strict=True):
+        if not isinstance(reference, torch.Tensor):
+            continue
+        rtol = atol = 0.0
+        if reference.is_floating_point() and reference.numel():
+            # Loose, since sums are taken in another order. This looks for gross faults.
+            rtol = torch.finfo(reference.dtype).eps ** 0.25
+            atol = rtol * max(1.0, reference.nan_to_num(0, 0, 0).abs().max().item())
+        torch.testing.assert_close(result, reference, rtol=rtol, atol=atol, equal_nan=True)

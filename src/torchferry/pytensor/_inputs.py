@@ -1,0 +1,50 @@
+"""Letting tensors past the filter that a PyTensor function applies to its arguments."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import _dtypes
+from torchferry.pytensor import _values
+
+
+class AcceptsTensors:
+    """Stands in for the type of an input container, and holds tensors to the same rules."""
+
+    def __init__(self, declared: Any) -> None:
+        self.declared = declared
+        self._dtype = np.dtype(declared.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        # Unpickling looks for special methods before `declared` is there.
+        if name.startswith("_") or name == "declared":
+            raise AttributeError(name)
+        return getattr(self.declared, name)
+
+    def may_share_memory(self, a: Any, b: Any) -> bool:
+        return False
+
+    def filter(self, data: Any, strict: bool = False, allow_downcast: bool | None = None) -> Any:
+        if not isinstance(data, torch.Tensor):
+            return self.declared.filter(data, strict=strict, allow_downcast=allow_downcast)
+        if data.layout is not torch.strided or data.is_nested:
+            raise TypeError(f"{self.declared} expected a dense tensor. Call .to_dense() first.")
+        shape = getattr(self.declared, "shape", ())
+        if data.ndim != len(shape):
+            raise TypeError(
+                f"Wrong number of dimensions: expected {len(shape)}, got {data.ndim} "
+                f"with shape {tuple(data.shape)}."
+            )
+        if any(size not in (None, found) for size, found in zip(shape, data.shape, strict=True)):
+            raise TypeError(f"The type's shape is {shape}, and the tensor's {tuple(data.shape)}.")
+        dtype = _dtypes.TO_TORCH[self._dtype]
+        if data.dtype is not dtype and (strict or not (allow_downcast or self._holds(data.dtype))):
+            raise TypeError(
+                f"{self.declared} cannot take a tensor of {data.dtype}. Cast it to {dtype}"
+                + ("." if strict else ", or pass allow_input_downcast=True to function.")
+            )
+        return _values.cast(data, dtype)
+
+    def _holds(self, dtype: torch.dtype) -> bool:
+        return dtype in _dtypes.TO_NUMPY and np.can_cast(_dtypes.TO_NUMPY[dtype], self._dtype)

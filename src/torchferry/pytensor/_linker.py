@@ -1,0 +1,146 @@
+"""The linker and its mode."""
+
+import copy
+from typing import Any, Literal, Self
+
+import torch
+from pytensor.compile.mode import Mode
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.link.basic import PerformLinker
+
+from torchferry import _errors
+from torchferry.pytensor import _graphs
+from torchferry.pytensor._registry import Context
+from torchferry.pytensor._vm import VM
+
+
+class TorchLinker(PerformLinker):
+    """A PyTensor linker that runs graphs on PyTorch.
+
+    Parameters
+    ----------
+    coerce_to_numpy : bool
+        True returns NumPy arrays. False returns tensors on `device`, through which gradients
+        flow back to the inputs. Inputs may be arrays or tensors either way.
+    device : torch.device or str, optional
+        Where to compute, and to keep shared variables. By default, torch's default device at
+        the time that a function is made.
+    compile : bool or "auto"
+        False runs eager torch. True compiles with Inductor on the first call with each layout
+        of the inputs. "auto" compiles once eager calls have taken about as long as that will.
+    fallback : "allow" or "raise"
+        Whether an Op with no lowering may run through NumPy. Random variables always do.
+
+    Examples
+    --------
+    >>> import pytensor, pytensor.tensor as pt
+    >>> x = pt.dvector("x")
+    >>> linked = pytensor.Mode(TorchLinker(coerce_to_numpy=False), "fast_run")
+    >>> pytensor.function([x], x.sum(), mode=linked)([1.0, 2.0])
+    tensor(3., dtype=torch.float64)
+    """
+
+    required_rewrites = ("minimum_compile",)
+    incompatible_rewrites = _graphs.EXCLUDED_REWRITES
+
+    def __init__(
+        self,
+        coerce_to_numpy: bool = True,
+        device: torch.device | str | int | None = None,
+        compile: bool | Literal["auto"] = "auto",
+        fallback: Literal["allow", "raise"] = "allow",
+    ) -> None:
+        _check_choice("coerce_to_numpy", coerce_to_numpy, (True, False))
+        _check_choice("compile", compile, (True, False, "auto"))
+        _check_choice("fallback", fallback, ("allow", "raise"))
+        super().__init__()
+        self.coerce_to_numpy = coerce_to_numpy
+        self.device = None if device is None else _parse_device(device)
+        self.compile = compile
+        self.fallback = fallback
+
+    def __repr__(self) -> str:
+        device = None if self.device is None else str(self.device)
+        return (
+            f"TorchLinker(coerce_to_numpy={self.coerce_to_numpy}, device={device!r}, "
+            f"compile={self.compile!r}, fallback={self.fallback!r})"
+        )
+
+    def accept(self, fgraph: Any, no_recycling: Any = None, profile: Any = None) -> Self:
+        """A linker with the same options, tied to `fgraph`."""
+        linker = copy.copy(self)
+        linker.fgraph = fgraph
+        return linker
+
+    def make_all(
+        self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
+    ) -> Any:
+        """The callable, its input and output containers, and no thunks or nodes of its own."""
+        # "cuda" becomes "cuda:0", which is what tensors report.
+        device = torch.empty(0, device=self.device).device
+        context = Context(device, self.compile, self.fallback, not self.coerce_to_numpy)
+        # Constants made in inference mode could not be saved for a later backward pass.
+        with torch.inference_mode(False):
+            vm = VM(self.fgraph, input_storage, output_storage, context)
+        return vm, vm.input_containers, vm.output_containers, [], []
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"TorchLinker: {name} is {value!r}, and must be one of {choices}.")
+
+
+def _parse_device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"TorchLinker: device={device!r} is not a device. {error}") from None
+
+
+def mode(
+    coerce_to_numpy: bool = True,
+    device: torch.device | str | int | None = None,
+    compile: bool | Literal["auto"] = "auto",
+    fallback: Literal["allow", "raise"] = "allow",
+) -> Mode:
+    """A PyTensor mode with a `TorchLinker` and the usual rewrites.
+
+    The options are those of `TorchLinker`. The mode "TORCHFERRY" is ``mode()``.
+
+    Examples
+    --------
+    >>> import pytensor, pytensor.tensor as pt
+    >>> x = pt.dscalar("x")
+    >>> square = pytensor.function([x], x**2, mode=mode(coerce_to_numpy=False))
+    >>> torch.func.grad(square)(torch.tensor(3.0, dtype=torch.float64))
+    tensor(6., dtype=torch.float64)
+    """
+    linker = TorchLinker(coerce_to_numpy, device, compile, fallback)
+    return Mode(linker, RewriteDatabaseQuery(include=["fast_run"]))
+
+
+def fallbacks(function: Any) -> list[Any]:
+    """The Ops of a function that run through NumPy for want of a lowering.
+
+    Ops of inner graphs are included. Random variables, which always run on NumPy, are not.
+
+    Parameters
+    ----------
+    function : pytensor Function
+        Made with a `TorchLinker`. What PyMC's ``compile_logp`` and its kin return will also do.
+
+    Examples
+    --------
+    >>> import pytensor, pytensor.tensor as pt
+    >>> x = pt.dvector("x")
+    >>> f = pytensor.function([x], pt.jv(0.5, x).sum(), mode="TORCHFERRY")
+    >>> [str(op) for op in fallbacks(f)]
+    ['Jv']
+    """
+    vm = getattr(getattr(function, "f", function), "vm", None)
+    if not isinstance(vm, VM):
+        raise TypeError(
+            f"fallbacks: this {_errors.type_name(function)} was not made by a TorchLinker. "
+            'Pass the result of pytensor.function(..., mode="TORCHFERRY").'
+        )
+    return list(vm.context.fallen_back)

@@ -1,0 +1,118 @@
+"""Elemwise, and the scalar Ops that hold a graph of other scalar Ops."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import toposort
+from pytensor.scalar.basic import get_scalar_type
+
+from torchferry.pytensor import _registry, _values
+from torchferry.pytensor._kernel import as_step_function
+from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._registry import Context, Kernel, lowers
+
+
+def lower_scalar_op(op: Any, dtypes: Sequence[str], context: Context) -> Kernel | None:
+    """The kernel of a scalar Op on operands of `dtypes`."""
+    node = op.make_node(*[get_scalar_type(dtype)() for dtype in dtypes])
+    return _registry.lower(node, context)
+
+
+@lowers("tensor.Elemwise")
+def _elemwise(node: Any, context: Context) -> Kernel | None:
+    kernel = lower_scalar_op(node.op.scalar_op, [v.type.dtype for v in node.inputs], context)
+    if kernel is None:
+        return None
+    # For each axis, the inputs that must have one length along it, if types cannot show that.
+    groups = []
+    for axis in range(node.outputs[0].type.ndim):
+        lengths = {
+            i: v.type.shape[axis] for i, v in enumerate(node.inputs) if v.type.shape[axis] != 1
+        }
+        if len(lengths) > 1 and None in lengths.values():
+            groups.append((axis, list(lengths)))
+    if not groups:
+        return kernel
+    run = kernel.run
+
+    def checked(*inputs: torch.Tensor) -> Any:
+        for axis, positions in groups:
+            if len({inputs[i].shape[axis] for i in positions}) > 1:
+                _raise_mismatch(node, inputs)
+        return run(*inputs)
+
+    return dataclasses.replace(kernel, run=checked)
+
+
+def _raise_mismatch(node: Any, inputs: Sequence[torch.Tensor]) -> None:
+    shapes = [tuple(x.shape) for x in inputs]
+    longest = [max(sizes, key=lambda size: size != 1) for sizes in zip(*shapes, strict=True)]
+    for variable, x in zip(node.inputs, inputs, strict=True):
+        common.forbid_runtime_broadcast(variable, x, longest)
+    raise ValueError(f"Input dimension mismatch: the shapes are {shapes}.")
+
+
+def _lower_graph(op: Any, context: Context) -> Kernel | None:
+    """A kernel for the inner graph of `op`. Its results have the inputs' common shape."""
+    nodes = list(toposort(op.outputs, blockers=op.inputs))
+    kernels = [_registry.lower(node, context) for node in nodes]
+    found = [kernel for kernel in kernels if kernel is not None]
+    if len(found) < len(nodes):
+        return None
+    constants = {
+        v: _values.literal(v.data, _values.dtype_of(v), context.device)
+        for v in [*op.outputs, *(v for node in nodes for v in node.inputs)]
+        if isinstance(v, Constant)
+    }
+    steps = [
+        (node, as_step_function(kernel, node, check_ndim=False))
+        for node, kernel in zip(nodes, found, strict=True)
+    ]
+
+    def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        values = constants | dict(zip(op.inputs, inputs, strict=True))
+        for node, step in steps:
+            values.update(zip(node.outputs, step(*[values[v] for v in node.inputs]), strict=True))
+        outputs: Sequence[torch.Tensor]
+        outputs = torch.broadcast_tensors(*[values[v] for v in op.outputs], *inputs)
+        return outputs[: len(op.outputs)]
+
+    return Kernel(
+        run,
+        traceable=all(kernel.traceable for kernel in found),
+        autograd=all(kernel.autograd for kernel in found),
+    )
+
+
+@lowers("scalar.Composite")
+def _composite(node: Any, context: Context) -> Kernel | None:
+    return _lower_graph(node.op, context)
+
+
+@lowers("scalar.ScalarLoop")
+def _scalar_loop(node: Any, context: Context) -> Kernel | None:
+    body = _lower_graph(node.op, context)
+    if body is None:
+        return None
+    run: Callable[..., Any] = body.run
+    is_while = node.op.is_while
+    count = len(node.outputs) - is_while
+
+    def loop(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        steps, *values = torch.broadcast_tensors(*inputs)
+        carried, fixed = values[:count], values[count:]
+        done = torch.zeros_like(steps, dtype=torch.bool)
+        taken = 0
+        # Each element stops by itself, and keeps its values while the others go on.
+        while (active := (steps > taken) & ~done).any():
+            results = run(*carried, *fixed)
+            carried = [torch.where(active, *pair) for pair in zip(results, carried, strict=False)]
+            if is_while:
+                done = done | (active & results[-1].bool())
+            taken += 1
+        return [*carried, done] if is_while else carried
+
+    return Kernel(loop, traceable=False, autograd=body.autograd)

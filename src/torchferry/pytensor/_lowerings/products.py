@@ -1,0 +1,94 @@
+"""Matrix products, convolutions and Fourier transforms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry.pytensor import _checks, _values
+from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._registry import Context, Kernel, lowers
+
+# In compiled code, a product with fewer multiplications is cheaper as a loop than as a BLAS call.
+_SMALL_PRODUCT = 16384
+
+
+def matmul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """``x @ y`` for matrices or stacks of them, of one dtype."""
+    if x.shape[-1] != y.shape[-2]:
+        raise ValueError(f"Shape mismatch: cannot multiply {tuple(x.shape)} by {tuple(y.shape)}.")
+    exact = not (x.is_floating_point() or x.is_complex())
+    small = max(x.numel() * y.shape[-1], y.numel() * x.shape[-2]) <= _SMALL_PRODUCT
+    # Only the CPU has a matmul for integers.
+    if (small and _checks.are_deferred()) or (exact and x.device.type != "cpu"):
+        return (x.unsqueeze(-1) * y.unsqueeze(-3)).sum(-2, dtype=x.dtype)
+    return x.long() @ y.long() != 0 if x.dtype is torch.bool else x @ y
+
+
+@lowers("tensor.Dot", "tensor.Dot22", "tensor.BatchedDot")
+def lower_matmul(node: Any, context: Context) -> Callable[..., Any]:
+    return common.in_output_dtype(node, matmul)
+
+
+@lowers("sparse.Dot", "sparse.StructuredDot")
+def _sparse_dot(node: Any, context: Context) -> Kernel | None:
+    dense = [_values.is_dense(variable) for variable in node.inputs]
+    if sum(dense) != 1 or not _values.is_dense(node.outputs[0]):
+        return None
+    dtype = common.working_dtype(node.outputs[0].type.dtype)
+
+    def product(matrix: Any, x: torch.Tensor) -> torch.Tensor:
+        if matrix.shape[1] != len(x):
+            raise ValueError(f"Shape mismatch: cannot multiply {matrix.shape} by {tuple(x.shape)}.")
+        entries = matrix.tocoo()
+        rows = _values.as_tensor(entries.row, torch.int64, x.device)
+        columns = _values.as_tensor(entries.col, torch.int64, x.device)
+        weights = _values.as_tensor(entries.data, dtype, x.device)
+        terms = weights.reshape(-1, *[1] * (x.ndim - 1)) * _values.cast(x, dtype)[columns]
+        return terms.new_zeros((matrix.shape[0], *x.shape[1:])).index_add(0, rows, terms)
+
+    run = product if dense[1] else lambda x, matrix: product(matrix.T, x.t()).t()
+    return Kernel(run, traceable=False)
+
+
+@lowers("tensor.Convolve1d", "tensor.Convolve2d")
+def _convolve(node: Any, context: Context) -> Kernel:
+    dtype = common.working_dtype(node.outputs[0].type.dtype)
+
+    def convolve(x: torch.Tensor, kernel: torch.Tensor, full: Any) -> torch.Tensor:
+        if x.numel() == 0 or kernel.numel() == 0:
+            raise ValueError("cannot convolve an empty array.")
+        if x.numel() < kernel.numel():
+            x, kernel = kernel, x
+        x, kernel = _values.cast(x, dtype), _values.cast(kernel, dtype)
+        if full:
+            x = torch.nn.functional.pad(x, [n - 1 for n in kernel.shape[::-1] for _ in range(2)])
+        elif any(have < need for have, need in zip(x.shape, kernel.shape, strict=True)):
+            raise ValueError("For 'valid' mode, one input must be the larger in every dimension.")
+        axes = list(range(kernel.ndim))
+        if dtype.is_floating_point:
+            correlate = torch.conv1d if x.ndim == 1 else torch.conv2d
+            return correlate(x[None, None], kernel.flip(axes)[None, None])[0, 0]
+        for axis in axes:
+            x = x.unfold(axis, kernel.shape[axis], 1)
+        return (x * kernel.flip(axes)).sum([axis + kernel.ndim for axis in axes])
+
+    return Kernel(convolve, host_inputs=[2])
+
+
+@lowers("tensor.RFFTOp")
+def _rfft(node: Any, context: Context) -> Kernel:
+    return Kernel(
+        lambda x, sizes: torch.view_as_real(torch.fft.rfftn(x, s=sizes.tolist())),
+        host_inputs=[1],
+        traceable=False,
+    )
+
+
+@lowers("tensor.IRFFTOp")
+def _irfft(node: Any, context: Context) -> Kernel:
+    def irfft(x: torch.Tensor, sizes: Any) -> Any:
+        spectrum = torch.complex(x[..., 0], x[..., 1])
+        return torch.fft.irfftn(spectrum, s=sizes.tolist(), norm="forward")
+
+    return Kernel(irfft, host_inputs=[1], traceable=False)

@@ -1,0 +1,161 @@
+"""Ops that rearrange a tensor, check it, or pass it on."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.array_utils import normalize_axis_index
+
+from torchferry.pytensor import _checks, _values
+from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._registry import Context, Kernel, lowers
+
+
+@lowers(
+    "compile.TypeCastingOp",
+    "tensor.CpuContiguous",
+    "tensor.ScalarFromTensor",
+    "tensor.TensorFromScalar",
+)
+def _identity(node: Any, context: Context) -> Kernel | None:
+    # Ops such as zero_grad and grad_clip are the identity only on the way forward.
+    changes_gradient = type(node.op).__module__ == "pytensor.gradient"
+    return Kernel(lambda x: x, autograd=not changes_gradient)
+
+
+@lowers("compile.DeepCopyOp")
+def _deep_copy(node: Any, context: Context) -> Callable[..., Any]:
+    # No step writes to a tensor, and the function's outputs are copied anyway.
+    return (lambda x: x) if _values.is_dense(node.inputs[0]) else copy.deepcopy
+
+
+@lowers("raise_op.CheckAndRaise")
+def _check_and_raise(node: Any, context: Context) -> Kernel:
+    def error() -> Exception:
+        raised: Exception = node.op.exc_type(node.op.msg)
+        return raised
+
+    def check(value: Any, *conditions: Any) -> Any:
+        for condition in conditions:
+            if isinstance(condition, torch.Tensor):
+                _checks.require(_values.cast(condition, torch.bool), error)
+            elif not condition:
+                raise error()
+        return value
+
+    return Kernel(check, static_inputs=range(1, len(node.inputs)))
+
+
+@lowers("tensor.SpecifyShape")
+def _specify_shape(node: Any, context: Context) -> Kernel:
+    def specify(x: Any, *sizes: Any) -> Any:
+        wanted = tuple(None if size is None else int(size) for size in sizes)
+        if any(want not in (None, have) for want, have in zip(wanted, x.shape, strict=True)):
+            raise AssertionError(f"SpecifyShape: Got shape {tuple(x.shape)}, expected {wanted}.")
+        return x
+
+    return Kernel(specify, host_inputs=range(1, len(node.inputs)))
+
+
+@lowers("tensor.DimShuffle")
+def _dimshuffle(node: Any, context: Context) -> Callable[..., Any]:
+    order = node.op.new_order
+    kept = [axis for axis in order if axis != "x"]
+    dropped = [axis for axis in range(node.inputs[0].type.ndim) if axis not in kept]
+    transposes = kept != sorted(kept)
+
+    def dimshuffle(x: torch.Tensor) -> torch.Tensor:
+        if any(x.shape[axis] != 1 for axis in dropped):
+            raise ValueError(f"Cannot drop axes {dropped} of shape {tuple(x.shape)}.")
+        shape = [1 if axis == "x" else x.shape[axis] for axis in order]
+        return (x.permute(kept + dropped) if transposes else x).reshape(shape)
+
+    return dimshuffle
+
+
+def _reshaped(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+    sizes = [max(int(size), -1) for size in shape]
+    known = math.prod(size for size in sizes if size >= 0)
+    unknown = sizes.count(-1)
+    if not (
+        known == x.numel() if unknown == 0 else unknown == 1 and known and x.numel() % known == 0
+    ):
+        raise ValueError(f"cannot reshape array of size {x.numel()} into shape {tuple(sizes)}")
+    return x.reshape(sizes)
+
+
+@lowers("tensor.Reshape")
+def _reshape(node: Any, context: Context) -> Kernel:
+    def reshape(x: torch.Tensor, shape: Any) -> torch.Tensor:
+        if len(shape) != node.op.ndim:
+            raise ValueError(f"Reshape needs {node.op.ndim} sizes, but the shape is {shape}.")
+        return _reshaped(x, shape)
+
+    return Kernel(reshape, host_inputs=[1])
+
+
+@lowers("tensor.JoinDims")
+def _join_dims(node: Any, context: Context) -> Callable[..., Any]:
+    start, stop = node.op.start_axis, node.op.start_axis + node.op.n_axes
+    return lambda x: x.reshape([*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]])
+
+
+@lowers("tensor.SplitDims")
+def _split_dims(node: Any, context: Context) -> Kernel:
+    axis = node.op.axis
+    return Kernel(
+        lambda x, shape: _reshaped(x, [*x.shape[:axis], *shape, *x.shape[axis + 1 :]]),
+        host_inputs=[1],
+    )
+
+
+@lowers("tensor.Join")
+def _join(node: Any, context: Context) -> Kernel:
+    dtype = _values.dtype_of(node.outputs[0])
+
+    def join(axis: Any, *parts: torch.Tensor) -> torch.Tensor:
+        axis = normalize_axis_index(int(axis), parts[0].ndim)
+        if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
+            shapes = [tuple(part.shape) for part in parts]
+            raise ValueError(f"cannot join shapes {shapes} along axis {axis}.")
+        return torch.cat([_values.cast(part, dtype) for part in parts], axis)
+
+    return Kernel(join, host_inputs=[0])
+
+
+@lowers("tensor.Split")
+def _split(node: Any, context: Context) -> Kernel:
+    def split(x: torch.Tensor, axis: Any, lengths: Any) -> Sequence[torch.Tensor]:
+        sizes = common.as_sizes(lengths)
+        if len(sizes) != node.op.len_splits or sum(sizes) != x.shape[int(axis)]:
+            raise ValueError(
+                f"Split sizes {sizes} do not cut an axis of {x.shape[int(axis)]} "
+                f"into {node.op.len_splits} parts."
+            )
+        return torch.split(x, sizes, int(axis))
+
+    return Kernel(split, host_inputs=[1, 2])
+
+
+@lowers("tensor.Repeat")
+def _repeat(node: Any, context: Context) -> Kernel:
+    axis = node.op.axis
+
+    def repeat(x: torch.Tensor, repeats: Any) -> torch.Tensor:
+        x, along = (x.reshape(-1), 0) if axis is None else (x, axis)
+        # NumPy checks the counts, and the result's length is known without asking the device.
+        sources = np.repeat(np.arange(x.shape[along]), repeats)
+        return common.movable(x).index_select(
+            along, _values.literal(sources, torch.int64, x.device)
+        )
+
+    return Kernel(repeat, host_inputs=[1])
+
+
+@lowers("tensor.ExtractDiag")
+def _extract_diag(node: Any, context: Context) -> Callable[..., Any]:
+    op = node.op
+    return lambda x: torch.diagonal(x, op.offset, op.axis1, op.axis2)

@@ -1,0 +1,139 @@
+"""Linear systems, inverses and determinants."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry.pytensor import _checks
+from torchferry.pytensor._lowerings.matrices import (
+    check_square,
+    in_lapack_dtype,
+    mirrored,
+    nan_unless,
+)
+from torchferry.pytensor._registry import Context, Kernel, lowers
+
+# The Sylvester equation is solved as one dense system, with up to this many unknowns.
+_LARGEST_SYLVESTER = 1024
+
+
+def _solver(node: Any, solve: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def run(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        check_square(a, b)
+        return solve(a, b[:, None])[:, 0] if b.ndim == 1 else solve(a, b)
+
+    return in_lapack_dtype(node, run)
+
+
+def _solve_general(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    x, info = torch.linalg.solve_ex(a, b)
+    return nan_unless(info == 0, x)
+
+
+def _solve_triangular(a: torch.Tensor, b: torch.Tensor, lower: bool, unit: bool = False) -> Any:
+    return torch.linalg.solve_triangular(a, b, upper=not lower, unitriangular=unit)
+
+
+def _solve_factored(factor: torch.Tensor, b: torch.Tensor) -> Any:
+    return _solve_triangular(factor.mH, _solve_triangular(factor, b, lower=True), lower=False)
+
+
+@lowers("tensor.Solve")
+def _solve(node: Any, context: Context) -> Callable[..., Any]:
+    kind, lower = node.op.assume_a, node.op.lower
+
+    def solve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if kind == "pos":
+            factor, info = torch.linalg.cholesky_ex(mirrored(a, lower))
+            return nan_unless(info == 0, _solve_factored(factor, b))
+        if kind in ("sym", "her"):
+            a = mirrored(a, lower, conjugate=kind == "her")
+        elif kind == "tridiagonal":
+            a = a.tril(1).triu(-1)
+        return _solve_general(a, b)
+
+    return _solver(node, solve)
+
+
+@lowers("tensor.SolveTriangular")
+def _triangular(node: Any, context: Context) -> Callable[..., Any]:
+    lower, unit = node.op.lower, node.op.unit_diagonal
+
+    def solve(a: torch.Tensor, b: torch.Tensor) -> Any:
+        x = _solve_triangular(a, b, lower, unit)
+        return x if unit else nan_unless((a.diagonal() != 0).all(), x)
+
+    return _solver(node, solve)
+
+
+@lowers("tensor.CholeskySolve")
+def _cholesky_solve(node: Any, context: Context) -> Callable[..., Any]:
+    return _solver(node, lambda c, b: _solve_factored(c if node.op.lower else c.mH, b))
+
+
+@lowers("tensor.SolveSylvester")
+def _sylvester(node: Any, context: Context) -> Callable[..., Any] | None:
+    # The scalable method needs a Schur form, which torch lacks.
+    shape = node.inputs[0].type.shape[0], node.inputs[1].type.shape[0]
+    if None in shape or math.prod(shape) > _LARGEST_SYLVESTER:
+        return None
+
+    def solve(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+        left, right = (torch.eye(size, dtype=c.dtype, device=c.device) for size in c.shape)
+        system = torch.einsum("ik,jl->ijkl", a, right) + torch.einsum("ik,lj->ijkl", left, b)
+        return _solve_general(system.reshape(c.numel(), -1), c.reshape(-1, 1)).reshape(c.shape)
+
+    return in_lapack_dtype(node, solve)
+
+
+def _inverse(a: torch.Tensor) -> Any:
+    check_square(a)
+    inverse, info = torch.linalg.inv_ex(a)
+    _checks.require(info == 0, lambda: np.linalg.LinAlgError("Singular matrix"))
+    return inverse
+
+
+@lowers("tensor.MatrixInverse")
+def _matrix_inverse(node: Any, context: Context) -> Callable[..., Any]:
+    return in_lapack_dtype(node, _inverse)
+
+
+@lowers("tensor.TensorInv")
+def _tensor_inverse(node: Any, context: Context) -> Callable[..., Any]:
+    def invert(a: torch.Tensor) -> Any:
+        rows, columns = a.shape[: node.op.ind], a.shape[node.op.ind :]
+        return _inverse(a.reshape(math.prod(rows), -1)).reshape(columns + rows)
+
+    return in_lapack_dtype(node, invert)
+
+
+@lowers("tensor.TensorSolve")
+def _tensor_solve(node: Any, context: Context) -> Kernel:
+    run = in_lapack_dtype(node, lambda a, b: torch.linalg.tensorsolve(a, b, node.op.axes))
+    return Kernel(run, traceable=False)
+
+
+@lowers("tensor.MatrixPinv")
+def _pinv(node: Any, context: Context) -> Callable[..., Any]:
+    # NumPy's cutoff.
+    return in_lapack_dtype(
+        node, lambda a: torch.linalg.pinv(a, rtol=1e-15, hermitian=node.op.hermitian)
+    )
+
+
+@lowers("tensor.Det")
+def _det(node: Any, context: Context) -> Callable[..., Any]:
+    return in_lapack_dtype(node, torch.linalg.det)
+
+
+@lowers("tensor.SLogDet")
+def _slogdet(node: Any, context: Context) -> Callable[..., Any]:
+    return in_lapack_dtype(node, torch.linalg.slogdet)
+
+
+@lowers("tensor.Expm")
+def _expm(node: Any, context: Context) -> Callable[..., Any]:
+    return in_lapack_dtype(node, lambda a: torch.linalg.matrix_exp(a.contiguous()))

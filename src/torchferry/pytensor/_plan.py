@@ -1,0 +1,202 @@
+"""From a PyTensor graph to a program of steps.
+
+A value is static if it follows from shapes and constants alone. Static values are computed on the
+host, so they cost no device round trip and compiled code can hold them as constants. A step that
+needs any other value on the host cannot be traced, and the program is split around it.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors
+from pytensor.ifelse import IfElse
+from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.shape import Shape, Shape_i
+
+from torchferry.pytensor import _graphs, _perform, _registry, _values
+from torchferry.pytensor._gradient import SymbolicGradient
+from torchferry.pytensor._kernel import as_step_function
+from torchferry.pytensor._program import Program
+from torchferry.pytensor._registry import Context, Kernel
+from torchferry.pytensor._steps import Step
+
+
+def plan(
+    inputs: Sequence[Any], outputs: Sequence[Any], context: Context, *, copy_outputs: bool = False
+) -> Program:
+    """The program that computes `outputs`. Whatever a tensor can hold goes in and out as one."""
+    planner = _Planner(context)
+    given = [planner.new_value(variable) for variable in inputs]
+    input_slots = [planner.device_form(value) for value in given]
+    results = planner.add_graph(dict(zip(inputs, given, strict=True)), outputs)
+    take = planner.add_copy if copy_outputs else planner.device_form
+    output_slots = [take(value) for value in results]
+    return Program(planner.steps, input_slots, output_slots, planner.constants, context)
+
+
+def plan_inner(inputs: Sequence[Any], outputs: Sequence[Any], context: Context) -> Program:
+    """The program of a graph that has not been rewritten yet."""
+    return plan(*_graphs.rewritten(inputs, outputs), context)
+
+
+@dataclasses.dataclass
+class _Value:
+    """The slots that hold a variable, in the forms made so far."""
+
+    variable: Any
+    tensor: int | None = None
+    host: int | None = None
+    static: bool = False
+
+
+class _Planner:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.steps: list[Step] = []
+        self.constants: dict[int, Any] = {}
+        self._slots = itertools.count()
+
+    def new_value(self, variable: Any) -> _Value:
+        if _values.is_dense(variable):
+            return _Value(variable, tensor=next(self._slots))
+        return _Value(variable, host=next(self._slots))
+
+    def add_graph(self, values: dict[Any, _Value], outputs: Sequence[Any]) -> list[_Value]:
+        def value_of(variable: Any) -> _Value:
+            if variable not in values:
+                values[variable] = _Value(variable, host=self._constant(variable.data), static=True)
+            return values[variable]
+
+        for node in _graphs.unconditional_nodes(values, outputs):
+            if isinstance(node.op, IfElse):
+                results = self._add_branches(node, value_of(node.inputs[0]), values)
+            else:
+                results = self._add_node(node, [value_of(variable) for variable in node.inputs])
+            values.update(zip(node.outputs, results, strict=True))
+        return [value_of(variable) for variable in outputs]
+
+    def add_copy(self, value: _Value) -> int:
+        slot = self.device_form(value)
+        return slot if value.tensor is None else self._convert(_values.copy_of, slot, True)
+
+    def device_form(self, value: _Value) -> int:
+        """The slot of `value` as a tensor, or as it is if no tensor can hold it."""
+        if not _values.is_dense(value.variable):
+            return self._host_form(value)
+        if value.tensor is None:
+            dtype, device = _values.dtype_of(value.variable), self.context.device
+            if isinstance(value.variable, Constant):
+                value.tensor = self._constant(_values.as_tensor(value.variable.data, dtype, device))
+            else:
+                convert = functools.partial(_values.literal, dtype=dtype, device=device)
+                value.tensor = self._convert(convert, self._host_form(value), value.static)
+        return value.tensor
+
+    def _host_form(self, value: _Value) -> int:
+        if value.host is None:
+            convert = functools.partial(_values.read_on_host, variable=value.variable)
+            value.host = self._convert(convert, self.device_form(value), False)
+        return value.host
+
+    def _nearest_form(self, value: _Value) -> int:
+        return self._host_form(value) if value.static else self.device_form(value)
+
+    def _constant(self, data: Any) -> int:
+        slot = next(self._slots)
+        self.constants[slot] = data
+        return slot
+
+    def _convert(self, convert: Callable[[Any], Any], slot: int, traceable: bool) -> int:
+        result = next(self._slots)
+        self.steps.append(Step(lambda value: (convert(value),), [slot], [result], traceable))
+        return result
+
+    def _add_step(
+        self, node: Any, run: Callable[..., Any], slots: Sequence[int], traceable: bool
+    ) -> list[_Value]:
+        results = [self.new_value(variable) for variable in node.outputs]
+        self.steps.append(Step(run, slots, list(map(self.device_form, results)), traceable, node))
+        return results
+
+    def _add_static(self, node: Any, run: Callable[..., Any], slots: Sequence[int]) -> list[_Value]:
+        results = [_Value(out, host=next(self._slots), static=True) for out in node.outputs]
+        self.steps.append(Step(run, slots, list(map(self._host_form, results)), True, node))
+        return results
+
+    def _add_node(self, node: Any, inputs: Sequence[_Value]) -> list[_Value]:
+        if isinstance(node.op, (Shape, Shape_i)) and _values.is_dense(node.inputs[0]):
+            axes = node.op.i if isinstance(node.op, Shape_i) else slice(None)
+            return self._add_static(
+                node,
+                lambda x: (np.array(x.shape[axes], dtype=np.int64),),
+                [self._nearest_form(inputs[0])],
+            )
+        kernel = _registry.lower(node, self.context)
+        if kernel is None and isinstance(node.op, OpFromGraph):
+            op = node.op
+            inner_inputs, inner_outputs = _graphs.rewritten(op.inner_inputs, op.inner_outputs)
+            return self.add_graph(dict(zip(inner_inputs, inputs, strict=True)), inner_outputs)
+        if kernel is None:
+            return self._add_fallback(node, inputs)
+        if all(value.static for value in inputs) and _graphs.is_shape_arithmetic(node):
+            slots = list(map(self._host_form, inputs))
+            return self._add_static(node, _perform.on_host(node), slots)
+        return self._add_kernel(node, kernel, inputs)
+
+    def _add_kernel(self, node: Any, kernel: Kernel, inputs: Sequence[_Value]) -> list[_Value]:
+        traceable = kernel.traceable and all(map(_values.is_compilable, node.outputs))
+        slots = []
+        for position, value in enumerate(inputs):
+            if position in kernel.host_inputs or not _values.is_dense(value.variable):
+                slots.append(self._host_form(value))
+                traceable &= value.static
+            elif position in kernel.static_inputs and value.static:
+                slots.append(self._host_form(value))
+            else:
+                slots.append(self.device_form(value))
+                traceable &= _values.is_compilable(value.variable)
+        run = as_step_function(kernel, node)
+        if not kernel.autograd:
+            run = self._with_gradient(node, run)
+        return self._add_step(node, run, slots, traceable)
+
+    def _add_fallback(self, node: Any, inputs: Sequence[_Value]) -> list[_Value]:
+        # Draws are made by NumPy on purpose, so that a seed means the same in every backend.
+        if not isinstance(node.op, RNGConsumerOp):
+            if self.context.fallback == "raise":
+                raise NotImplementedError(
+                    f"torchferry.pytensor: there is no torch lowering for {node.op} on "
+                    f"{[variable.type for variable in node.inputs]}. Add one with "
+                    'register_lowering, or pass fallback="allow" to run it through NumPy.'
+                )
+            if node.op not in self.context.fallen_back:
+                self.context.fallen_back.append(node.op)
+        run = self._with_gradient(node, _perform.on_device(node, self.context))
+        return self._add_step(node, run, list(map(self._nearest_form, inputs)), False)
+
+    def _with_gradient(self, node: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.context.differentiable:
+            return run
+        return SymbolicGradient(node, run, self.context, plan_inner)
+
+    def _add_branches(self, node: Any, test: _Value, values: dict[Any, _Value]) -> list[_Value]:
+        # Each branch is a program of its own, since the one not taken may raise.
+        known = [variable for variable in values if not isinstance(variable, Constant)]
+        used = [v for v in ancestors(node.inputs[1:], blockers=known) if v in values]
+        used = [variable for variable in used if not isinstance(variable, Constant)]
+        count = len(node.outputs)
+        if_true = plan(used, node.inputs[1 : 1 + count], self.context)
+        if_false = plan(used, node.inputs[1 + count :], self.context)
+
+        def run(condition: torch.Tensor, *arguments: Any) -> list[Any]:
+            return if_true(arguments) if condition else if_false(arguments)
+
+        slots = [self._nearest_form(test), *(self.device_form(values[v]) for v in used)]
+        return self._add_step(node, run, slots, False)

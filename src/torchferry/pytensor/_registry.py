@@ -1,0 +1,138 @@
+"""Lowerings: what one is, and how the one for an Op is found."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """The settings of one PyTensor function, as its lowerings see them."""
+
+    device: torch.device
+    compile: bool | Literal["auto"]
+    fallback: Literal["allow", "raise"]
+    # Whether tensors leave the function, so that autograd may record it.
+    differentiable: bool
+    fallen_back: list[Any] = dataclasses.field(default_factory=list)
+    compile_errors: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """The torch code for one node, and what the linker must know about it.
+
+    Parameters
+    ----------
+    run : callable
+        Takes one value per input of the node, and returns a tensor, or a sequence of one
+        tensor per output. It must not write to its arguments.
+    host_inputs : collection of int
+        Positions of the inputs, such as sizes and axes, that `run` wants as NumPy values.
+    traceable : bool
+        False keeps `run` out of compiled code. It must be False if `run` reads the values in a
+        tensor, has side effects, or gives a shape that depends on such values.
+    autograd : bool
+        False takes gradients from the Op's own PyTensor gradient, not from the calls in `run`.
+    static_inputs : collection of int
+        Positions of the inputs that `run` takes in either form: as NumPy values if they follow
+        from shapes and constants alone, else as tensors.
+
+    Examples
+    --------
+    >>> kernel = Kernel(lambda x, axis: x.flip(int(axis)), host_inputs=[1])
+    >>> kernel.run(torch.arange(3), 0)
+    tensor([2, 1, 0])
+    """
+
+    run: Callable[..., Any]
+    host_inputs: Collection[int] = ()
+    traceable: bool = True
+    autograd: bool = True
+    static_inputs: Collection[int] = ()
+
+
+Lowering = Callable[[Any, Context], Kernel | Callable[..., Any] | None]
+
+LOWERINGS: dict[type | str, Lowering] = {}
+
+
+def register_lowering(op_type: type) -> Callable[[Lowering], Lowering]:
+    """Teach the linker to run a class of Op in torch.
+
+    The decorated function is called once per node, as ``lowering(node, context)``, where
+    ``context.device`` is the function's device. It returns a function of tensors, a `Kernel`,
+    or None to let this node fall back. Results are cast to the node's declared dtypes.
+
+    Parameters
+    ----------
+    op_type : type
+        A subclass of ``Op``. The lowering of a ``ScalarOp`` is given whole tensors. Subclasses
+        inherit a lowering unless they define their own ``perform`` or ``impl``.
+
+    Examples
+    --------
+    >>> import pytensor, pytensor.tensor as pt
+    >>> class Twice(pytensor.graph.Op):
+    ...     itypes = otypes = [pt.dvector]
+    ...     def perform(self, node, inputs, outputs):
+    ...         outputs[0][0] = 2 * inputs[0]
+    >>> @register_lowering(Twice)
+    ... def lower_twice(node, context):
+    ...     return lambda x: x + x
+    >>> x = pt.dvector()
+    >>> pytensor.function([x], Twice()(x), mode="TORCHFERRY")([1.0, 2.0])
+    array([2., 4.])
+    """
+    if not isinstance(op_type, type):
+        raise TypeError(
+            f"register_lowering: op_type is {op_type!r}, not a class. Pass type(op) instead."
+        )
+    return _register(op_type)
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    """Register a built-in lowering under names that `qualified_name` gives."""
+    return _register(*names)
+
+
+def _register(*keys: type | str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(keys, lowering))
+        return lowering
+
+    return register
+
+
+def qualified_name(op_type: type) -> str | None:
+    """A name such as ``"tensor.Cholesky"`` for an Op of PyTensor or PyMC.
+
+    Classes move between modules from one PyTensor to the next, but keep their subpackage.
+    Going by name also spares importing PyMC.
+    """
+    package, *modules = op_type.__module__.split(".")
+    if package == "pytensor" and modules:
+        return f"{modules[0]}.{op_type.__name__}"
+    return f"pymc.{op_type.__name__}" if package == "pymc" else None
+
+
+def find(op_type: type, table: Mapping[Any, T]) -> T | None:
+    """The entry for `op_type`, or for the base class whose computation it inherits."""
+    for base in op_type.__mro__:
+        for key in (base, qualified_name(base)):
+            if key in table:
+                return table[key]
+        if "perform" in vars(base) or "impl" in vars(base):
+            break
+    return None
+
+
+def lower(node: Any, context: Context) -> Kernel | None:
+    """The kernel of `node`, or None if it has none."""
+    lowering = find(type(node.op), LOWERINGS)
+    kernel = None if lowering is None else lowering(node, context)
+    return kernel if kernel is None or isinstance(kernel, Kernel) else Kernel(kernel)

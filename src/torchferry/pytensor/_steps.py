@@ -1,0 +1,39 @@
+"""Steps, which read and write numbered slots, and running them one by one."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+
+class Step(NamedTuple):
+    """One call. `run` returns a sequence with a value for each output slot."""
+
+    run: Callable[..., Sequence[Any]]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    traceable: bool
+    node: Any = None
+    last_uses: Sequence[int] = ()
+
+
+def prune(steps: Sequence[Step], results: Collection[int]) -> list[Step]:
+    """The steps that `results` need, each knowing which slots it can release."""
+    needed = set(results)
+    kept = []
+    for step in reversed(steps):
+        if needed.intersection(step.outputs):
+            kept.append(step._replace(last_uses=tuple(set(step.inputs) - needed)))
+            needed.update(step.inputs)
+    return kept[::-1]
+
+
+def run_steps(steps: Sequence[Step], slots: dict[int, Any]) -> None:
+    for run, inputs, outputs, _, node, last_uses in steps:
+        try:
+            results = run(*[slots[slot] for slot in inputs])
+        except Exception as error:
+            if node is not None:
+                error.add_note(f"Apply node that caused the error: {node}")
+            raise
+        slots.update(zip(outputs, results, strict=True))
+        for slot in last_uses:
+            del slots[slot]

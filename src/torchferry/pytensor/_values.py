@@ -1,0 +1,91 @@
+"""The two forms of a PyTensor value: a tensor on the device, or a Python object on the host."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from pytensor.scalar.basic import ScalarType
+from pytensor.tensor.type import DenseTensorType
+from torch.autograd import forward_ad
+
+from torchferry import _dtypes
+from torchferry._convert.api import to_numpy, to_torch
+from torchferry._torch_internals import fx as internals
+
+# torch can hold these, but has few kernels for them.
+WIDE_UNSIGNED = ("uint16", "uint32", "uint64")
+
+
+def is_dense(variable: Any) -> bool:
+    """Whether a tensor can hold `variable`. Slices, generators and sparse matrices stay on host."""
+    return isinstance(variable.type, (DenseTensorType, ScalarType))
+
+
+def is_compilable(variable: Any) -> bool:
+    """Whether Inductor generates code for the type of `variable`."""
+    return is_dense(variable) and not variable.type.dtype.startswith(("complex", *WIDE_UNSIGNED))
+
+
+def dtype_of(variable: Any) -> torch.dtype:
+    return _dtypes.torch_dtype(variable.type.dtype)
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor.to(dtype)`, several times faster when there is nothing to do."""
+    if tensor.dtype is dtype:
+        return tensor
+    if tensor.is_complex() and not dtype.is_complex and dtype is not torch.bool:
+        tensor = tensor.real
+    return tensor.to(dtype)
+
+
+def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor with the contents of an array, a number or a tensor. It may share memory."""
+    if isinstance(value, torch.Tensor):
+        return cast(value if value.device == device else value.to(device), dtype)
+    tensor: torch.Tensor = to_torch(np.asarray(value), dtype=dtype, device=device)
+    return tensor
+
+
+def literal(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor for a small host value, made so that a trace keeps it as a constant."""
+    array = np.asarray(value)
+    if array.size == 1 and dtype is not torch.uint64:
+        return torch.full(array.shape, array.item(), dtype=dtype, device=device)
+    return torch.tensor(array.tolist(), dtype=dtype, device=device).reshape(array.shape)
+
+
+def as_host(value: Any, variable: Any) -> Any:
+    """`value` as the `perform` of an Op expects it."""
+    if isinstance(value, torch.Tensor):
+        value = to_numpy(value)
+    return np.asarray(value)[()] if isinstance(variable.type, ScalarType) else value
+
+
+def read_on_host(tensor: torch.Tensor, variable: Any) -> Any:
+    """The host form of a size, a bound or the like, through which no gradient can pass."""
+    if carries_gradient(tensor):
+        raise NotImplementedError(
+            f"torchferry.pytensor: {variable} requires grad, but is used as a size or a bound, "
+            "which has no gradient. Detach the input that it comes from."
+        )
+    return as_host(tensor, variable)
+
+
+def carries_gradient(value: Any) -> bool:
+    """Whether autograd, in either mode, follows what is computed from `value`."""
+    return isinstance(value, torch.Tensor) and (
+        (value.requires_grad and torch.is_grad_enabled())
+        or forward_ad.unpack_dual(value).tangent is not None
+    )
+
+
+def is_recorded(values: Iterable[Any]) -> bool:
+    """Whether autograd, a transform or a tracer must see each op applied to `values`."""
+    return internals.is_traced_or_transformed() or any(map(carries_gradient, values))
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor with memory of its own."""
+    return tensor.clone(memory_format=torch.contiguous_format)

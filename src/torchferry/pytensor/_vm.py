@@ -1,0 +1,130 @@
+"""The callable behind a PyTensor function: it reads inputs, runs, and updates state."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.link.basic import Container
+
+from torchferry._convert.api import to_numpy
+from torchferry.pytensor import _state, _values
+from torchferry.pytensor._inputs import AcceptsTensors
+from torchferry.pytensor._plan import plan
+from torchferry.pytensor._registry import Context
+
+# Not empty in a forked child that has yet to run a function.
+_just_forked: list[bool] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _just_forked.append(True))
+
+
+class _Cell:
+    """An input whose value lies in a cell on the host: an argument, or state on the CPU."""
+
+    def __init__(self, variable: Any, cell: list[Any]) -> None:
+        self.variable = variable
+        self.cell = cell
+        self.dtype = _values.dtype_of(variable) if _values.is_dense(variable) else None
+        self.container = Container(variable, cell)
+        if self.dtype is not None and not isinstance(variable, SharedVariable):
+            self.container.type = AcceptsTensors(variable.type)  # type: ignore[assignment]
+
+    def read(self, device: torch.device) -> Any:
+        value = self.cell[0]
+        return value if self.dtype is None else _values.as_tensor(value, self.dtype, device)
+
+    def prepare(self, value: Any) -> Any:
+        return _values.as_host(value, self.variable)
+
+    def commit(self, value: Any) -> None:
+        self.cell[0] = value
+
+
+class VM:
+    """Follows the protocol of PyTensor's virtual machines."""
+
+    allow_gc = True
+    # `Function` would put the outputs in the cells, whatever device they are on.
+    need_update_inputs = False
+
+    def __init__(
+        self,
+        graph: Any,
+        input_cells: Sequence[list[Any]] | None,
+        output_cells: Sequence[list[Any]] | None,
+        context: Context,
+    ) -> None:
+        self.context = context
+        self.storage_map: dict[Any, Any] = {}
+        self.program = plan(graph.inputs, graph.outputs, context, copy_outputs=True)
+        self._inputs: list[_Cell | _state.DeviceContainer] = []
+        self.input_containers: list[Container] = []
+        for variable, cell in zip(
+            graph.inputs, input_cells or [[None] for _ in graph.inputs], strict=True
+        ):
+            self._add_input(variable, cell)
+        self._output_cells = output_cells or [[None] for _ in graph.outputs]
+        self.output_containers = [
+            Container(variable, cell, readonly=True)
+            for variable, cell in zip(graph.outputs, self._output_cells, strict=True)
+        ]
+        self._updates = sorted((graph.update_mapping or {}).items())
+        self._returned = len(graph.outputs) - len(self._updates)
+        self._shared = [i for i, v in enumerate(graph.inputs) if isinstance(v, SharedVariable)]
+
+    def _add_input(self, variable: Any, cell: list[Any]) -> None:
+        if (
+            isinstance(variable, SharedVariable)
+            and _values.is_dense(variable)
+            and not _state.shares_host_memory(self.context.device)
+            and variable.container.storage is cell
+        ):
+            container = _state.DeviceContainer.adopt(variable.container)
+            self._inputs.append(container)
+            self.input_containers.append(_state.Window(container))
+        else:
+            source = _Cell(variable, cell)
+            self._inputs.append(source)
+            self.input_containers.append(source.container)
+
+    def __call__(self, output_subset: object = None) -> list[Any]:
+        if _just_forked:
+            # The parent's OpenMP threads are not here, and waiting for them would hang.
+            torch.set_num_threads(1)
+            _just_forked.clear()
+        values = [source.read(self.context.device) for source in self._inputs]
+        if self.context.differentiable:
+            results = self.program(self._kept_for_backward(values))
+        else:
+            with torch.no_grad():
+                results = self.program(values)
+        outputs = results[: self._returned]
+        if not self.context.differentiable:
+            outputs = _as_arrays(outputs)
+        # Everything that can fail comes before the first write to state.
+        staged = [self._inputs[i].prepare(_detached(results[out])) for out, i in self._updates]
+        for (_, i), value in zip(self._updates, staged, strict=True):
+            self._inputs[i].commit(value)
+        for cell, output in zip(self._output_cells, outputs, strict=False):
+            cell[0] = output
+        return outputs
+
+    def _kept_for_backward(self, values: list[Any]) -> list[Any]:
+        # The C backend may overwrite state in place before the backward pass reads it.
+        if any(map(_values.carries_gradient, values)):
+            for i in self._shared:
+                if isinstance(self._inputs[i], _Cell) and isinstance(values[i], torch.Tensor):
+                    values[i] = values[i].clone()
+        return values
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _as_arrays(values: list[Any]) -> list[Any]:
+    # In one call, so that a device is waited for once.
+    arrays = iter(to_numpy([value for value in values if isinstance(value, torch.Tensor)]))
+    return [next(arrays) if isinstance(value, torch.Tensor) else value for value in values]
