@@ -1,0 +1,119 @@
+"""From any array-like but a tensor to an array or a tensor."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import _dtypes
+from torchferry._convert import layout, readonly, sources
+from torchferry._convert.options import Options
+from torchferry._convert.sources import gather, ndarrays
+from torchferry._convert.sources.model import Fresh, Pieces, Source
+from torchferry._dtypes import native
+
+
+def source_to_numpy(source: Source, options: Options) -> Any:
+    """The array for what a reader found, or a list of them for ragged rows."""
+    found = sources.numbers_in(source, None)
+    if isinstance(found, list):
+        return sources.each(found, lambda row: source_to_numpy(row, options))
+    if found is None or options.target(_dtype_of(found)).kind == "O":
+        return _keep(source, options)
+    return _make(found, options.target(_dtype_of(found)), options)
+
+
+def ndarray_to_numpy(array: np.ndarray, options: Options) -> np.ndarray:
+    """An ndarray of any class is at home already. It keeps its class, and so its mask."""
+    if not _dtypes.number_kind(array.dtype):
+        if array.dtype.kind == "O" and options.target(array.dtype).kind != "O":
+            return source_to_numpy(array, options)  # type: ignore[no-any-return]
+        return _keep(array, options)
+    target = options.target(array.dtype)
+    if target == array.dtype:
+        return array.copy(order="K") if options.copy else array
+    options.allow_cast(array.dtype, target)
+    source = ndarrays.read(array)
+    if not ndarrays.is_masked(array):
+        return _make(source, target, options)  # type: ignore[arg-type]
+    values = _make(source, target, options.replace(fill_value=0))  # type: ignore[arg-type]
+    return np.ma.array(values, mask=np.ma.getmask(array).copy())  # type: ignore[no-any-return]
+
+
+def source_to_torch(source: Source, options: Options) -> Any:
+    """The tensor for what a reader found, or an array if it has no tensor form.
+
+    Ragged rows give a list. If `options.device` is not the CPU, the result is only to be read
+    by the transfer, so it shares what it can without regard to writes.
+    """
+    found = sources.numbers_in(source, options.fill_value)
+    if found is None:
+        return _keep(source, options)
+    if isinstance(found, list):
+        return sources.each(found, lambda row: source_to_torch(row, options))
+    target = native(options.target(_dtype_of(found)))
+    if target not in _dtypes.TO_TORCH:
+        return _keep(source, options)
+    if isinstance(found, Pieces):
+        return _dtypes.view_as_tensor(_make(found, target, options))
+    if isinstance(found, Fresh):
+        options.allow_copy(found.reason)
+        return array_to_tensor(found.array, target, options.replace(copy=None))
+    return array_to_tensor(found, target, options)
+
+
+def array_to_tensor(array: np.ndarray, target: np.dtype[Any], options: Options) -> torch.Tensor:
+    """A tensor of dtype `target` for an array of numbers, on its memory where that is safe."""
+    if native(array.dtype) != target:
+        options.allow_cast(array.dtype, target)
+    elif not options.copy or _only_in_transit(options):
+        shared = _share(array, options)
+        if not isinstance(shared, str):
+            return shared
+        options.allow_copy(shared)
+    return _dtypes.view_as_tensor(gather.copy_array(array, target))
+
+
+def _only_in_transit(options: Options) -> bool:
+    return options.device is not None and options.device.type != "cpu"
+
+
+def _share(array: np.ndarray, options: Options) -> torch.Tensor | str:
+    view = layout.holdable(array)
+    if isinstance(view, str):
+        return view
+    if layout.is_writable(view):
+        return _dtypes.view_as_tensor(view)
+    if _only_in_transit(options):
+        return layout.borrow(view)
+    if options.copy is None and not readonly.worth_sharing(view):
+        return "is small"
+    shared = readonly.share(layout.read_only(view))
+    return f"is read-only, and {shared}" if isinstance(shared, str) else shared
+
+
+def _dtype_of(source: "np.ndarray | Fresh | Pieces") -> np.dtype[Any]:
+    return source.array.dtype if isinstance(source, Fresh) else source.dtype
+
+
+def _make(
+    source: "np.ndarray | Fresh | Pieces", target: np.dtype[Any], options: Options
+) -> np.ndarray:
+    if isinstance(source, Pieces):
+        options.allow_copy(source.reason)
+        return gather.join(source, target, options.fill_value)
+    if _dtype_of(source) == target:
+        return _keep(source, options)
+    options.allow_cast(_dtype_of(source), target)
+    return gather.copy_array(source.array if isinstance(source, Fresh) else source, target)
+
+
+def _keep(source: Source, options: Options) -> np.ndarray:
+    """A rectangular source as an array of its own dtype."""
+    assert not isinstance(source, list)
+    if isinstance(source, np.ndarray):
+        return source.copy(order="K") if options.copy else source
+    options.allow_copy(source.reason)
+    if isinstance(source, Fresh):
+        return source.array
+    return gather.join(source, source.dtype, options.fill_value)

@@ -1,0 +1,150 @@
+"""to_numpy and to_torch for any input and any options: which code gets which leaf."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import _dtypes, _tree
+from torchferry._convert import arrays, devices, sources, sparse, tensors, transforms
+from torchferry._convert.devices import Transfer
+from torchferry._convert.options import Options
+from torchferry._convert.sources import arrow, gather, ndarrays, protocols
+from torchferry._errors import Refusal
+
+_CPU = torch.device("cpu")
+_DEFAULTS = Options("to_torch")
+
+
+def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
+    """`x` with every array leaf as a NumPy array."""
+    options = Options("to_numpy", dtype, copy)
+    if isinstance(x, torch.Tensor) and not x.is_nested:
+        return tensors.tensor_to_numpy(x, options, None)
+    transfer = Transfer(_CPU)
+    result = _tree.map_leaves(lambda leaf: _numpy_leaf(leaf, options, transfer), x)
+    if options.dtype is not None and _is_formless(result):
+        raise Refusal(
+            TypeError,
+            f"has dtype {result.dtype}, which cannot be cast to {options.dtype}. "
+            "Leave dtype= out, or select its numbers.",
+        )
+    return transfer.complete(result)
+
+
+def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any) -> Any:
+    """`x` with every array leaf as a tensor, where it has a tensor form."""
+    options = Options("to_torch", dtype, copy, fill_value, device)
+    if type(x) is np.ndarray and x.dtype in _dtypes.TO_TORCH and options.device in (None, _CPU):
+        return arrays.array_to_tensor(x, options.target(x.dtype), options)
+    transfer = None if options.device is None else Transfer(options.device)
+    result = _tree.map_leaves(lambda leaf: _torch_leaf(leaf, options, transfer), x)
+    if not isinstance(result, (torch.Tensor, dict)) and sources.is_array_like(x):
+        raise _no_tensor_form(result)
+    return result if transfer is None else transfer.complete(result)
+
+
+def numpy_leaf(leaf: Any) -> Any:
+    """What to_numpy, with default options, makes of one leaf of a structure."""
+    return _numpy_leaf(leaf, _DEFAULTS, None)
+
+
+def torch_leaf(leaf: Any) -> Any:
+    """What to_torch, with default options, makes of one leaf of a structure."""
+    return _torch_leaf(leaf, _DEFAULTS, None)
+
+
+def _numpy_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return tensors.tensor_to_numpy(leaf, options, transfer)
+    if isinstance(leaf, np.ndarray):
+        return arrays.ndarray_to_numpy(leaf, options)
+    if isinstance(leaf, torch.fx.Proxy):
+        raise Refusal(RuntimeError, transforms.TRACED)
+    family = sources.family_of(leaf)
+    if family is None or (family is ndarrays and not _dtypes.number_kind(leaf.dtype)):
+        return leaf
+    if family is sources.sparse:
+        return sparse.scipy_to_numpy(leaf, options)
+    if family is protocols and protocols.is_on_device(leaf):
+        return tensors.tensor_to_numpy(protocols.device_tensor(leaf), options, transfer)
+    if family is arrow:
+        leaf = arrow.load(leaf)
+    columns = sources.columns_of(family, leaf)
+    if columns is not None:
+        return sources.each(columns, lambda column: _numpy_leaf(column, options, transfer))
+    try:
+        return arrays.source_to_numpy(family.read(leaf), options)
+    except gather.Missing as missing:
+        raise Refusal(
+            ValueError,
+            f"{missing.found}, and an array cannot hold them. "
+            "Fill them first, or convert with to_torch and its fill_value=.",
+        ).inside(*missing.path) from None
+
+
+def _torch_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        moves = transfer is not None and not devices.is_on(leaf, transfer.device)
+        return _deliver(tensors.tensor_to_torch(leaf, options, moves), options, transfer)
+    family = sources.family_of(leaf)
+    if family is None:
+        return leaf
+    if family is sources.sparse:
+        return _deliver(sparse.scipy_to_torch(leaf, options), options, transfer)
+    if family is protocols and protocols.is_on_device(leaf):
+        return _torch_leaf(*_from_device_array(leaf, options), transfer)
+    if family is arrow:
+        leaf = arrow.load(leaf)
+    columns = sources.columns_of(family, leaf)
+    if columns is not None:
+        return sources.each(columns, lambda column: _torch_leaf(column, options, transfer))
+    if family is ndarrays and not _dtypes.number_kind(leaf.dtype) and leaf.dtype.kind != "O":
+        return leaf.copy() if options.copy else leaf
+    return _deliver(arrays.source_to_torch(family.read(leaf), options), options, transfer)
+
+
+def _from_device_array(x: Any, options: Options) -> tuple[torch.Tensor, Options]:
+    """A tensor on the device memory of a CuPy or JAX array, and the options left to apply."""
+    if protocols.has_negative_stride(x):
+        options.allow_copy("has a negative stride")
+        options = options.replace(copy=None)
+    elif protocols.is_immutable(x):
+        options.allow_copy("is immutable, and a device has no copy on write")
+        options = options.replace(copy=True)
+    return protocols.device_tensor(x), options
+
+
+def _deliver(result: Any, options: Options, transfer: Transfer | None) -> Any:
+    """Hand the tensors of one leaf to the transfer, if they are not on its device."""
+    if transfer is None:
+        return result
+    if isinstance(result, list):
+        return [_deliver(row, options, transfer) for row in result]
+    if not isinstance(result, torch.Tensor) or devices.is_on(result, transfer.device):
+        return result
+    options.allow_copy(f"is on {result.device}, and the device asked for is {transfer.device}")
+    return transfer.add(result)
+
+
+def _is_formless(result: Any) -> bool:
+    return isinstance(result, np.ndarray) and not _dtypes.number_kind(result.dtype)
+
+
+def _no_tensor_form(result: Any) -> Refusal:
+    if isinstance(result, list):
+        return Refusal(
+            TypeError,
+            "has ragged rows, which one tensor cannot hold. "
+            "Pass it to torchferry.tensor with pad= or layout=torch.jagged.",
+        )
+    if _dtypes.number_kind(result.dtype):
+        advice = 'Pass dtype=, for example dtype="float64".'
+    elif result.dtype.kind != "O":
+        advice = "Encode it as numbers first."
+    elif sources.numbers_in(result, 0) is not None:
+        advice = 'Pass dtype=, for example dtype="float64", and fill_value= for any None.'
+    else:
+        kinds = dict.fromkeys(type(item).__name__ for item in result.flat[:1000])
+        advice = f"It holds {', '.join(kinds) or 'nothing'}. Encode it as numbers first."
+    return Refusal(TypeError, f"has dtype {result.dtype}, which a tensor cannot have. {advice}")

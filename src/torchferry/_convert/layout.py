@@ -1,0 +1,75 @@
+"""Which arrays torch can hold as they lie in memory."""
+
+import numpy as np
+import torch
+
+from torchferry import _dtypes
+
+_WRITEABLE = 0x400
+# Set on the results of np.broadcast_arrays, where even asking `flags.writeable` warns.
+_WARN_ON_WRITE = 1 << 31
+
+
+def is_writable(array: np.ndarray) -> bool:
+    """Whether the owner of `array` lets it be written to."""
+    return array.flags.num & (_WRITEABLE | _WARN_ON_WRITE) == _WRITEABLE
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view of `array` that cannot be written to."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def holdable(array: np.ndarray) -> np.ndarray | str:
+    """A view of `array` that torch can hold, or the reason why there is none."""
+    if array.size == 0:
+        return np.empty(array.shape, array.dtype.newbyteorder("="))
+    if not array.dtype.isnative:
+        return "has the byte order of another machine"
+    size = array.itemsize
+    for stride in array.strides:
+        if stride < 0 or stride % size:
+            return _without_idle_strides(array)
+    # NumPy's own flag asks less of complex numbers than torch's kernels assume.
+    if not array.flags.aligned or (array.dtype.kind == "c" and array.ctypes.data % size):
+        return f"is not aligned to {size} bytes"
+    return array
+
+
+def _without_idle_strides(array: np.ndarray) -> np.ndarray | str:
+    """Torch refuses a bad stride even on an axis of length one, where it is never used."""
+    for stride, length in zip(array.strides, array.shape, strict=True):
+        if length > 1 and stride < 0:
+            return "has a negative stride"
+        if length > 1 and stride % array.itemsize:
+            return "has a stride that is not a multiple of its element size"
+    return holdable(array.squeeze()[(*(None if n == 1 else slice(None) for n in array.shape), ...)])
+
+
+class _Alias:
+    """Offers the memory of an array, and keeps `owner` alive for as long as that is in use."""
+
+    def __init__(self, array: np.ndarray, writable: bool, owner: object) -> None:
+        self.base = array
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": array.shape,
+            "strides": array.strides,
+            "typestr": f"|V{array.itemsize}",  # the ml_dtypes types have no string of their own
+            "data": (array.ctypes.data, not writable),
+        }
+
+
+def tied_to(array: np.ndarray, owner: object) -> np.ndarray:
+    """A read-only view of an array of numbers, which keeps `owner` alive."""
+    return np.asarray(_Alias(array, False, owner)).view(array.dtype)
+
+
+def borrow(array: np.ndarray) -> torch.Tensor:
+    """A tensor on a holdable array that may be read-only. Only read it, and never hand it out."""
+    if not is_writable(array):
+        array = np.asarray(_Alias(array, True, None)).view(array.dtype)
+    return _dtypes.view_as_tensor(array)

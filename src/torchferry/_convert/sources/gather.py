@@ -1,0 +1,151 @@
+"""The one copy of a conversion: joining, filling and casting together."""
+
+import cmath
+import math
+from typing import Any
+
+import numpy as np
+
+from torchferry import _dtypes
+from torchferry._convert import transforms
+from torchferry._convert.sources.model import Block, Pieces, tiles
+from torchferry._errors import Refusal
+
+
+def copy_array(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """A copy of an array of numbers, with its axes in the same order in memory."""
+    try:
+        out = np.empty_like(array, dtype)
+    except (MemoryError, ValueError):
+        raise too_large(array.shape, dtype) from None
+    if array.dtype == dtype:
+        out[...] = array
+    else:
+        _dtypes.check_cast(array, dtype)
+        _cast_into(out, array)
+    return out
+
+
+def join(pieces: Pieces, dtype: np.dtype[Any], fill_value: Any) -> np.ndarray:
+    """One new array with the elements of `pieces`."""
+    try:
+        out = np.empty(pieces.shape, dtype)
+    except (MemoryError, ValueError):
+        raise too_large(pieces.shape, dtype) from None
+    flat = out.reshape(-1)
+    start = 0
+    fill = None
+
+    def place(position: int) -> Any:
+        return np.unravel_index(start + position, pieces.shape)
+
+    for block in pieces.blocks():
+        for tile in tiles(block.values.shape) if block.missing is not None else [(...,)]:
+            values, missing = _cut(block, tile)
+            part = flat[start : start + values.size].reshape(values.shape)
+            _dtypes.check_cast(values, dtype, place)
+            _cast_into(part, values)
+            if missing is not None:
+                if fill is None:
+                    fill = _fill(pieces, dtype, fill_value)
+                np.copyto(part, fill, where=missing)
+            start += values.size
+    if start != out.size:
+        raise Refusal(RuntimeError, "changed its size while it was read.")
+    return out if pieces.axes is None else out.transpose(pieces.axes)
+
+
+def too_large(shape: tuple[int, ...], dtype: Any) -> Refusal:
+    """The refusal of an output that cannot be allocated."""
+    gibibytes = math.prod(shape) * dtype.itemsize / 2**30
+    return Refusal(
+        MemoryError,
+        f"has shape {tuple(shape)}, and the {gibibytes:.3g} GiB for a copy of it cannot be "
+        "allocated. Convert a part of it at a time.",
+    )
+
+
+def _cut(block: Block, tile: tuple[Any, ...]) -> Block:
+    values = block.values[tile]
+    if block.missing is None or not (missing := block.missing[tile]).any():
+        return Block(values)
+    # What lies under a mask is no value, and must not fail the range check.
+    return Block(np.where(missing, np.zeros((), values.dtype), values), missing)
+
+
+def _cast_into(out: np.ndarray, values: np.ndarray) -> None:
+    if values.dtype == out.dtype:
+        out[...] = values
+    elif (
+        out.itemsize <= 2
+        and _dtypes.number_kind(out.dtype) == "f"
+        and out.dtype in _dtypes.TO_TORCH
+    ):
+        # Torch and ml_dtypes round and overflow differently, and a result should not depend
+        # on which side its input came from. Torch is also the faster.
+        dtype = _dtypes.native(values.dtype)
+        readable = dtype if dtype in _dtypes.TO_TORCH else np.dtype(np.float64)
+        with transforms.suspended(), np.errstate(all="ignore"):
+            for tile in tiles(values.shape):
+                staged = _dtypes.view_as_tensor(values[tile].astype(readable))
+                _dtypes.view_as_tensor(out[tile]).copy_(staged)
+    else:
+        with np.errstate(all="ignore"):  # a float that is too large becomes inf, as in torch
+            out[...] = values
+
+
+def _fill(pieces: Pieces, dtype: np.dtype[Any], fill_value: Any) -> np.ndarray:
+    if fill_value is None:
+        raise _missing(pieces, dtype)
+    fill = np.empty((), dtype)
+    kind = _dtypes.number_kind(dtype)
+    try:
+        if kind in "bi":
+            fill[...] = int(fill_value)
+            fits = fill.item() == fill_value
+        else:
+            _cast_into(fill, np.array((complex if kind == "c" else float)(fill_value)))
+            fits = _is_rounding_of(complex(fill.item()), complex(fill_value))
+    except (TypeError, ValueError, OverflowError):
+        fits = False
+    if not fits:
+        raise Refusal(
+            ValueError,
+            f"has missing values, and {dtype.name} cannot hold fill_value={fill_value!r}. "
+            'Pass another fill_value=, or a dtype= that holds it, such as dtype="float64".',
+        )
+    return fill
+
+
+def _is_rounding_of(kept: complex, given: complex) -> bool:
+    """Whether `kept` is `given` but for rounding, which is an eighth at most in float8."""
+    if cmath.isnan(given):
+        return cmath.isnan(kept)
+    return cmath.isclose(kept, given, rel_tol=1 / 8)
+
+
+def _missing(pieces: Pieces, dtype: np.dtype[Any]) -> Refusal:
+    count = start = 0
+    first: tuple[int, ...] = ()
+    for values, missing in pieces.blocks():
+        if missing is not None and (found := int(np.count_nonzero(missing))):
+            if not count:
+                position = start + int(missing.argmax())
+                first = tuple(map(int, np.unravel_index(position, pieces.shape)))
+            count += found
+        start += values.size
+    where = f"row {first[0]}" if len(first) == 1 else f"index {first}"
+    example = 'float("nan")' if _dtypes.number_kind(dtype) in "fc" else "0"
+    return Missing(count, where, example)
+
+
+class Missing(Refusal):
+    """Missing values with no `fill_value` to stand in for them."""
+
+    def __init__(self, count: int, where: str, example: str) -> None:
+        self.found = f"has {count} missing value{'s' * (count != 1)} (first at {where})"
+        super().__init__(
+            ValueError,
+            f"{self.found}, and a tensor cannot hold them. "
+            f"Pass fill_value=, for example fill_value={example}.",
+        )

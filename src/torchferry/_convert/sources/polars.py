@@ -1,0 +1,80 @@
+"""Reader of polars frames and series. It does not need pyarrow, but is faster with it."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torchferry._convert.layout import read_only
+from torchferry._convert.sources import arrow
+from torchferry._convert.sources.model import MISSING, Block, Fresh, Pieces, Source, spans
+
+
+def owns(cls: type) -> bool:
+    """Whether `cls` is a polars frame or series."""
+    pl = sys.modules.get("polars")
+    return pl is not None and issubclass(cls, (pl.DataFrame, pl.Series))
+
+
+def columns(x: Any) -> list[tuple[Any, Any]] | None:
+    """The columns of a frame, or the fields of a struct series."""
+    pl = sys.modules["polars"]
+    if isinstance(x, pl.Series):
+        if x.dtype != pl.Struct:
+            return None
+        x = x.struct.unnest()
+    return [(column.name, column) for column in x.get_columns()]
+
+
+def read(series: Any) -> Source:
+    """The elements of a series."""
+    pl = sys.modules["polars"]
+    kind = series.dtype
+    if _fits_numpy(kind):
+        return _read_numbers(series)
+    if kind == pl.Null:
+        return _read_numbers(series.cast(pl.Float64))
+    reason = f"is polars data of type {kind}"
+    element = kind
+    while element in (pl.List, pl.Array):
+        element = element.inner
+    if _fits_numpy(element) and importlib.util.find_spec("pyarrow"):
+        chunks = [chunk.to_arrow() for chunk in series.get_chunks()]
+        return arrow.read(sys.modules["pyarrow"].chunked_array(chunks))
+    if kind.is_nested() or kind.is_integer():
+        # Its to_numpy would turn these integers into floats, and nested nulls into NaN.
+        return Fresh(np.fromiter(series.to_list(), object, len(series)), reason)
+    array = series.to_numpy()
+    return Fresh(array, reason) if array.flags.writeable else array
+
+
+def _fits_numpy(kind: Any) -> bool:
+    is_boolean = kind == sys.modules["polars"].Boolean
+    return bool(is_boolean or kind.is_float() or (kind.is_integer() and "128" not in str(kind)))
+
+
+def _read_numbers(series: Any) -> Source:
+    dtype = series.clear().to_numpy().dtype
+    if series.null_count():
+        reason = MISSING
+    elif series.n_chunks() > 1:
+        reason = f"lies in {series.n_chunks()} chunks"
+    elif dtype.kind == "b" and len(series):
+        reason = "stores booleans as single bits"
+    else:
+        return read_only(series.to_numpy())
+
+    def blocks() -> Iterator[Block]:
+        for chunk in series.get_chunks():
+            for span in spans(len(chunk)):
+                part = chunk.slice(span.start, span.stop - span.start)
+                if part.null_count():
+                    yield Block(
+                        part.fill_null(strategy="zero").to_numpy(), part.is_null().to_numpy()
+                    )
+                else:
+                    yield Block(part.to_numpy())
+
+    return Pieces((len(series),), dtype, reason, blocks)
