@@ -1,5 +1,25 @@
 """Correct, fast crossings between PyTorch and NumPy."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from torchferry import _wiring
+from torchferry._build.collate import collate
+from torchferry._build.tensor import tensor
 from torchferry._convert.api import to_numpy, to_torch
 
-__all__ = ["to_numpy", "to_torch"]
+__all__ = [
+    "collate",
+    "tensor",
+    "to_numpy",
+    "to_torch",
+]
+__version__ = "0.1.0"
+
+_wiring.configure()
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name in ("pytensor", "ray", "scipy", "testing"):
+        return _importlib.import_module(f"torchferry.{name}")
+    raise AttributeError(f"module 'torchferry' has no attribute {name!r}")

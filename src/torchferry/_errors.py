@@ -39,7 +39,8 @@ class Refusal(Exception):
 
 def format_path(path: Iterable[object]) -> str:
     """Write a path as the Python that follows it, such as ``["obs"][3].x``."""
-    return "".join(_format_step(step) for step in path)
+    steps = [_format_step(step) for step in path]
+    return "".join(steps if len(steps) <= 24 else [*steps[:12], "...", *steps[-4:]])
 
 
 def _format_step(step: object) -> str:

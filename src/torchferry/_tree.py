@@ -1,9 +1,10 @@
 """Walks over nested structures."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torchferry._errors import Refusal, type_name
+from torchferry._native import core as native
 from torchferry._nodes import Node, open_node
 
 MAX_DEPTH = 200
@@ -35,7 +36,7 @@ def map_leaves_py(fn: Callable[[Any], Any], tree: Any) -> Any:
     return visit(tree, ())
 
 
-map_leaves = map_leaves_py
+map_leaves = native.map_leaves
 
 
 def visit_children(visit: Callable[..., Any], node: Node, *args: Any) -> list[Any]:
@@ -54,13 +55,18 @@ def descend(ancestors: tuple[Any, ...], container: Any) -> tuple[Any, ...]:
     """The ancestors of the children of `container`. Refuses cycles and deep nesting."""
     for ancestor in ancestors:
         if ancestor is container:
-            raise Refusal(
-                ValueError,
-                f"is a {type_name(container)} that contains itself. Break the cycle first.",
-            )
+            refuse_nesting(container, True)
     if len(ancestors) >= MAX_DEPTH:
-        raise Refusal(ValueError, f"is nested deeper than {MAX_DEPTH} levels. Flatten it first.")
+        refuse_nesting(container, False)
     return (*ancestors, container)
+
+
+def refuse_nesting(container: Any, is_cycle: bool) -> NoReturn:
+    """Refuse a container that is its own ancestor, or has too many."""
+    if is_cycle:
+        name = type_name(container)
+        raise Refusal(ValueError, f"is a {name} that contains itself. Break the cycle first.")
+    raise Refusal(ValueError, f"is nested deeper than {MAX_DEPTH} levels. Flatten it first.")
 
 
 class Flat(NamedTuple):

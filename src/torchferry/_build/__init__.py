@@ -1,0 +1,1 @@
+"""tensor and collate: one tensor, or one batch, from nested data."""

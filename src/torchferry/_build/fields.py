@@ -1,0 +1,116 @@
+"""Turns a column of containers into a container of columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import _dtypes
+from torchferry._build import general
+from torchferry._convert import sources
+from torchferry._errors import Refusal, format_path, type_name
+from torchferry._native import core as native
+from torchferry._nodes import Node, open_node
+
+
+def split(column: Sequence[Any], use_core: bool) -> Node | None:
+    """The node of the first sample, with a column for each child. None for leaves."""
+    columns = native.columns(column) if use_core else None
+    if columns is not None:
+        return open_node(columns)
+    if use_core and _are_rows(column):
+        return Node(range(len(column[0])), list(zip(*column, strict=True)), list)
+    first = _open(column[0])
+    if first is None:
+        return None
+    rows = [first.children]
+    for index in range(1, len(column)):
+        try:
+            rows.append(_children_like(first, column[0], column[index]))
+        except Refusal as refusal:
+            refusal.inside(index)
+            raise
+    # A column of strings is returned as it is, and default_collate's is a list under a key.
+    make: Any = tuple if isinstance(column[0], Sequence) else list
+    children = [make([row[k] for row in rows]) for k in range(len(first.keys))]
+    return Node(first.keys, children, first.rebuild)
+
+
+def _are_rows(column: Sequence[Any]) -> bool:
+    if type(column[0]) is not tuple and type(column[0]) is not list:
+        return False
+    return set(map(type, column)) <= {tuple, list} and len(set(map(len, column))) == 1
+
+
+def _open(x: Any) -> Node | None:
+    if isinstance(x, (torch.Tensor, int, float, str, bytes)):
+        return None
+    # As in default_collate, a plain tuple becomes a list.
+    if isinstance(x, tuple) and not hasattr(x, "_fields"):
+        return Node(range(len(x)), x, list)
+    if torch.compiler.is_dynamo_compiling():
+        return None if isinstance(x, np.ndarray) else open_node(x)
+    node = open_node(x)
+    if node is not None:
+        return node
+    if not sources.is_array_like(x):
+        return Node(range(len(x)), list(x), list) if isinstance(x, Sequence) else None
+    columns = sources.table_columns(x)
+    return None if columns is None else open_node(columns)
+
+
+def _children_like(first: Node, model: Any, sample: Any) -> Sequence[Any]:
+    """The children of `sample`, in the order of those of the first sample, `model`."""
+    node = _open(sample)
+    is_sequence = isinstance(model, Sequence)
+    if node is None or is_sequence != isinstance(sample, Sequence):
+        raise Refusal(
+            TypeError,
+            f"is a {type_name(sample)}, but in the first sample it is a {type_name(model)}. "
+            "Give all samples the same structure.",
+        )
+    if is_sequence and len(node.keys) != len(first.keys):
+        raise Refusal(
+            ValueError,
+            f"has length {len(node.keys)}, but in the first sample it has {len(first.keys)}. "
+            "Ragged lists of numbers need pad=, for example pad=0.",
+        )
+    if list(node.keys) == list(first.keys) or (is_sequence and isinstance(node.keys, range)):
+        return node.children
+    children = dict(zip(node.keys, node.children, strict=True))
+    missing = [key for key in first.keys if key not in children]
+    extra = [key for key in children if key not in first.keys]
+    if missing or extra:
+        found = "lacks the field {}, which the first sample has" if missing else (
+            "has the field {}, which the first sample lacks"
+        )
+        field = format_path((missing or extra)[:1])
+        raise Refusal(ValueError, f"{found.format(field)}. Give all samples the same fields.")
+    return [children[key] for key in first.keys]
+
+
+def stack_formless(column: Sequence[Any]) -> np.ndarray[Any, Any] | None:
+    """Arrays of strings, dates or objects as one NumPy array. None for any other column."""
+    arrays = sources.each(list(column), sources.read_dense)
+    for index, array in enumerate(arrays):
+        if not isinstance(array, np.ndarray) or _dtypes.number_kind(array.dtype):
+            return None
+        if array.shape != arrays[0].shape or array.dtype.kind != arrays[0].dtype.kind:
+            raise Refusal(
+                ValueError,
+                f"has shape {array.shape} and dtype {array.dtype}, but in the first sample it "
+                f"has {arrays[0].shape} and {arrays[0].dtype}. Make them alike first.",
+            ).inside(index)
+    return np.stack(arrays)
+
+
+def is_traceable(x: Any, depth: int = 0) -> bool:
+    """Whether Dynamo can follow collate through `x`."""
+    if depth > general.MAX_TRACED_DEPTH:
+        return False
+    if isinstance(x, Mapping):
+        return type(x) is dict and all(is_traceable(item, depth + 1) for item in x.values())
+    if isinstance(x, (list, tuple)):
+        return all(is_traceable(item, depth + 1) for item in x)
+    return isinstance(x, (str, bytes)) or general.is_traceable(x)

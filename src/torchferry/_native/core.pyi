@@ -1,0 +1,59 @@
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+DTYPES: tuple[torch.dtype, ...]
+"""The dtypes that `build` writes."""
+
+def configure(
+    *,
+    probes: tuple[Callable[[], object], ...],
+    forward_level: Callable[[], int],
+    is_functional: Callable[[torch.Tensor], bool],
+    open_node: Callable[[Any], tuple[Any, Any, Any] | None],
+    refusal: type[Exception],
+    refuse_nesting: Callable[[Any, bool], NoReturn],
+    shared: list[Any],
+    shared_view: Callable[[torch.Tensor], Any],
+    promotion: bytes,
+) -> None:
+    """Give the core what it calls.
+
+    If any of `probes` is true, a transform, a tracer or a mode is on, and the core declines.
+    `shared_view` is asked about each tensor while the list `shared` is not empty.
+    `promotion` is a square table of indices into DTYPES, with 255 for "none".
+    """
+
+def build(
+    data: Any,
+    dtype: torch.dtype | None,
+    pad: Any,
+    jagged: bool,
+    empty: Callable[..., torch.Tensor] | None,
+    real: torch.dtype | None,
+    /,
+) -> torch.Tensor | None:
+    """A CPU tensor from lists and tuples of numbers and arrays, or None if the core declines.
+
+    With `jagged`, the rows are joined end to end. `empty` stands in for torch.empty,
+    and must give a contiguous CPU tensor. `real` stands in for the default dtype.
+    """
+
+def can_allocate(size: float, /) -> bool:
+    """Whether this process could have `size` more bytes."""
+
+def columns(samples: Sequence[Any], /) -> dict[str, list[Any]] | None:
+    """Dicts with the same str keys as one dict of lists. None for any other samples."""
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
+    """The twin of `torchferry._tree.map_leaves_py`."""
+
+def to_numpy(x: Any, fallback: Callable[[Any], Any], /) -> Any:
+    """`x` converted with default options, or NotImplemented if the core declines.
+
+    `fallback` converts each leaf inside a structure that is not a plain tensor or array.
+    """
+
+def to_torch(x: Any, fallback: Callable[[Any], Any], /) -> Any:
+    """As `to_numpy`, in the other direction."""

@@ -1,0 +1,152 @@
+/* to_numpy() and to_torch() with default options: plain CPU leaves here, others in Python. */
+#include "native.h"
+
+typedef struct {
+    PyObject *fallback; /* converts a leaf that is not plain */
+    bool declined;      /* Python must take the whole call; no exception is set */
+} Conversion;
+
+/* These three return 1, 0, or -1 with an exception set. */
+static int truth_of(PyObject *owned)
+{
+    int truth = owned == NULL ? -1 : owned == Py_False ? 0 : PyObject_IsTrue(owned);
+    Py_XDECREF(owned);
+    return truth;
+}
+
+int intercepted(void)
+{
+    int seen = 0;
+    for (Py_ssize_t i = 0; seen == 0 && i < PyTuple_GET_SIZE(rt.probes); i++) {
+        seen = truth_of(PyObject_CallNoArgs(PyTuple_GET_ITEM(rt.probes, i)));
+    }
+    return seen;
+}
+
+static int in_forward_ad(void)
+{
+    PyObject *level = PyObject_CallNoArgs(rt.forward_level);
+    long value = level ? PyLong_AsLong(level) : -1;
+    Py_XDECREF(level);
+    return value >= 0 ? 1 : PyErr_Occurred() ? -1 : 0;
+}
+
+static bool is_plain_tensor(PyObject *x)
+{
+    return (PyObject *)Py_TYPE(x) == rt.tensor_type || (PyObject *)Py_TYPE(x) == rt.parameter_type;
+}
+
+static PyObject *leave_to_python(Conversion *conversion, PyObject *leaf)
+{
+    if (conversion->fallback) return PyObject_CallOneArg(conversion->fallback, leaf);
+    conversion->declined = true;
+    return NULL;
+}
+
+/* Whether Tensor.numpy() is the right way to read a CPU tensor, if it works at all. */
+static int suits_numpy_method(PyObject *tensor)
+{
+    PyObject *dtype = PyObject_GetAttr(tensor, rt.s_dtype);
+    if (dtype == NULL) return -1;
+    Kind kind = kind_of_dtype(dtype);
+    Py_DECREF(dtype);
+    if (kind == K_NONE || kind == K_BF16) return 0;
+
+    /* A wrapper that outlived functionalize would give garbage, and no error. */
+    int special = truth_of(PyObject_CallOneArg(rt.is_functional, tensor));
+    return special < 0 ? -1 : !special;
+}
+
+/* The array for a plain tensor, None if Python must convert it, or NULL. */
+static PyObject *view_tensor(PyObject *tensor)
+{
+    int suits = suits_numpy_method(tensor);
+    if (suits <= 0) return suits < 0 ? NULL : Py_NewRef(Py_None);
+
+    PyObject *array = Py_NewRef(Py_None), *args[] = {tensor, Py_True};
+    if (PyList_GET_SIZE(rt.shared) > 0) Py_SETREF(array, PyObject_CallOneArg(rt.shared_view, tensor));
+    if (array == Py_None) {
+        int tracked = truth_of(PyObject_GetAttr(tensor, rt.s_requires_grad));
+        PyObject *keywords = tracked ? rt.force_keyword : NULL;
+        Py_SETREF(array, tracked < 0 ? NULL : PyObject_VectorcallMethod(rt.s_numpy, args, 1, keywords));
+        if (array && tracked && PyArray_Check(array)) {
+            PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
+        }
+    }
+    /* Sparse, nested and lazily conjugated tensors are rare: let torch be the one to tell. */
+    if (array == NULL &&
+        (PyErr_ExceptionMatches(PyExc_RuntimeError) || PyErr_ExceptionMatches(PyExc_TypeError))) {
+        PyErr_Clear();
+        array = Py_NewRef(Py_None);
+    }
+    return array;
+}
+
+static PyObject *numpy_leaf(PyObject *leaf, void *context)
+{
+    Conversion *conversion = context;
+    if (PyArray_CheckExact(leaf) && kind_of_array((PyArrayObject *)leaf) != K_NONE) {
+        return Py_NewRef(leaf);
+    }
+    if (PyObject_TypeCheck(leaf, (PyTypeObject *)rt.tensor_type)) {
+        /* Transfers from a device are batched over the whole structure. */
+        int on_cpu = truth_of(PyObject_GetAttr(leaf, rt.s_is_cpu));
+        conversion->declined = on_cpu == 0;
+        if (on_cpu <= 0) return NULL;
+    }
+    PyObject *array = is_plain_tensor(leaf) ? view_tensor(leaf) : Py_NewRef(Py_None);
+    if (array == Py_None) Py_SETREF(array, leave_to_python(conversion, leaf));
+    return array;
+}
+
+/* NumPy's own alignment flag asks less than torch's kernels assume. */
+static bool torch_can_share(PyArrayObject *array)
+{
+    Kind kind = kind_of_array(array);
+    /* np.ulonglong equals np.uint64, but torch.from_numpy knows only one of them. */
+    if (kind == K_NONE || PyArray_TYPE(array) == NPY_ULONGLONG) return false;
+    Py_ssize_t size = kind_size(kind);
+    if (!PyArray_ISWRITEABLE(array) || (uintptr_t)PyArray_DATA(array) % size != 0) return false;
+    for (int d = 0; d < PyArray_NDIM(array); d++) {
+        if (PyArray_STRIDE(array, d) <= 0 || PyArray_STRIDE(array, d) % size != 0) return false;
+    }
+    return true;
+}
+
+static PyObject *torch_leaf(PyObject *leaf, void *context)
+{
+    if (is_plain_tensor(leaf)) return Py_NewRef(leaf);
+    if (PyArray_CheckExact(leaf) && torch_can_share((PyArrayObject *)leaf)) {
+        return PyObject_CallOneArg(rt.from_numpy, leaf);
+    }
+    return leave_to_python(context, leaf);
+}
+
+/* `blocked` is 0 if the fast path may run. Returns NotImplemented if it does not. */
+static PyObject *convert(int blocked, LeafFunction leaf, PyObject *x, PyObject *fallback)
+{
+    if (blocked != 0) return blocked < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+    Conversion conversion = {.fallback = NULL};
+    PyObject *result;
+    /* A lone leaf has rules of its own, so only one inside a structure goes to `fallback`. */
+    if (is_plain_tensor(x) || PyArray_Check(x)) {
+        result = leaf(x, &conversion);
+    } else {
+        int container = is_container(x);
+        conversion = (Conversion){.fallback = fallback, .declined = container == 0};
+        result = container > 0 ? walk(x, leaf, &conversion) : NULL;
+    }
+    return conversion.declined ? Py_NewRef(Py_NotImplemented) : result;
+}
+
+FASTCALL(py_to_numpy)
+{
+    if (!check_call(nargs, 2)) return NULL;
+    int blocked = intercepted();
+    return convert(blocked ? blocked : in_forward_ad(), numpy_leaf, args[0], args[1]);
+}
+
+FASTCALL(py_to_torch)
+{
+    return check_call(nargs, 2) ? convert(intercepted(), torch_leaf, args[0], args[1]) : NULL;
+}

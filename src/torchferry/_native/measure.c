@@ -1,0 +1,88 @@
+/* The shape of nested data, and a first guess at its kind. fill() verifies both. */
+#include "number.h"
+
+/* An output with no elements bounds neither the rows nor the time to visit them, since a
+ * list may hold one row many times. Python, which visits each object once, takes those. */
+#define MAX_EMPTY_ROWS (1 << 20)
+
+static bool is_feasible(const Job *job)
+{
+    double count = 1;
+    for (int d = 0; d < job->ndim; d++) {
+        if (job->shape[d] == 0) return count <= MAX_EMPTY_ROWS;
+        /* Until its rows are summed, a jagged output is known to hold only the longest. */
+        if (d > 0 || job->mode != JAGGED) count *= (double)job->shape[d];
+    }
+    return can_allocate(count * (double)kind_size(job->kind));
+}
+
+static Status note_length(Job *job, int depth, Py_ssize_t length)
+{
+    if (depth >= MAX_DEPTH) return DECLINED;
+    if (depth < job->ndim && length <= job->shape[depth]) return DONE;
+    if (depth >= job->ndim) job->ndim = depth + 1;
+    job->shape[depth] = length;
+    return is_feasible(job) ? DONE : DECLINED;
+}
+
+static Status note_kind(Job *job, Kind kind)
+{
+    Status status = admit(job, kind);
+    if (status == WIDENED) status = is_feasible(job) ? DONE : DECLINED;
+    return status;
+}
+
+static Status visit(Job *job, PyObject *x, int depth);
+
+static Status visit_row(Job *job, PyObject *row, int depth)
+{
+    Py_ssize_t length = Py_SIZE(row);
+    Status status = note_length(job, depth, length);
+    if (status != DONE || length == 0) return status;
+
+    PyObject *first = PySequence_Fast_ITEMS(row)[0];
+    if (job->mode == RECTANGULAR || !(is_row(first) || PyArray_CheckExact(first))) {
+        return visit(job, first, depth + 1);
+    }
+    Py_INCREF(row); /* a signal handler may drop it from its parent, or shorten it */
+    for (Py_ssize_t i = 0; status == DONE && i < Py_SIZE(row); i++) {
+        status = visit(job, PySequence_Fast_ITEMS(row)[i], depth + 1);
+        if (status == DONE) status = count_work(job, 0);
+    }
+    Py_DECREF(row);
+    return status;
+}
+
+static Status visit(Job *job, PyObject *x, int depth)
+{
+    if (is_row(x)) return visit_row(job, x, depth);
+    if (!PyArray_CheckExact(x)) {
+        Number n;
+        return note_kind(job, read_number(job, x, &n));
+    }
+    PyArrayObject *array = (PyArrayObject *)x;
+    Status status = note_kind(job, kind_of_array(array));
+    for (int d = 0; status == DONE && d < PyArray_NDIM(array); d++) {
+        status = note_length(job, depth + d, PyArray_DIM(array, d));
+    }
+    return status;
+}
+
+static Status sum_rows(Job *job, PyObject *data)
+{
+    if (!is_row(data) || job->ndim < 2) return DECLINED;
+    double total = 0;
+    for (Py_ssize_t i = 0; i < Py_SIZE(data); i++) {
+        total += (double)Py_MAX(row_length(PySequence_Fast_ITEMS(data)[i]), 0);
+    }
+    if (total > 0x1p52) return DECLINED;
+    job->shape[1] = (Py_ssize_t)total;
+    return is_feasible(job) ? DONE : DECLINED;
+}
+
+Status measure(Job *job, PyObject *data)
+{
+    job->ndim = 0;
+    Status status = visit(job, data, 0);
+    return status == DONE && job->mode == JAGGED ? sum_rows(job, data) : status;
+}

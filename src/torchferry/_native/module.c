@@ -1,0 +1,99 @@
+/* The module: its functions, and the Python objects that they call. */
+#define TORCHFERRY_MODULE
+#include "native.h"
+
+Runtime rt;
+static bool configured;
+
+bool check_call(Py_ssize_t nargs, Py_ssize_t expected)
+{
+    if (!configured) {
+        PyErr_SetString(PyExc_RuntimeError, "the C core of torchferry is not configured");
+    } else if (nargs != expected) {
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, nargs);
+    }
+    return configured && nargs == expected;
+}
+
+static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs)
+{
+    static char *names[] = {"probes", "forward_level", "is_functional", "open_node", "refusal",
+                            "refuse_nesting", "shared", "shared_view", "promotion", NULL};
+    Runtime next = rt;
+    const char *promotion;
+    Py_ssize_t size;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OOOOOO!Oy#", names, &PyTuple_Type,
+                                     &next.probes, &next.forward_level, &next.is_functional,
+                                     &next.open_node, &next.refusal_type, &next.refuse_nesting,
+                                     &PyList_Type, &next.shared, &next.shared_view, &promotion,
+                                     &size)) {
+        return NULL;
+    }
+    if (size != sizeof rt.promotion) return PyErr_Format(PyExc_ValueError, "bad promotion table");
+    memcpy(next.promotion, promotion, size);
+    /* Never released, since another thread may be in the middle of a call that uses them. */
+    PyObject *kept[] = {next.probes, next.forward_level, next.is_functional, next.open_node,
+                        next.refusal_type, next.refuse_nesting, next.shared, next.shared_view};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(kept); i++) Py_INCREF(kept[i]);
+    rt = next;
+    configured = true;
+    Py_RETURN_NONE;
+}
+
+static bool load_names(void)
+{
+#define INTERN(name) (rt.s_##name = PyUnicode_InternFromString(#name))
+    return INTERN(data_ptr) && INTERN(dtype) && INTERN(inside) && INTERN(is_cpu) &&
+           INTERN(numpy) && INTERN(requires_grad) &&
+           (rt.empty_keywords = Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device"))) &&
+           (rt.force_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("force")));
+}
+
+static bool load_torch(void)
+{
+#define LOAD(field, name) && (rt.field = PyObject_GetAttrString(torch, name))
+#define LOAD_DTYPE(kind, name, size) LOAD(dtypes[kind], name)
+    PyObject *torch = PyImport_ImportModule("torch");
+    PyObject *nn = torch ? PyImport_ImportModule("torch.nn") : NULL;
+    bool loaded = nn && (rt.parameter_type = PyObject_GetAttrString(nn, "Parameter")) &&
+                  (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"))
+                  LOAD(tensor_type, "Tensor") LOAD(empty, "empty") LOAD(from_numpy, "from_numpy")
+                  LOAD(default_dtype, "get_default_dtype") FOR_EACH_KIND(LOAD_DTYPE);
+    Py_XDECREF(nn);
+    Py_XDECREF(torch);
+    return loaded;
+}
+
+#define FUNCTION(name, flags) {#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL}
+
+static PyMethodDef functions[] = {
+    FUNCTION(build, METH_FASTCALL),
+    FUNCTION(can_allocate, METH_O),
+    FUNCTION(columns, METH_O),
+    FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
+    FUNCTION(map_leaves, METH_FASTCALL),
+    FUNCTION(to_numpy, METH_FASTCALL),
+    FUNCTION(to_torch, METH_FASTCALL),
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "torchferry._native.core",
+    .m_doc = "The C core of torchferry.",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit_core(void)
+{
+    if (_import_array() < 0 || !load_names() || !load_torch()) return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *dtypes = module ? PyTuple_New(KIND_COUNT) : NULL;
+    for (int kind = 0; dtypes && kind < KIND_COUNT; kind++) {
+        PyTuple_SET_ITEM(dtypes, kind, Py_NewRef(rt.dtypes[kind]));
+    }
+    if (dtypes == NULL || PyModule_AddObjectRef(module, "DTYPES", dtypes) < 0) Py_CLEAR(module);
+    Py_XDECREF(dtypes);
+    return module;
+}
