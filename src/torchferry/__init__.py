@@ -6,10 +6,12 @@ from types import ModuleType as _ModuleType
 from torchferry import _wiring
 from torchferry._build.collate import collate
 from torchferry._build.tensor import tensor
+from torchferry._call import numpy_function
 from torchferry._convert.api import to_numpy, to_torch
 
 __all__ = [
     "collate",
+    "numpy_function",
     "tensor",
     "to_numpy",
     "to_torch",

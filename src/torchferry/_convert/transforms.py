@@ -29,6 +29,11 @@ def is_active() -> bool:
     return core.is_intercepted()
 
 
+def is_transforming() -> bool:
+    """Whether this thread is inside a torch.func transform, which may depend on any tensor."""
+    return internals.is_func_transform_running()
+
+
 def plain_values(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with the current values of `tensor` and no wrapper or tangent.
 

@@ -130,3 +130,14 @@ def jit_trace_paused() -> Iterator[None]:
         yield
     finally:
         private("torch._C._set_tracing_state", _READING)(state)
+
+
+def is_func_transform_running() -> bool:
+    """Whether this thread is inside a torch.func transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def storage_holder_count(tensor: torch.Tensor) -> int:
+    """How many tensors hold the storage of `tensor`, itself included."""
+    storage = tensor.untyped_storage()  # which is a holder too
+    return int(private("torch._C._storage_Use_Count", "numpy_function")(storage._cdata)) - 1

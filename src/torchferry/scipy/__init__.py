@@ -1,0 +1,13 @@
+"""SciPy's solvers on torch functions and modules."""
+
+from torchferry._errors import missing_extra
+
+try:
+    import scipy  # noqa: F401
+except ImportError as error:
+    raise missing_extra("scipy") from error
+
+from torchferry.scipy._minimize import minimize
+from torchferry.scipy._objective import Objective
+
+__all__ = ["Objective", "minimize"]

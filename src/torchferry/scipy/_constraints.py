@@ -1,0 +1,113 @@
+"""Constraints on torch functions, as SciPy constraints on the flat vector."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import BFGS, LinearConstraint, NonlinearConstraint
+
+from torchferry import _tree, to_numpy
+from torchferry._errors import type_name
+from torchferry.scipy import _handwritten
+from torchferry.scipy._layout import Vector
+from torchferry.scipy._methods import Method, has_second_derivative
+from torchferry.scipy._objective import Objective
+from torchferry.scipy._variables import Variables, recording
+
+_UPPER_LIMITS = {"eq": 0.0, "ineq": np.inf}
+
+
+def as_list(constraints: Any) -> list[Any]:
+    """`constraints`, which may be None, one or many, as a list."""
+    if constraints is None:
+        return []
+    is_many = np.iterable(constraints) and not isinstance(constraints, Mapping)
+    return list(constraints) if is_many else [constraints]
+
+
+def flat_constraints(
+    constraints: list[Any], x0: Any, variables: Variables, start: Vector, method: Method
+) -> list[Any]:
+    """Each of `constraints` for the flat vector, with the derivatives that `method` uses."""
+    converted = []
+    for index, constraint in enumerate(constraints):
+        try:
+            converted.append(_convert(constraint, x0, variables, start, method))
+        except Exception as error:
+            error.add_note(f"This concerns constraints[{index}].")
+            raise
+    return converted
+
+
+def _convert(constraint: Any, x0: Any, variables: Variables, start: Vector, method: Method) -> Any:
+    if isinstance(constraint, LinearConstraint):
+        if constraint.A.shape[1] != len(start):
+            raise ValueError(
+                f"a LinearConstraint needs one column per entry of the flat vector, "
+                f"{len(start)} in all, but has {constraint.A.shape[1]}."
+            )
+        return constraint
+    given, args = _as_nonlinear(constraint)
+    result = copy.copy(given)
+    result.lb, result.ub = _flat_limit(given.lb), _flat_limit(given.ub)
+    if _handwritten.takes_flat_vector(given.fun) or _is_numpy(given.fun, args, variables, start):
+        result.fun = lambda x: given.fun(x, *args)
+        result.jac = (lambda x: given.jac(x, *args)) if callable(given.jac) else given.jac
+        return result
+    objective = Objective(given.fun, x0, args=args)
+    objective.fun(start)
+    result.fun = lambda x: np.atleast_1d(objective.fun(x))
+    if callable(given.jac):
+        result.jac = partial(_handwritten.matrix, given.jac, variables, args)
+    elif method.gradient:
+        objective.jac(start)
+        result.jac = lambda x: np.atleast_2d(objective.jac(x))
+    if callable(given.hess):
+        result.hess = partial(_handwritten.matrix, given.hess, variables, args)
+    elif method.curvature and type(given.hess) is BFGS:  # SciPy's default
+        weights = np.ones_like(result.fun(start))
+        if has_second_derivative(lambda: objective.hess(start, weights)):
+            result.hess = objective.hess
+    return result
+
+
+def _as_nonlinear(constraint: Any) -> tuple[NonlinearConstraint, tuple[Any, ...]]:
+    if isinstance(constraint, NonlinearConstraint):
+        return constraint, ()
+    if not isinstance(constraint, Mapping):
+        raise TypeError(
+            "a constraint must be a dict, a NonlinearConstraint or a LinearConstraint, but this is "
+            f'a {type_name(constraint)}. For fn(x) >= 0, write {{"type": "ineq", "fun": fn}}.'
+        )
+    upper = _UPPER_LIMITS.get(str(constraint.get("type")).lower())
+    if upper is None or not callable(constraint.get("fun")):
+        raise ValueError('a constraint dict needs a "type", "eq" or "ineq", and a callable "fun".')
+    jac = constraint.get("jac") or "2-point"
+    nonlinear = NonlinearConstraint(constraint["fun"], 0.0, upper, jac)
+    return nonlinear, tuple(constraint.get("args", ()))
+
+
+def _is_numpy(fn: Any, args: tuple[Any, ...], variables: Variables, start: Vector) -> bool:
+    """Whether `fn` is a constraint as SciPy knows them: it maps arrays, and not tensors."""
+    if not _handwritten.is_flat(variables):
+        return False
+    try:
+        with recording():
+            result = fn(variables.bind(start).argument, *args)
+        if any(isinstance(leaf, torch.Tensor) for leaf in _tree.flatten(result).leaves):
+            return False
+    except Exception:  # If it takes neither, the caller meets this error again.
+        pass
+    try:
+        fn(start.copy(), *args)
+    except Exception:
+        return False
+    return True
+
+
+def _flat_limit(limit: Any) -> Any:
+    array = np.asarray(to_numpy(limit), np.float64)
+    return array.ravel() if array.ndim else float(array)

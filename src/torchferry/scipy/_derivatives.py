@@ -1,0 +1,146 @@
+"""Jacobians and Hessians, from the autograd graph of one forward pass."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from torchferry.scipy._layout import Layout, Vector
+
+# A batched backward pass holds every intermediate gradient once per row.
+_ROWS_PER_PASS = 32
+
+_Join = Callable[[Sequence[torch.Tensor | None], int | None], torch.Tensor]
+
+
+def gradient(output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout) -> Vector:
+    """The gradient of a scalar. This frees the graph."""
+    return layout.ravel(_pull_back(output, leaves))
+
+
+def jacobian(output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout) -> Vector:
+    """The Jacobian of a vector, with one pass per row or per column, whichever are fewer."""
+    if len(output) > layout.size:
+        matrix = _by_columns(output, leaves, layout)
+        if matrix is not None:
+            return matrix
+    # This refuses an output that is cut off from every leaf, whose rows would all be zero.
+    _pull_back(output, leaves, torch.ones_like(output), retain_graph=True)
+    return _by_rows(output, leaves, layout.join, layout.size)
+
+
+def differentiable_gradient(
+    output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout, weights: Vector
+) -> torch.Tensor:
+    """The gradient of the weighted sum of `output`, with a graph of its own."""
+    seed = torch.from_numpy(weights).to(output).view_as(output).requires_grad_()
+    result = layout.join(_pull_back(output, leaves, seed, create_graph=True))
+    # A gradient is linear in its seed. One that lost track of it lost the parameters too.
+    if _has_barrier(result) or (not result.requires_grad and result.any()):
+        raise RuntimeError(
+            "fn has no second derivative: it uses an autograd.Function whose backward is not "
+            "differentiable. Wrap that step in torchferry.numpy_op, or use a first-order method."
+        )
+    return result
+
+
+def hessian(slope: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout) -> Vector:
+    """The Jacobian of a `differentiable_gradient`."""
+    return _by_rows(slope, leaves, layout.join, layout.size)
+
+
+def hessian_product(
+    slope: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout, direction: Vector
+) -> Vector:
+    """The derivative of a `differentiable_gradient` along `direction`."""
+    if not slope.requires_grad:
+        return np.zeros(layout.size)
+    seed = torch.from_numpy(direction)
+    grads = torch.autograd.grad(slope, leaves, seed, retain_graph=True, allow_unused=True)
+    return layout.ravel(grads)
+
+
+def _pull_back(
+    output: torch.Tensor,
+    leaves: Sequence[torch.Tensor],
+    seed: torch.Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> Sequence[torch.Tensor | None]:
+    if output.requires_grad:
+        grads = torch.autograd.grad(
+            output, leaves, seed, retain_graph, create_graph, allow_unused=True
+        )
+        for grad in grads:
+            if grad is not None:
+                return grads
+    raise ValueError(
+        "the result of fn does not depend on the parameters in x0, as far as autograd can see. "
+        "Compute it from fn's argument, without .item(), .detach(), no_grad or torch.tensor. "
+        "Wrap NumPy code in torchferry.numpy_op, or choose a method that needs no derivatives."
+    )
+
+
+def _by_rows(
+    output: torch.Tensor, inputs: Sequence[torch.Tensor], join: _Join, width: int
+) -> Vector:
+    matrix = np.zeros((len(output), width))
+    if not output.requires_grad:
+        return matrix
+
+    def rows(seeds: torch.Tensor) -> Vector:
+        batched = seeds.ndim == 2
+        grads = torch.autograd.grad(
+            output, inputs, seeds, retain_graph=True, allow_unused=True, is_grads_batched=batched
+        )
+        return join(grads, len(seeds) if batched else None).numpy()
+
+    can_batch = len(output) > 1
+    for start in range(0, len(output), _ROWS_PER_PASS):
+        block = matrix[start : start + _ROWS_PER_PASS]
+        seeds = output.new_zeros(len(block), len(output))
+        seeds.diagonal(start).fill_(1)
+        if can_batch:
+            try:
+                block[:] = rows(seeds)
+                continue
+            except RuntimeError:  # Not every backward can be batched. A real fault recurs below.
+                can_batch = False
+        block[:] = [rows(seed) for seed in seeds]
+    return matrix
+
+
+def _by_columns(
+    output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout
+) -> Vector | None:
+    """The Jacobian J in forward mode, or None where the graph does not allow it.
+
+    The backward pass maps a seed u to J^T u, so its own derivative by u pushes tangents forward.
+    Unlike dual numbers, that needs no further call of the function and no forward-mode rules.
+    """
+    noise = np.random.default_rng(0).uniform(1, 2, len(output))
+    seed = torch.from_numpy(noise).to(output).requires_grad_()
+    try:
+        pulled = layout.join(_pull_back(output, leaves, seed, create_graph=True))
+        transposed = _by_rows(pulled, [seed], Layout([seed]).join, len(output))
+    except RuntimeError:  # some backward has no derivative
+        return None
+    # A backward that leaves autograd, as one written in NumPy does, drops its share silently.
+    tolerance = 64 * max(layout.epsilon, torch.finfo(output.dtype).eps, 1e-12)
+    error = np.abs(transposed @ noise - pulled.detach().numpy())
+    if np.all(error <= tolerance * (np.abs(transposed) @ noise)):
+        return np.ascontiguousarray(transposed.T)
+    return None
+
+
+def _has_barrier(tensor: torch.Tensor) -> bool:
+    """Whether the graph holds the mark of `once_differentiable`, which autograd.grad skips."""
+    pending, seen = [tensor.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if node.name().endswith("::Error"):
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False

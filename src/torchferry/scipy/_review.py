@@ -1,0 +1,115 @@
+"""A second look at SciPy's verdict, which is overruled only on plain evidence."""
+
+from typing import Any
+
+import numpy as np
+from scipy.optimize import Bounds, OptimizeResult
+
+from torchferry.scipy._layout import Vector
+from torchferry.scipy._loss import Loss
+from torchferry.scipy._methods import METHODS
+from torchferry.scipy._precision import FLOAT64_EPSILON
+from torchferry.scipy._region import Region
+
+_NO_MINIMUM = 98  # the status, beside SciPy's 99 for a callback that stops the solver
+
+# A fall in the loss, relative to max(|loss|, 1), that no default tolerance leaves on the table.
+_CLEAR_FALL = 1e-3
+_DEFAULT_GTOL = 1e-5
+_PROBES = 4
+
+
+class Review:
+    """Probes around the flat `result.x`."""
+
+    def __init__(
+        self, loss: Loss, result: OptimizeResult, start: Vector, box: Bounds, constraints: list[Any]
+    ) -> None:
+        self._loss, self._result, self._start = loss, result, start
+        self._x: Vector = result.x
+        self._value: float = result.fun
+        self._region = Region(self._x, box, constraints)
+        self._is_constrained = bool(constraints)
+        self._is_bounded = bool(np.isfinite([box.lb, box.ub]).any())
+        self._can_move = bool(np.any(box.lb < box.ub))
+
+    def amend(self, method: str, has_tolerance: bool) -> None:
+        """Correct `success`, `status` and `message`."""
+        result, loss = self._result, self._loss
+        # An interior-point method stops short of bounds and constraints by design.
+        is_interior = method == "trust-constr" and (self._is_bounded or self._is_constrained)
+        can_probe = self._can_move and not is_interior
+        has_gradient = can_probe and METHODS[method].gradient and not loss.is_differenced
+        if not result.success:
+            can_upgrade = has_gradient and not has_tolerance and not self._is_constrained
+            if can_upgrade and self._is_at_precision_limit():
+                message = "Converged: the gradient is zero to the precision of the parameters."
+                result.update(success=True, status=0, message=message)
+            return
+        reason = None
+        if not (np.isfinite(self._value) and np.isfinite(self._x).all()):
+            reason = f"The solver ended where the loss, {self._value}, or x is not finite."
+        elif has_gradient:
+            reason = self._doubt(has_tolerance)
+        elif can_probe and not self._is_constrained:
+            loss.check_varied()
+        if reason:
+            result.update(success=False, status=_NO_MINIMUM, message=reason)
+
+    def _doubt(self, has_tolerance: bool) -> str | None:
+        slope = self._loss.gradient(self._x)
+        if not slope.any() and np.array_equal(self._x, self._start) and not self._is_constrained:
+            return self._stuck_at_start()
+        if has_tolerance and self._result.get("nit", 0) > 1:
+            return None  # The caller has said how close is close enough.
+        return self._still_falling(self._region.free_part(slope))
+
+    def _noise(self, scale: float) -> Vector:
+        return np.random.default_rng(0).normal(0, scale, (_PROBES, len(self._x)))
+
+    def _still_falling(self, slope: Vector) -> str | None:
+        """Why x is no minimum, if a short step downhill clearly lowers the loss."""
+        if not np.isfinite(slope).all():
+            return "The solver ended where the gradient is not finite."
+        fall = _CLEAR_FALL * max(abs(self._value), 1)
+        steepness = np.linalg.norm(slope)
+        if 2 * fall > steepness * max(np.abs(self._x).max(), 1):
+            return None  # The step would be long enough to reach another valley.
+        lower = self._loss.fun(self._region.moved(-2 * fall / steepness * (slope / steepness)))
+        if not fall <= self._value - lower <= 3 * fall:  # The gradient predicts twice `fall`.
+            return None
+        return (
+            f"The solver stopped where the loss still falls, from {self._value:.6g} to "
+            f"{lower:.6g} along the gradient. Rescale the loss, use bounds to keep it finite, "
+            "or try another method."
+        )
+
+    def _stuck_at_start(self) -> str | None:
+        """Why a start with a gradient of exactly zero is no minimum, if points nearby show it."""
+        steps, value = self._noise(0.01) * np.maximum(np.abs(self._x), 1), self._value
+        nearby = np.array([self._loss.fun(self._region.moved(step)) for step in (*steps, *-steps)])
+        if np.any(nearby < value - 16 * self._loss.epsilon * abs(value)):
+            return "The gradient is zero at x0, but x0 is not a minimum. Start from another point."
+        if value != 0 and np.all(nearby == value):
+            return (
+                "The loss is flat around x0, so the solver could not move. Steps such as round and "
+                "argmax have no gradient: use a smooth loss, or a method that needs no derivatives."
+            )
+        return None
+
+    def _is_at_precision_limit(self) -> bool:
+        """Whether the gradient is no larger than rounding x to float32 can make it.
+
+        SciPy's default tolerances assume float64, so it calls such a point a failure.
+        """
+        epsilon = float(np.finfo(np.float32).eps)
+        if not FLOAT64_EPSILON < self._loss.epsilon <= epsilon or not np.isfinite(self._value):
+            return False
+        slope = self._loss.gradient(self._x)
+        # Measured over a longer step and scaled down, so that a kink does not pass for curvature.
+        zoom = 256
+        noise = self._noise(2 * zoom * epsilon)
+        changes = [self._loss.gradient(self._region.moved(n * self._x)) - slope for n in noise]
+        limit = np.abs(changes).max(axis=0) / zoom
+        is_small = np.abs(self._region.free_part(slope)) <= np.maximum(limit, _DEFAULT_GTOL)
+        return bool(np.isfinite(limit).all() and is_small.all())
