@@ -1,0 +1,129 @@
+"""debug_callback."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._convert.api import to_numpy
+from torchferry._errors import type_name
+from torchferry._op import call as calls
+from torchferry._op import definition as definitions
+from torchferry._op import dispatch, layout, transforms
+from torchferry._op.call import Call
+from torchferry._op.definition import Definition
+from torchferry._torch_internals import op as internals
+
+
+def debug_callback(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Call `fn` on NumPy values for its effect, under any transform or compiler.
+
+    Under ``vmap`` it is called once per example, in order, unless no argument is batched.
+    The compiler neither drops nor reorders the calls. No gradient flows through them.
+
+    Parameters
+    ----------
+    fn : callable
+        What to call. Its result is ignored.
+    *args, **kwargs
+        Its arguments. Tensors, at any depth, arrive as arrays that `fn` may keep.
+
+    Examples
+    --------
+    >>> import torch, torchferry
+    >>> def double(x):
+    ...     torchferry.debug_callback(print, "x is", x)
+    ...     return 2 * x
+    >>> _ = torch.vmap(double)(torch.tensor([[1, 2], [3, 4]]))
+    x is [1 2]
+    x is [3 4]
+    """
+    if not callable(fn):
+        raise TypeError(f"debug_callback: fn must be callable, but it is a {type_name(fn)}.")
+    splitter = layout.Splitter()
+    description = (
+        "tuple",
+        splitter.refer(fn),
+        ("tuple", *[_split(splitter, arg) for arg in args]),
+        ("dict", *[(key, _split(splitter, value)) for key, value in kwargs.items()]),
+    )
+    tensors, objects = splitter.tensors, tuple(splitter.objects)
+    if torch.compiler.is_dynamo_compiling():
+        key = calls.key_for_dynamo(_revision(), description, calls.NO_KEYWORDS, objects)
+        torch.ops.torchferry.debug_callback.default(tensors, key)
+    else:
+        _invoke(description, objects, tensors)
+
+
+def _split(splitter: layout.Splitter, x: Any) -> layout.Layout:
+    # The callback may write to a list or a dict, so it must get that one and not a copy.
+    if isinstance(x, (list, dict)) and not _holds_tensor(x):
+        return splitter.refer(x)
+    return splitter.split(x, arrays_as_tensors=False)
+
+
+def _holds_tensor(x: Any) -> bool:
+    if isinstance(x, (list, tuple, dict)):
+        return any(_holds_tensor(item) for item in (x.values() if isinstance(x, dict) else x))
+    splitter = layout.Splitter()
+    if not isinstance(x, (np.ndarray, np.generic)):
+        splitter.split(x, arrays_as_tensors=False)
+    return bool(splitter.tensors)
+
+
+def _invoke(description: layout.Layout, objects: Any, tensors: Sequence[torch.Tensor]) -> None:
+    if dispatch.is_observed(tensors):
+        call = Call(_definition(), description, objects=objects)
+        calls.intern(call, torch.compiler.is_exporting()).dispatch(tensors)
+    else:
+        _run(description, objects, 0, tensors)
+
+
+def _run(
+    description: layout.Layout, objects: Any, batch: int, tensors: Sequence[torch.Tensor]
+) -> None:
+    # Copies, since compiled code reuses the memory of its tensors.
+    arrays = [to_numpy(tensor, copy=True) for tensor in tensors]
+    loop = np.broadcast_shapes(*[array.shape[:batch] for array in arrays]) if batch else ()
+    for index in np.ndindex(loop):
+        example = (
+            np.broadcast_to(array, loop + array.shape[batch:])[(*index, ...)].copy()
+            for array in arrays
+        )
+        fn, args, kwargs = layout.join(description, example if batch else iter(arrays), objects)
+        fn(*args, **kwargs)
+
+
+def _real_kernel(tensors: Sequence[torch.Tensor], key: str) -> None:
+    call = calls.lookup(key)
+    _run(call.args, call.objects, call.batch, tensors)
+
+
+def _transform_kernel(tensors: Sequence[torch.Tensor], key: str) -> None:
+    transforms.through_transform(tensors, key)
+
+
+@internals.constant_under_dynamo
+def _revision() -> str:
+    return _definition().revision
+
+
+@functools.cache
+def _definition() -> Definition:
+    name = "debug_callback"
+    library = dispatch.library()
+    # Tracers run an op at once if its inputs are constants, unless it is nondeterministic.
+    tags = (torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded)
+    library.define(f"{name}(Tensor[] tensors, str call) -> ()", tags=tags)
+    library.impl(name, _real_kernel, "CompositeExplicitAutograd")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    library.impl(name, _transform_kernel, "FuncTorchDynamicLayerFrontMode")
+    torch.library.register_fake(f"torchferry::{name}", lambda tensors, key: None, lib=library)
+    internals.hide_from_dynamo(_run)
+    definition = Definition(name, debug_callback, version="1", has_outputs=False)
+    definition.overload = torch.ops.torchferry.debug_callback.default
+    internals.register_ordered_effect(definition.overload)
+    definitions.register(definition)
+    return definition

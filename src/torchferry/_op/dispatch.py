@@ -1,0 +1,104 @@
+"""Registers ops with torch's dispatcher, and goes around it when nothing is listening."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchferry._op import autograd, kernel, outputs, rules, transforms
+from torchferry._op import call as calls
+from torchferry._op import definition as definitions
+from torchferry._op.call import Call
+from torchferry._op.definition import Definition
+from torchferry._torch_internals import core
+from torchferry._torch_internals import op as internals
+
+_lock = threading.RLock()
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def install(definition: Definition) -> None:
+    """Make `definition` callable through the dispatcher."""
+    with _lock:
+        definition.overload = _overload(definition.operator_name)
+    definitions.register(definition)
+    calls.forget_loaded()
+
+
+def invoke(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
+    """The result of a call from code that Dynamo is not tracing."""
+    if is_observed(tensors):
+        caller = rules.running_rule_of()
+        if caller not in (None, call.definition) and internals.may_be_recording_graph():
+            call.definition.dependents.add(caller)
+        call = calls.intern(call, torch.compiler.is_exporting())
+        return call.result(call.dispatch(tensors))
+    # Two trips from C++ into Python would take longer than most small functions do.
+    if internals.in_dual_level() or (
+        torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
+    ):
+        return call.result(autograd.NumpyOp.apply(call, kernel.run, *tensors))
+    return call.result(kernel.run(call, tensors))
+
+
+def is_observed(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a transform, a tracer, a profiler or a tensor's own type needs to see a call."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.is_meta or not internals.has_storage(tensor):
+            return True
+    return core.is_intercepted() or internals.is_profiling()
+
+
+@functools.cache
+def library() -> torch.library.Library:
+    # If Dynamo gives up on a caller, it would go on to compile the user's NumPy code.
+    for function in (invoke, _real_kernel, _autograd_kernel, transforms.through_transform):
+        internals.hide_from_dynamo(function)
+    internals.hide_from_dynamo(autograd.NumpyOp.backward)
+    return torch.library.Library("torchferry", "FRAGMENT")
+
+
+@functools.cache
+def _overload(name: str) -> Any:
+    """The operator for all ops of one name. Its string argument says which op is meant."""
+    lib = library()
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+    lib.define(f"{name}(Tensor[] tensors, str call) -> Tensor[]", tags=tags)
+    lib.impl(name, _real_kernel, "CompositeExplicitAutograd")
+    lib.impl(name, _autograd_kernel, "Autograd", with_keyset=True)
+    lib.impl(name, transforms.through_transform, "FuncTorchDynamicLayerFrontMode")
+    lib.impl(name, transforms.through_legacy_vmap, "Batched")
+    torch.library.register_fake(f"torchferry::{name}", _fake_kernel, lib=lib)
+    return getattr(torch.ops.torchferry, name).default
+
+
+def _real_kernel(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    return kernel.run(calls.lookup(key), tensors)
+
+
+def _autograd_kernel(keyset: Any, tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    def compute(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results: list[torch.Tensor] = internals.redispatch_below_autograd(
+            call.definition.overload, keyset, list(tensors), key
+        )
+        return results
+
+    call = calls.lookup(key)
+    if autograd.is_needed(tensors):
+        return list(autograd.NumpyOp.apply(call, compute, *tensors))
+    return compute(call, tensors)
+
+
+def _fake_kernel(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    call = calls.lookup(key)
+    if call.exported and internals.is_inside_torch_compile() and not torch.compiler.is_exporting():
+        definitions.note_unguarded_compile(call.definition)
+    plan = outputs.plan(call, [tuple(x.shape) for x in tensors], [x.dtype for x in tensors])
+    plan = plan.of_derivative(call.wrt)
+    device = outputs.result_device(call.definition.name, tensors)
+    return [
+        torch.empty((*plan.loop, *shape), dtype=dtype, device=device)
+        for shape, dtype in zip(plan.outputs, plan.dtypes, strict=True)
+    ]

@@ -1,0 +1,196 @@
+"""The shapes and dtypes that an op declares for its outputs, given its inputs."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry._op import layout
+from torchferry._op.call import Call, parameters
+from torchferry._op.signature import Shape, Signature, broadcast
+from torchferry._torch_internals import op as internals
+
+_CPU = torch.device("cpu")
+
+
+class Plan(NamedTuple):
+    """The loop over core slices, and what the function takes and gives for one slice."""
+
+    loop: Shape
+    inputs: Sequence[Shape]
+    outputs: Sequence[Shape]
+    dtypes: Sequence[torch.dtype]
+
+    def of_derivative(self, wrt: Sequence[tuple[int, bool]]) -> "Plan":
+        """The plan of the Jacobians of all outputs by the inputs `wrt`, one after the other."""
+        if not wrt:
+            return self
+        extra = tuple(size for index, _ in wrt for size in self.inputs[index])
+        return self._replace(
+            outputs=[(*shape, *extra) for shape in self.outputs],
+            dtypes=[torch.promote_types(dtype, torch.float32) for dtype in self.dtypes],
+        )
+
+
+def plan(call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> Plan:
+    definition = call.definition
+    if definition.signature:
+        scalars = tuple(part[0] == "scalar" for part in call.args[1:])
+        return plan_signature(
+            definition.name, definition.signature, definition.dtype, scalars, shapes, dtypes
+        )
+    loop = broadcast(definition.name, [shape[: call.batch] for shape in shapes])
+    inputs = [tuple(shape[call.batch :]) for shape in shapes]
+    if definition.out:
+        outputs, declared = _ask_out(call, inputs, dtypes)
+    else:
+        numbers = [type(x) for x in call.args[1:] if isinstance(x, (int, float))]
+        count = len(definition.dtype) if isinstance(definition.dtype, tuple) else 1
+        outputs = [broadcast(definition.name, inputs)] * count
+        declared = [_promote(dtypes, [SCALAR_DTYPES[kind] for kind in numbers])] * count
+    return Plan(loop, inputs, outputs, _override(definition.name, definition.dtype, declared))
+
+
+def plan_signature(
+    name: str,
+    signature: Signature,
+    dtype: Any,
+    scalars: Sequence[bool],
+    shapes: Sequence[Shape],
+    dtypes: Sequence[torch.dtype],
+) -> Plan:
+    loops = signature.loop_shapes(name, shapes)
+    promoted = _promote(
+        [d for d, scalar in zip(dtypes, scalars, strict=True) if not scalar],
+        [d for d, scalar in zip(dtypes, scalars, strict=True) if scalar],
+    )
+    return Plan(
+        broadcast(name, loops),
+        [tuple(shape[len(loop) :]) for shape, loop in zip(shapes, loops, strict=True)],
+        signature.output_shapes(name, shapes),
+        _override(name, dtype, [promoted] * len(signature.outputs)),
+    )
+
+
+SCALAR_DTYPES = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
+
+
+def kind(dtype: torch.dtype) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
+def _promote(tensors: Sequence[torch.dtype], scalars: Sequence[torch.dtype]) -> torch.dtype:
+    # Unlike torch.result_type this ignores the number of dimensions, which vmap changes.
+    dtype = functools.reduce(torch.promote_types, tensors) if tensors else torch.bool
+    highest = max(map(kind, scalars), default=0)
+    if highest <= kind(dtype):
+        return dtype
+    if highest == 1:
+        return torch.int64
+    real = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    return real if highest == 2 else torch.promote_types(real, torch.complex64)
+
+
+def _override(name: str, dtype: Any, declared: Sequence[torch.dtype]) -> list[torch.dtype]:
+    given = dtype if isinstance(dtype, tuple) else [dtype] * len(declared)
+    if len(given) != len(declared):
+        raise ValueError(f"{name}: dtype= has {len(given)} entries for {len(declared)} outputs.")
+    return [ours or theirs for ours, theirs in zip(given, declared, strict=True)]
+
+
+def _ask_out(
+    call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]
+) -> tuple[list[Shape], list[torch.dtype]]:
+    assert call.definition.out
+    out = call.bind(call.definition.out)
+    if isinstance(out, functools.partial) and out is not call.definition.out:
+        # Most keywords, such as a tolerance, have no bearing on shapes.
+        accepted = parameters(out.func)
+        if not any(p.kind is inspect.Parameter.VAR_KEYWORD for p in accepted.values()):
+            keywords = {k: v for k, v in out.keywords.items() if k in accepted}
+            out = functools.partial(out.func, *out.args, **keywords)
+    splitter = layout.Splitter()
+    with torch.device("meta"):
+        metas = [torch.empty(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True)]
+        result = out(*call.arguments(metas))
+    description = splitter.split(result, arrays_as_tensors=False)
+    if not splitter.tensors:
+        raise TypeError(
+            f"{call.definition.name}: out= returned {result!r}. It must return a tensor, such as "
+            "x.new_empty(shape), or a structure of tensors."
+        )
+    call.results[len(splitter.tensors)] = description, splitter.objects
+    return [tuple(t.shape) for t in splitter.tensors], [t.dtype for t in splitter.tensors]
+
+
+class DynamicSizes:
+    """Stands in for ``torch.library.get_ctx()`` while `out` runs outside a tracer.
+
+    It first gives each data-dependent size an unlikely value, which shows where the size
+    lies in the outputs. Once the function has run, `learn` reads the real ones there.
+    """
+
+    _lock = threading.RLock()  # torch keeps one context for all threads
+
+    def __init__(self, call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> None:
+        self._inputs = call, shapes, dtypes
+        self._values: list[int] = []
+        self.bounds: list[tuple[int, int | None]] = []
+
+    def plan(self) -> Plan:
+        self.bounds = []
+        with self._lock, internals.serving_library_ctx(self):
+            return plan(*self._inputs)
+
+    def new_dynamic_size(self, *, min: int = 0, max: int | None = None) -> int:
+        call, shapes, _ = self._inputs
+        if call.batch:
+            raise ragged_batch(call)
+        if len(self._values) == len(self.bounds):
+            value = self._values[-1] + 1_009 if self._values else 30_011
+            while any(value in shape for shape in shapes):
+                value += 1_009
+            self._values.append(value)
+        self.bounds.append((min, max))
+        return self._values[len(self.bounds) - 1]
+
+    def learn(self, provisional: Plan, found: Sequence[Shape]) -> Plan:
+        name = self._inputs[0].definition.name
+        real: dict[int, int] = {}
+        for declared, shape in zip(provisional.outputs, found, strict=True):
+            for size, actual in zip(declared, shape, strict=False):
+                real.setdefault(size, actual)
+        for index, (low, high) in enumerate(self.bounds):
+            size = real.get(self._values[index], -1)
+            if size < low or (high is not None and size > high):
+                raise ValueError(
+                    f"{name}: the function returned the shapes {list(found)}, and no dimension "
+                    f"there fits the size that out= declared with min={low}, max={high}."
+                )
+            self._values[index] = size
+        return self.plan()
+
+
+def ragged_batch(call: Call) -> RuntimeError:
+    return RuntimeError(
+        f"{call.definition.name}: vmap cannot stack outputs whose size depends on the data. "
+        "Pad them to a fixed size, or use a loop."
+    )
+
+
+def result_device(name: str, tensors: Sequence[torch.Tensor]) -> torch.device:
+    """The device of the inputs. CPU tensors may join in, since NumPy arguments become those."""
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"{name}: the arguments are on {listed}. Move them to one device.")
+    return devices.pop() if devices else _CPU

@@ -1,0 +1,100 @@
+"""The transpose of a linear rule, which turns a vjp into a jvp and back."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+
+import torch
+
+from torchferry._torch_internals import op as internals
+
+# Tensors by the index of the input or output that they belong to.
+Vectors = dict[int, torch.Tensor]
+Linear = Callable[[Vectors], Vectors]
+
+_probing = threading.local()
+
+
+def transpose(linear: Linear, domain: Vectors, covectors: Vectors, elementwise: bool) -> Vectors:
+    """Apply the transpose of `linear`, which takes tensors like `domain`, to `covectors`.
+
+    Complex numbers count as pairs of reals, as in autograd. An `elementwise` map is
+    diagonal, and the result is then left at the broadcast shape.
+    """
+    if not elementwise:
+        try:
+            return _by_autograd(linear, domain, covectors)
+        except RuntimeError:
+            pass  # A fault of the rule itself comes up again below.
+    return {
+        index: _by_columns(functools.partial(_pair, linear, index, covectors), like, elementwise)
+        for index, like in domain.items()
+    }
+
+
+def is_being_transposed(level: int) -> bool:
+    """Whether the `grad` transform at `level` is the one that transposes a rule."""
+    return level == getattr(_probing, "level", None)
+
+
+def _by_autograd(linear: Linear, domain: Vectors, covectors: Vectors) -> Vectors:
+    def probe(vectors: Vectors) -> Vectors:
+        outer = getattr(_probing, "level", None)
+        _probing.level = internals.innermost_transform().level()
+        try:
+            images = {i: image for i, image in linear(vectors).items() if i in covectors}
+        finally:
+            _probing.level = outer
+        if not images or not all(image.requires_grad for image in images.values()):
+            raise RuntimeError("Autograd cannot follow the rule, and would give zeros.")
+        return images
+
+    zeros = {index: torch.zeros_like(like) for index, like in domain.items()}
+    images, pull_back = torch.func.vjp(probe, zeros)[:2]
+    result: Vectors = pull_back({index: covectors[index] for index in images})[0]
+    return result
+
+
+def _pair(
+    linear: Linear, index: int, covectors: Vectors, direction: torch.Tensor
+) -> list[torch.Tensor]:
+    images = linear({index: direction})
+    return [(images[i].conj() * covectors[i]).real for i in images if i in covectors]
+
+
+def _by_columns(
+    pair: Callable[[torch.Tensor], list[torch.Tensor]], like: torch.Tensor, elementwise: bool
+) -> torch.Tensor:
+    """Evaluate the rule on a basis. That is slower, but asks nothing of how it is written."""
+    zero = torch.zeros((), dtype=like.dtype.to_real(), device=like.device)
+
+    def column(direction: torch.Tensor) -> Vectors:
+        return {0: sum((product.sum() for product in pair(direction)), zero)}
+
+    def component(unit: complex) -> torch.Tensor:
+        if elementwise:
+            return sum(pair(torch.full_like(like, unit)), zero)
+        size = math.prod(like.shape)
+        if size == 0:
+            return zero.expand(like.shape)
+        basis = unit * torch.eye(size, dtype=like.dtype, device=like.device)
+        return map_rows(column, [basis.reshape(size, *like.shape)], [0])[0].reshape(like.shape)
+
+    return component(1) + 1j * component(1j) if like.is_complex() else component(1)
+
+
+def map_rows(
+    function: Callable[..., Vectors], tensors: list[torch.Tensor], dims: list[int | None]
+) -> Vectors:
+    """``vmap(function, dims)(*tensors)``, or a loop if vmap cannot run the function."""
+    try:
+        mapped: Vectors = torch.vmap(function, tuple(dims))(*tensors)
+        return mapped
+    except RuntimeError:
+        pass  # A fault of the function itself comes up again below.
+    pairs = list(zip(tensors, dims, strict=True))
+    size = next(len(tensor) for tensor, dim in pairs if dim == 0)
+    rows = [function(*[t if dim is None else t[row] for t, dim in pairs]) for row in range(size)]
+    shared = [index for index in rows[0] if all(index in row for row in rows)]
+    return {index: torch.stack([row[index] for row in rows]) for index in shared}

@@ -1,0 +1,241 @@
+"""Private torch names behind numpy_op and debug_callback."""
+
+import functools
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+
+from torchferry._torch_internals import lookup
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _op_name(name: str) -> Any:
+    return lookup.private(name, "numpy_op")
+
+
+# The dispatcher
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for the wrappers that transforms make, which are of type Tensor too."""
+    return torch._C._has_storage(tensor)
+
+
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def may_be_recording_graph() -> bool:
+    """Whether an op that is called now could end up in a graph."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+def is_faking() -> bool:
+    """Whether tensors have no values now."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def redispatch_below_autograd(overload: Any, keyset: Any, *args: Any) -> Any:
+    with _op_name("torch._C._AutoDispatchBelowAutograd")():
+        return overload.redispatch(keyset & _op_name("torch._C._after_autograd_keyset"), *args)
+
+
+def register_ordered_effect(overload: Any) -> None:
+    """Keep compilers from dropping or reordering calls of `overload`."""
+    ordered = _op_name("torch._higher_order_ops.effects:_EffectType").ORDERED
+    _op_name("torch._higher_order_ops.effects:_register_effectful_op")(overload, ordered)
+
+
+def serving_library_ctx(ctx: object) -> AbstractContextManager[None]:
+    """Make ``torch.library.get_ctx()`` return `ctx`, in every thread."""
+    manager: AbstractContextManager[None]
+    manager = _op_name("torch._library.fake_impl:set_ctx_getter")(lambda: ctx)
+    return manager
+
+
+def require_equal_sizes(a: Any, b: Any, message: str) -> None:
+    """Compare symbolic sizes: now where they are known, else when the graph runs."""
+    _op_name("torch._check_value")(a == b, lambda: message)
+
+
+# Autograd
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_forward_grad_enabled() -> bool:
+    return torch._C._is_fwd_grad_enabled()
+
+
+def forward_grad_mode(enabled: bool) -> AbstractContextManager[None]:
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(enabled)
+
+
+def apply_at_one_level(function: Any, *args: Any) -> Any:
+    """Apply an autograd.Function to the innermost transform's wrappers as they are."""
+    with _op_name("torch._functorch.utils:enable_single_level_autograd_function")():
+        return super(torch.autograd.Function, function).apply(*args)
+
+
+def backward_will_reach(node: Any) -> bool:
+    """Whether the running backward pass uses the gradient that flows into `node`."""
+    try:
+        return bool(_op_name("torch._C._will_engine_execute_node")(node))
+    except RuntimeError:  # torch's answer for a leaf that autograd.grad was asked about
+        return True
+
+
+# The levels of torch.func
+
+
+def innermost_transform() -> Any:
+    """An object with ``key().name``, ``level()`` and the context manager ``lower()``."""
+    return _op_name("torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter")()
+
+
+def without_dead_wrappers(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._C._functorch.unwrap_if_dead(tensor)
+
+
+def wrapper_level(tensor: torch.Tensor) -> int:
+    return torch._C._functorch.maybe_get_level(tensor)
+
+
+def wrap_for_autodiff(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._C._functorch._wrap_for_grad(tensor, level)
+
+
+def unwrap_for_autodiff(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._C._functorch._unwrap_for_grad(tensor, level)
+
+
+def wrap_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._C._functorch._add_batch_dim(tensor, 0, level)
+
+
+def unwrap_batch(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:
+    return torch._C._functorch._unwrap_batched(tensor, level)
+
+
+def wrap_for_functionalize(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    wrapped: torch.Tensor = _op_name("torch._C._functorch._wrap_functional_tensor")(tensor, level)
+    return wrapped
+
+
+def unwrap_for_functionalize(tensor: torch.Tensor) -> torch.Tensor:
+    """The current value of a functional wrapper, with pending writes applied."""
+    _op_name("torch._sync")(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+# The older vmap behind is_grads_batched= and vectorize=
+
+
+def legacy_vmap_level() -> int:
+    level: int = _op_name("torch._C._vmapmode_increment_nesting")() - 1
+    _op_name("torch._C._vmapmode_decrement_nesting")()
+    return level
+
+
+def is_legacy_batch(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def unwrap_legacy_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._remove_batch_dim(tensor, level, 1, 0)
+
+
+def wrap_legacy_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+# Dynamo
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling a frame of `function`, or any frame that it calls."""
+    frames = _op_name("torch._C._dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def is_inside_torch_compile() -> bool:
+    return _op_name("torch._guards:CompileContext").try_get() is not None
+
+
+# The objects that `capture_from_dynamo` found. Compiled graphs refer to them.
+DYNAMO_CAPTURES: list[Any] = []
+
+
+def capture_from_dynamo(value: Any) -> int:
+    """In code that Dynamo traces: keep the real `value`, and return its index among the captures."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_capture_value)
+    return _last_capture()
+
+
+@constant_under_dynamo
+def _last_capture() -> int:
+    return len(DYNAMO_CAPTURES) - 1
+
+
+def _capture_value(ctx: Any) -> None:
+    tracer = ctx._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    DYNAMO_CAPTURES.append(_real_object(tracer, tracer.symbolic_locals["value"]))
+
+
+def _real_object(tracer: Any, variable: Any) -> Any:
+    # Dynamo's own as_python_constant copies lists, so a callback would append to the copy.
+    real = functools.partial(_real_object, tracer)
+    kind = type(variable.unwrap()).__name__
+    if kind == "UserMethodVariable":
+        return types.MethodType(variable.fn, real(variable.obj))
+    if kind == "GetAttrVariable":
+        return getattr(real(variable.obj), variable.name)
+    if variable.source is not None:
+        guards = _op_name("torch._dynamo.guards")
+        guards.install_guard(variable.source.make_guard(guards.GuardBuilder.ID_MATCH))
+        name = variable.source.name
+        scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+        return eval(name() if callable(name) else name, {**guards._get_closure_vars(), **scope})
+    if kind == "FunctoolsPartialVariable":
+        keywords = {key: real(value) for key, value in variable.keywords.items()}
+        return functools.partial(real(variable.func), *map(real, variable.args), **keywords)
+    if kind == "NestedUserFunctionVariable":
+        cells = variable.closure.items if variable.closure else ()
+        function = types.FunctionType(
+            variable.get_code(),
+            variable.f_globals,
+            argdefs=tuple(map(real, variable.defaults.items)) if variable.defaults else None,
+            closure=tuple(_real_cell(tracer, cell) for cell in cells),
+        )
+        function.__kwdefaults__ = real(variable.kwdefaults) if variable.kwdefaults else None
+        return function
+    if not variable.is_python_constant():
+        tracer_error = _op_name("torch._dynamo.exc:Unsupported")
+        raise tracer_error(
+            "torchferry cannot call back into an object that exists only inside compiled code. "
+            "Pass tensors as arguments, and make other objects outside."
+        )
+    return variable.as_python_constant()
+
+
+def _real_cell(tracer: Any, cell: Any) -> Any:
+    return types.CellType(_real_object(tracer, tracer.output.side_effects.load_cell(cell)))
