@@ -1,0 +1,201 @@
+"""iter_torch_batches."""
+
+import contextlib
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+from ray.data import DataIterator, Dataset
+
+from torchferry._errors import type_name
+from torchferry.ray import _blocks
+from torchferry.ray._batch import Converter
+from torchferry.ray._options import make_options
+
+# A smaller batch is converted in less time than it takes to pass it between threads.
+_THREAD_BYTES = 1 << 20
+
+Batch = dict[str, Any]
+
+
+def iter_torch_batches(
+    data: Dataset | DataIterator,
+    /,
+    *,
+    batch_size: int | None = 256,
+    dtypes: Any = None,
+    device: Any = "auto",
+    drop_last: bool = False,
+    prefetch_batches: int = 1,
+    local_shuffle_buffer_size: int | None = None,
+    local_shuffle_seed: int | None = None,
+    pin_memory: bool = False,
+    pad: Any = None,
+    fill_value: Any = None,
+    copy: bool | None = None,
+) -> Iterable[Batch]:
+    """Batches of tensors from Ray Data that are safe to write to.
+
+    They have the sizes and rows of Ray's own `iter_torch_batches`. A write to one changes
+    neither the dataset nor another batch.
+
+    Parameters
+    ----------
+    data : ray.data.Dataset or ray.data.DataIterator
+        The rows, such as the result of `ray.train.get_dataset_shard`.
+    batch_size : int or None
+        Rows in a batch. None makes one batch of each block.
+    dtypes : dtype or mapping, optional
+        One dtype for all numeric columns, or a dtype for each column named.
+    device : torch.device or str
+        "auto" is the worker's device under Ray Train, and the CPU elsewhere.
+    drop_last : bool
+        Whether to leave out a last batch that is short.
+    prefetch_batches : int
+        How many batches to prepare ahead of the loop. With 0, none are.
+    local_shuffle_buffer_size, local_shuffle_seed : int, optional
+        The least number of rows that Ray's shuffle buffer holds, and its seed.
+    pin_memory : bool
+        Whether to put the tensors in pinned memory.
+    pad : number or mapping, optional
+        Pads rows of different shapes to the largest of their batch, in all columns or in
+        those named. Without it such rows raise.
+    fill_value : number or mapping, optional
+        What missing values become, in all numeric columns or in those named. Without it
+        they raise.
+    copy : bool, optional
+        None shares large columns with the object store until they are written to. True
+        always copies. False shares, or raises ValueError with the reason.
+
+    Returns
+    -------
+    iterable of dict
+        Each pass over it is an epoch. Numeric columns are tensors, struct columns are
+        dicts, and other columns, such as strings, are NumPy arrays.
+
+    Examples
+    --------
+    >>> import ray.data
+    >>> from torchferry.ray import iter_torch_batches
+    >>> rows = [{"tokens": [7, 8, 9]}, {"tokens": [4]}]
+    >>> list(iter_torch_batches(ray.data.from_items(rows), pad=0))  # doctest: +SKIP
+    [{'tokens': tensor([[7, 8, 9],
+            [4, 0, 0]])}]
+    """
+    if not isinstance(data, (Dataset, DataIterator)):
+        raise TypeError(
+            f"iter_torch_batches: data is a {type_name(data)}. "
+            "Pass a ray.data.Dataset or a ray.data.DataIterator."
+        )
+    _check_count("prefetch_batches", prefetch_batches, least=0)
+    if batch_size is not None:
+        _check_count("batch_size", batch_size, least=1)
+    if local_shuffle_buffer_size is not None:
+        _check_count("local_shuffle_buffer_size", local_shuffle_buffer_size, least=0)
+        if batch_size is None:
+            raise ValueError("iter_torch_batches: local_shuffle_buffer_size needs a batch_size.")
+    if isinstance(device, str) and device == "auto":
+        device = _train_device()
+    options = make_options("iter_torch_batches", dtypes, pad, fill_value, copy, device, pin_memory)
+
+    # Ray spends far longer on a batch than we do, so we take whole blocks from it, unless
+    # it has to choose each batch's rows or to know which batches the loop has seen.
+    checkpointed = _is_checkpointed(data)
+    ray_cuts = checkpointed or local_shuffle_buffer_size is not None
+    source = data.iter_batches(
+        batch_format=None,
+        batch_size=batch_size if ray_cuts else None,  # type: ignore[arg-type]
+        drop_last=drop_last and ray_cuts,
+        # With more, Ray's threads would hand over the rows in a different order each time.
+        prefetch_batches=min(prefetch_batches, 1),
+        local_shuffle_buffer_size=local_shuffle_buffer_size,
+        local_shuffle_seed=local_shuffle_seed,
+    )
+
+    def epoch() -> Iterator[Batch]:
+        converter = Converter("iter_torch_batches", options, _known_types(data))
+        # Closing Ray's generator stops its executor when the loop ends early.
+        with contextlib.closing(_generator(source)) as blocks:
+            batches = _blocks.cut_batches(map(converter.read, blocks), batch_size, drop_last)
+            if prefetch_batches and not checkpointed:
+                yield from _convert_ahead(converter, batches, prefetch_batches)
+            else:
+                yield from map(converter.convert, batches)
+
+    return _Epochs(epoch)
+
+
+class _Epochs:
+    def __init__(self, epoch: Callable[[], Iterator[Batch]]) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._epoch()
+
+
+def _generator(source: Iterable[Any]) -> Generator[Any, None, None]:
+    yield from source
+
+
+def _convert_ahead(
+    converter: Converter, batches: Iterable[list[_blocks.Span]], depth: int
+) -> Iterator[Batch]:
+    """The converted `batches`. A thread works on costly ones while the loop runs."""
+    moves = converter.options.pin_memory or converter.options.device is not None
+    pending: deque[Future[Batch]] = deque()
+    pool = ThreadPoolExecutor(1, thread_name_prefix="torchferry")
+    try:
+        for batch in batches:
+            size = sum((span.stop - span.start) * span.row_bytes for span in batch)
+            if moves or size >= _THREAD_BYTES:
+                pending.append(pool.submit(converter.convert, batch))
+                if len(pending) > depth:
+                    yield pending.popleft().result()
+            else:
+                while pending:
+                    yield pending.popleft().result()
+                yield converter.convert(batch)
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        # No wait: the garbage collector may close this generator on the pool's own thread.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"iter_torch_batches: {name} must be an integer, not {value!r}.")
+    if operator.index(value) < least:
+        raise ValueError(f"iter_torch_batches: {name} must be at least {least}, not {value}.")
+
+
+def _train_device() -> Any:
+    # A worker of a TorchTrainer has this module loaded. It is slow to import, and optional.
+    train = sys.modules.get("ray.train.torch")
+    if train is not None:
+        with contextlib.suppress(RuntimeError):  # raised outside a worker
+            return train.get_device()
+    return "cpu"
+
+
+def _is_checkpointed(data: Dataset | DataIterator) -> bool:
+    """Whether Ray records the rows it hands out, to skip them after a restart."""
+    if isinstance(data, Dataset):
+        return False
+    try:
+        data.state_dict()
+    except ValueError:
+        return False
+    return True
+
+
+def _known_types(data: Dataset | DataIterator) -> dict[str, pa.DataType]:
+    """The column types, if they can be had without running the dataset."""
+    schema = data.schema(fetch_if_missing=False) if isinstance(data, Dataset) else None
+    if schema is None or not isinstance(schema.base_schema, pa.Schema):
+        return {}
+    return {field.name: field.type for field in schema.base_schema}

@@ -1,0 +1,1 @@
+"""Tests of torchferry.ray. Being a package lets the cluster end with them."""
