@@ -43,60 +43,78 @@ static PyObject *leave_to_python(Conversion *conversion, PyObject *leaf)
     return NULL;
 }
 
-/* Whether Tensor.numpy() is the right way to read a CPU tensor, if it works at all. */
-static int suits_numpy_method(PyObject *tensor)
+/* Tensor.numpy() gives garbage, and no error, for a tensor with no memory behind it, such as a
+ * wrapper that outlived functionalize. Its address is then a null pointer plus an offset. */
+static int lacks_memory(PyObject *tensor, PyArrayObject *array)
 {
-    PyObject *dtype = PyObject_GetAttr(tensor, rt.s_dtype);
-    if (dtype == NULL) return -1;
-    Kind kind = kind_of_dtype(dtype);
-    Py_DECREF(dtype);
-    if (kind == K_NONE || kind == K_BF16) return 0;
-
-    /* A wrapper that outlived functionalize would give garbage, and no error. */
-    int special = truth_of(PyObject_CallOneArg(rt.is_functional, tensor));
-    return special < 0 ? -1 : !special;
+    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return PyArray_SIZE(array) > 0;
+    if ((uint64_t)(uintptr_t)PyArray_DATA(array) >> 40) return 0;
+    return truth_of(PyObject_CallOneArg(rt.is_functional, tensor));
 }
 
-/* The array for a plain tensor, None if Python must convert it, or NULL. */
-static PyObject *view_tensor(PyObject *tensor)
+/* The array for a plain tensor, None if Tensor.numpy() does not suit it, or NULL. */
+static PyObject *view_tensor(PyObject *tensor, bool tracked)
 {
-    int suits = suits_numpy_method(tensor);
-    if (suits <= 0) return suits < 0 ? NULL : Py_NewRef(Py_None);
+    PyObject *args[] = {tensor, Py_True};
+    PyObject *array = PyObject_Vectorcall(rt.numpy_method, args, 1, tracked ? rt.force_keyword : NULL);
+    int unusable;
+    if (array == NULL) {
+        /* Sparse, nested and lazily conjugated tensors are rare: let torch be the one to tell. */
+        unusable = PyErr_ExceptionMatches(PyExc_RuntimeError) || PyErr_ExceptionMatches(PyExc_TypeError);
+        if (unusable) PyErr_Clear();
+    } else {
+        unusable = !PyArray_CheckExact(array) ? 1 : lacks_memory(tensor, (PyArrayObject *)array);
+        if (tracked && !unusable) PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
+    }
+    if (unusable) Py_XSETREF(array, unusable < 0 ? NULL : Py_NewRef(Py_None));
+    return array;
+}
 
-    PyObject *array = Py_NewRef(Py_None), *args[] = {tensor, Py_True};
-    if (PyList_GET_SIZE(rt.shared) > 0) Py_SETREF(array, PyObject_CallOneArg(rt.shared_view, tensor));
-    if (array == Py_None) {
-        int tracked = truth_of(PyObject_GetAttr(tensor, rt.s_requires_grad));
-        PyObject *keywords = tracked ? rt.force_keyword : NULL;
-        Py_SETREF(array, tracked < 0 ? NULL : PyObject_VectorcallMethod(rt.s_numpy, args, 1, keywords));
-        if (array && tracked && PyArray_Check(array)) {
-            PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
-        }
+static int has_numpy_dtype(PyObject *tensor)
+{
+    PyObject *dtype = PyObject_GetAttr(tensor, rt.s_dtype);
+    Kind kind = kind_of_dtype(dtype);
+    Py_XDECREF(dtype);
+    return dtype == NULL ? -1 : kind != K_NONE && kind != K_BF16;
+}
+
+/* Asking a tensor for its device, dtype and requires_grad costs a quarter of the conversion.
+ * Not asking costs ten conversions if Tensor.numpy() then refuses. So the questions are skipped
+ * only after this many tensors in a row did not need them. The results are the same. */
+#define TRUSTED_STREAK 64
+static int streak;
+
+static PyObject *convert_tensor(PyObject *tensor, Conversion *conversion)
+{
+    bool plain = is_plain_tensor(tensor);
+    PyObject *array = Py_NewRef(Py_None);
+    if (plain && PyList_GET_SIZE(rt.shared) > 0) Py_SETREF(array, PyObject_CallOneArg(rt.shared_view, tensor));
+    if (plain && array == Py_None && streak >= TRUSTED_STREAK) {
+        Py_SETREF(array, view_tensor(tensor, false));
+        if (array == Py_None) streak = 0;
     }
-    /* Sparse, nested and lazily conjugated tensors are rare: let torch be the one to tell. */
-    if (array == NULL &&
-        (PyErr_ExceptionMatches(PyExc_RuntimeError) || PyErr_ExceptionMatches(PyExc_TypeError))) {
-        PyErr_Clear();
-        array = Py_NewRef(Py_None);
+    if (array != Py_None) return array;
+
+    /* Transfers from a device are batched over the whole structure, by Python. */
+    int on_cpu = truth_of(PyObject_GetAttr(tensor, rt.s_is_cpu));
+    int direct = on_cpu > 0 && plain ? has_numpy_dtype(tensor) : 0;
+    int tracked = direct > 0 ? truth_of(PyObject_GetAttr(tensor, rt.s_requires_grad)) : 0;
+    conversion->declined = on_cpu == 0;
+    if (on_cpu <= 0 || direct < 0 || tracked < 0) {
+        Py_CLEAR(array);
+    } else if (direct) {
+        Py_SETREF(array, view_tensor(tensor, tracked));
     }
+    streak = array && array != Py_None && !tracked ? Py_MIN(streak + 1, TRUSTED_STREAK) : 0;
+    if (array == Py_None) Py_SETREF(array, leave_to_python(conversion, tensor));
     return array;
 }
 
 static PyObject *numpy_leaf(PyObject *leaf, void *context)
 {
-    Conversion *conversion = context;
-    if (PyArray_CheckExact(leaf) && kind_of_array((PyArrayObject *)leaf) != K_NONE) {
-        return Py_NewRef(leaf);
-    }
-    if (PyObject_TypeCheck(leaf, (PyTypeObject *)rt.tensor_type)) {
-        /* Transfers from a device are batched over the whole structure. */
-        int on_cpu = truth_of(PyObject_GetAttr(leaf, rt.s_is_cpu));
-        conversion->declined = on_cpu == 0;
-        if (on_cpu <= 0) return NULL;
-    }
-    PyObject *array = is_plain_tensor(leaf) ? view_tensor(leaf) : Py_NewRef(Py_None);
-    if (array == Py_None) Py_SETREF(array, leave_to_python(conversion, leaf));
-    return array;
+    if (PyObject_TypeCheck(leaf, (PyTypeObject *)rt.tensor_type)) return convert_tensor(leaf, context);
+    bool ready = PyArray_CheckExact(leaf) && kind_of_array((PyArrayObject *)leaf) != K_NONE;
+    return ready ? Py_NewRef(leaf) : leave_to_python(context, leaf);
 }
 
 /* NumPy's own alignment flag asks less than torch's kernels assume. */

@@ -44,7 +44,7 @@ static bool load_names(void)
 {
 #define INTERN(name) (rt.s_##name = PyUnicode_InternFromString(#name))
     return INTERN(data_ptr) && INTERN(dtype) && INTERN(inside) && INTERN(is_cpu) &&
-           INTERN(numpy) && INTERN(requires_grad) &&
+           INTERN(requires_grad) &&
            (rt.empty_keywords = Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device"))) &&
            (rt.force_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("force")));
 }
@@ -58,7 +58,8 @@ static bool load_torch(void)
     bool loaded = nn && (rt.parameter_type = PyObject_GetAttrString(nn, "Parameter")) &&
                   (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"))
                   LOAD(tensor_type, "Tensor") LOAD(empty, "empty") LOAD(from_numpy, "from_numpy")
-                  LOAD(default_dtype, "get_default_dtype") FOR_EACH_KIND(LOAD_DTYPE);
+                  LOAD(default_dtype, "get_default_dtype") FOR_EACH_KIND(LOAD_DTYPE) &&
+                  (rt.numpy_method = PyObject_GetAttrString(rt.tensor_type, "numpy"));
     Py_XDECREF(nn);
     Py_XDECREF(torch);
     return loaded;

@@ -51,9 +51,10 @@ typedef enum {
 
 /* Python objects that the core calls. They live as long as the process. */
 typedef struct {
-    PyObject *tensor_type, *parameter_type, *empty, *from_numpy, *default_dtype, *cpu;
+    PyObject *tensor_type, *parameter_type, *empty, *from_numpy, *numpy_method;
+    PyObject *default_dtype, *cpu;
     PyObject *dtypes[KIND_COUNT];
-    PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_numpy, *s_requires_grad;
+    PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_requires_grad;
     PyObject *empty_keywords, *force_keyword;
     /* From configure(); the module's stub describes them. */
     PyObject *probes, *forward_level, *is_functional, *open_node, *refusal_type;
