@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from torchferry._convert.readonly import hook_build, loans, write_hook
 
@@ -15,8 +16,8 @@ _WRITES: dict[str, Callable[[torch.Tensor], object]] = {
     "a view": lambda t: t[:].copy_(torch.zeros_like(t)),
     "out=": lambda t: torch.sub(t, t, out=t),
     "numpy()": lambda t: t.numpy().fill(0),
-    "DLPack": lambda t: torch.from_dlpack(t).zero_(),
-    "the storage": lambda t: t.untyped_storage().fill_(0),
+    "DLPack": lambda t: from_dlpack(t).zero_(),
+    "the storage": lambda t: t.untyped_storage().copy_(torch.zeros_like(t).untyped_storage()),
 }
 
 

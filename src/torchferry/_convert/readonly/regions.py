@@ -117,6 +117,6 @@ def _ioctl(path: str, request: int, argument: bytearray) -> int:
 
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return fcntl.ioctl(descriptor, request, argument)
+        return int(fcntl.ioctl(descriptor, request, argument))
     finally:
         os.close(descriptor)

@@ -1,0 +1,191 @@
+"""Private mappings of files: their cost, and files that differ from their arrays."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.readonly.conftest import SIZE, frozen
+from torchferry import to_torch
+from torchferry._convert.readonly import file_map, regions
+
+
+@pytest.fixture(params=["queries", "scans"])
+def kernel(request, monkeypatch):
+    """Turn the hook off, and run both with the ioctls of a new kernel and without."""
+    monkeypatch.setenv("TORCHFERRY_DISABLE", "write-hook")
+    if request.param == "scans":
+        monkeypatch.setattr(regions, "_PROCMAP_QUERY", 0)
+        monkeypatch.setattr(regions, "_PAGEMAP_SCAN", 0)
+
+
+@pytest.fixture
+def raw(tmp_path, values):
+    values.tofile(tmp_path / "raw values")
+    return tmp_path / "raw values"
+
+
+def mapped(path, **options):
+    with open(path, "r+b") as file:
+        return mmap.mmap(file.fileno(), 0, **options)
+
+
+def descriptors_of(path):
+    names = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names[int(link.name)] = link.readlink()
+    return [descriptor for descriptor, name in names.items() if name == path]
+
+
+def without_descriptor(path):
+    """A mapping of `path` whose owner has closed the file."""
+    array = np.memmap(path, np.float32, "r")
+    (descriptor,) = descriptors_of(path)
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), descriptor)
+    return array
+
+
+def anonymous_kilobytes(address):
+    start = regions.region_at(address).start
+    smaps = Path("/proc/self/smaps").read_text().partition(f"\n{start:08x}-")[2]
+    return int(smaps.partition("Anonymous:")[2].split()[0])
+
+
+def test_only_the_pages_written_are_copied(path):
+    tensor = to_torch(np.load(path, mmap_mode="r"))
+    assert tensor.max() == SIZE
+    assert anonymous_kilobytes(tensor.data_ptr()) == 0
+    tensor[0] = tensor[-1] = 0
+    assert anonymous_kilobytes(tensor.data_ptr()) == 2 * mmap.PAGESIZE // 1024
+
+
+def test_a_file_larger_than_memory_can_be_written_to(kernel, tmp_path):
+    if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+        pytest.skip("strict overcommit counts every private mapping in full")
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+    source = np.memmap(tmp_path / "huge", np.uint8, "r")
+    (tmp_path / "huge").unlink()
+    tensor = to_torch(source, copy=False)
+    tensor[-1] = 7
+    assert (tensor[-2:].tolist(), source[-2:].tolist()) == ([0, 7], [0, 0])
+
+
+def replace(path):
+    np.zeros(SIZE, np.float32).tofile(path.with_name("new"))
+    path.with_name("new").replace(path)
+
+
+def rename_and_refill(path):
+    path.rename(path.with_name("old"))
+    np.zeros(SIZE, np.float32).tofile(path)
+
+
+def replace_under_the_deleted_name(path):
+    path.unlink()
+    np.zeros(SIZE, np.float32).tofile(f"{path} (deleted)")
+
+
+@pytest.mark.parametrize("change", [Path.unlink, replace, rename_and_refill])
+def test_an_open_file_is_shared_whatever_became_of_its_name(kernel, raw, values, change):
+    source = np.memmap(raw, np.float32, "r", offset=5000)
+    change(raw)
+    assert np.array_equal(to_torch(source[9:], copy=False).numpy(), values[1259:])
+
+
+def test_a_closed_file_is_found_by_its_present_name(kernel, raw, values):
+    source = without_descriptor(raw)
+    rename_and_refill(raw)
+    assert np.array_equal(to_torch(source, copy=False).numpy(), values)
+
+
+@pytest.mark.parametrize("change", [Path.unlink, replace, replace_under_the_deleted_name])
+def test_a_file_that_is_gone_is_copied(kernel, raw, values, change):
+    source = without_descriptor(raw)
+    change(raw)
+    assert np.array_equal(to_torch(source).numpy(), values)
+    with pytest.raises(ValueError, match="deleted or replaced"):
+        to_torch(source, copy=False)
+
+
+def test_a_truncated_file_raises_where_reading_it_would_crash(kernel, raw):
+    source = np.memmap(raw, np.float32, "r")
+    os.truncate(raw, 100)
+    with pytest.raises(ValueError, match=r'\["a"\] ends at byte 2097152 .* cut to 100 bytes'):
+        to_torch({"a": source})
+
+
+@pytest.mark.parametrize("protect", [False, True])
+def test_changes_to_a_private_mapping_are_not_lost(kernel, raw, values, protect):
+    array = np.frombuffer(mapped(raw, access=mmap.ACCESS_COPY), np.float32)
+    array[-1] = values[-1] = -1
+    if protect:
+        where = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+        assert ctypes.CDLL(None).mprotect(*where, mmap.PROT_READ) == 0
+    assert np.array_equal(to_torch(frozen(array)).numpy(), values)
+    with pytest.raises(ValueError, match="may differ from its file"):
+        to_torch(frozen(array), copy=False)
+
+
+def test_an_unchanged_private_mapping_is_shared(kernel, raw, values):
+    source = np.frombuffer(mapped(raw, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ), np.float32)
+    assert source.max() == SIZE
+    assert np.array_equal(to_torch(source, copy=False).numpy(), values)
+
+
+def test_unflushed_changes_to_a_shared_mapping_are_seen(kernel, raw):
+    array = np.frombuffer(mapped(raw), np.float32)
+    array[0] = -1
+    tensor = to_torch(frozen(array), copy=False)
+    tensor[1] = -2
+    assert (tensor[:2].tolist(), array[:2].tolist()) == ([-1, -2], [-1, 2])
+
+
+def test_a_mapping_split_by_madvise_is_shared(kernel, raw, values):
+    memory = mapped(raw, access=mmap.ACCESS_READ)
+    memory.madvise(mmap.MADV_RANDOM, mmap.PAGESIZE, mmap.PAGESIZE)
+    assert np.array_equal(to_torch(np.frombuffer(memory, np.float32), copy=False).numpy(), values)
+
+
+@pytest.mark.parametrize("disable", ["write-hook", ""])
+def test_a_shared_memory_segment_is_shared(values, monkeypatch, disable):
+    monkeypatch.setenv("TORCHFERRY_DISABLE", disable)
+    with open(os.memfd_create("segment"), "r+b", buffering=0) as file:
+        file.write(values.tobytes())
+        source = frozen(np.frombuffer(mmap.mmap(file.fileno(), 0), np.float32))
+    assert np.array_equal(to_torch(source, copy=False).neg_().numpy(), -values)
+    assert np.array_equal(source, values)
+
+
+@pytest.mark.parametrize("load", [without_descriptor, lambda p: np.memmap(p, np.float32, "r")])
+def test_no_descriptor_or_mapping_is_left_behind(kernel, raw, load):
+    source = load(raw)
+    descriptors = descriptors_of(raw)
+    tensors = [to_torch(source, copy=False) for _ in range(50)]
+    assert descriptors_of(raw) == descriptors
+    assert Path("/proc/self/maps").read_text().count(str(raw)) == 51
+    del tensors
+    assert Path("/proc/self/maps").read_text().count(str(raw)) == 1
+
+
+def test_mappings_are_rationed(kernel, path, values, monkeypatch):
+    source = np.load(path, mmap_mode="r")
+    monkeypatch.setattr(file_map, "MAX_MAPPINGS", 0)
+    assert np.array_equal(to_torch(source).numpy(), values)
+    with pytest.raises(ValueError, match="hold a mapping already"):
+        to_torch(source, copy=False)
+
+
+def test_a_lock_on_the_file_is_kept(kernel, raw):
+    source = np.memmap(raw, np.float32, "r")
+    with open(raw, "r+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        to_torch(source, copy=False)
+        assert "POSIX" in Path(f"/proc/self/fdinfo/{file.fileno()}").read_text()
