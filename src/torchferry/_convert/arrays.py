@@ -7,10 +7,11 @@ import torch
 
 from torchferry import _dtypes
 from torchferry._convert import layout, readonly, sources
-from torchferry._convert.options import Options
+from torchferry._convert.options import CPU, Options
 from torchferry._convert.sources import gather, ndarrays
 from torchferry._convert.sources.model import Fresh, Pieces, Source
 from torchferry._dtypes import native
+from torchferry._errors import Refusal
 
 
 def source_to_numpy(source: Source, options: Options) -> Any:
@@ -23,21 +24,35 @@ def source_to_numpy(source: Source, options: Options) -> Any:
     return _make(found, options.target(_dtype_of(found)), options)
 
 
-def ndarray_to_numpy(array: np.ndarray, options: Options) -> np.ndarray:
-    """An ndarray of any class is at home already. It keeps its class, and so its mask."""
-    if not _dtypes.number_kind(array.dtype):
-        if array.dtype.kind == "O" and options.target(array.dtype).kind != "O":
-            return source_to_numpy(array, options)  # type: ignore[no-any-return]
+def ndarray_to_numpy(array: np.ndarray, options: Options) -> Any:
+    """An ndarray of any class is at home already. A masked one keeps its mask."""
+    if options.dtype is None and not options.mapping:
         return _keep(array, options)
+    if array.dtype.names is not None:
+        return _cast_fields(array, options)
     target = options.target(array.dtype)
-    if target == array.dtype:
-        return array.copy(order="K") if options.copy else array
+    if target == array.dtype or not (_dtypes.number_kind(array.dtype) or array.dtype.kind == "O"):
+        return _keep(array, options)
+    if not ndarrays.is_masked(array) or array.dtype.kind == "O":
+        return source_to_numpy(ndarrays.read(array), options)
     options.allow_cast(array.dtype, target)
-    source = ndarrays.read(array)
-    if not ndarrays.is_masked(array):
-        return _make(source, target, options)  # type: ignore[arg-type]
-    values = _make(source, target, options.replace(fill_value=0))  # type: ignore[arg-type]
-    return np.ma.array(values, mask=np.ma.getmask(array).copy())  # type: ignore[no-any-return]
+    values = source_to_numpy(ndarrays.read(array), options.replace(fill_value=0))
+    return np.ma.array(values, mask=np.ma.getmask(array).copy())
+
+
+def _cast_fields(array: np.ndarray, options: Options) -> np.ndarray:
+    shared = options.replace(copy=None) if options.copy else options
+    old = dict(ndarrays.columns(array) or ())
+    new = sources.each(old, lambda field: ndarray_to_numpy(field, shared))
+    if any(isinstance(field, list) for field in new.values()):
+        raise Refusal(ValueError, "has a field with ragged rows, which cannot be cast.")
+    if all(new[name] is old[name] for name in old):
+        return _keep(array, options)
+    dtype = [(name, field.dtype, field.shape[array.ndim :]) for name, field in new.items()]
+    out: np.ndarray = (np.ma if ndarrays.is_masked(array) else np).empty(array.shape, dtype)
+    for name, field in new.items():
+        out[name] = field
+    return out
 
 
 def source_to_torch(source: Source, options: Options) -> Any:
@@ -75,7 +90,7 @@ def array_to_tensor(array: np.ndarray, target: np.dtype[Any], options: Options) 
 
 
 def _only_in_transit(options: Options) -> bool:
-    return options.device is not None and options.device.type != "cpu"
+    return options.device is not None and options.device is not CPU
 
 
 def _share(array: np.ndarray, options: Options) -> torch.Tensor | str:

@@ -1,46 +1,55 @@
 """to_numpy and to_torch for any input and any options: which code gets which leaf."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry import _dtypes, _tree
-from torchferry._convert import arrays, devices, sources, sparse, tensors, transforms
+from torchferry._convert import arrays, casts, devices, sources, sparse, tensors, transforms
 from torchferry._convert.devices import Transfer
-from torchferry._convert.options import Options
+from torchferry._convert.options import CPU, Options
 from torchferry._convert.sources import arrow, gather, ndarrays, protocols
+from torchferry._convert.sources.model import Fresh
 from torchferry._errors import Refusal
 
-_CPU = torch.device("cpu")
 _DEFAULTS = Options("to_torch")
 
 
 def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
     """`x` with every array leaf as a NumPy array."""
     options = Options("to_numpy", dtype, copy)
-    if isinstance(x, torch.Tensor) and not x.is_nested:
+    if type(x) is torch.Tensor and not x.is_nested:
         return tensors.tensor_to_numpy(x, options, None)
-    transfer = Transfer(_CPU)
-    result = _tree.map_leaves(lambda leaf: _numpy_leaf(leaf, options, transfer), x)
-    if options.dtype is not None and _is_formless(result):
-        raise Refusal(
-            TypeError,
-            f"has dtype {result.dtype}, which cannot be cast to {options.dtype}. "
-            "Leave dtype= out, or select its numbers.",
-        )
-    return transfer.complete(result)
+
+    def convert(leaf: Any) -> Any:
+        result = _numpy_leaf(leaf, options, transfer)
+        if leaf is x and options.dtype is not None and _holds_no_numbers(result):
+            raise Refusal(
+                TypeError,
+                f"has dtype {result.dtype}, which cannot be cast to {options.dtype}. "
+                "Leave dtype= out.",
+            )
+        return result
+
+    on_host = options.replace(copy=None) if options.copy else options
+    transfer = Transfer(CPU, functools.partial(tensors.arrival_to_numpy, on_host))
+    return transfer.complete(_tree.map_leaves(convert, x))
 
 
 def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any) -> Any:
     """`x` with every array leaf as a tensor, where it has a tensor form."""
     options = Options("to_torch", dtype, copy, fill_value, device)
-    if type(x) is np.ndarray and x.dtype in _dtypes.TO_TORCH and options.device in (None, _CPU):
-        return arrays.array_to_tensor(x, options.target(x.dtype), options)
     transfer = None if options.device is None else Transfer(options.device)
-    result = _tree.map_leaves(lambda leaf: _torch_leaf(leaf, options, transfer), x)
-    if not isinstance(result, (torch.Tensor, dict)) and sources.is_array_like(x):
-        raise _no_tensor_form(result)
+
+    def convert(leaf: Any) -> Any:
+        result = _torch_leaf(leaf, options, transfer)
+        if leaf is x and not isinstance(result, (torch.Tensor, dict)) and sources.is_array_like(x):
+            raise _no_tensor_form(result)
+        return result
+
+    result = convert(x) if type(x) is np.ndarray else _tree.map_leaves(convert, x)
     return result if transfer is None else transfer.complete(result)
 
 
@@ -57,6 +66,17 @@ def torch_leaf(leaf: Any) -> Any:
 def _numpy_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
     if isinstance(leaf, torch.Tensor):
         return tensors.tensor_to_numpy(leaf, options, transfer)
+    try:
+        return _array_like_to_numpy(leaf, options, transfer)
+    except gather.Missing as missing:
+        raise Refusal(
+            ValueError,
+            f"{missing.found}, and an array cannot hold them. "
+            "Fill them first, or convert with to_torch and its fill_value=.",
+        ).inside(*missing.path) from None
+
+
+def _array_like_to_numpy(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
     if isinstance(leaf, np.ndarray):
         return arrays.ndarray_to_numpy(leaf, options)
     if isinstance(leaf, torch.fx.Proxy):
@@ -73,20 +93,16 @@ def _numpy_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
     columns = sources.columns_of(family, leaf)
     if columns is not None:
         return sources.each(columns, lambda column: _numpy_leaf(column, options, transfer))
-    try:
-        return arrays.source_to_numpy(family.read(leaf), options)
-    except gather.Missing as missing:
-        raise Refusal(
-            ValueError,
-            f"{missing.found}, and an array cannot hold them. "
-            "Fill them first, or convert with to_torch and its fill_value=.",
-        ).inside(*missing.path) from None
+    return arrays.source_to_numpy(family.read(leaf), options)
 
 
 def _torch_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
+    if type(leaf) is np.ndarray and leaf.dtype in _dtypes.TO_TORCH:
+        tensor = arrays.array_to_tensor(leaf, options.target(leaf.dtype), options)
+        return tensor if options.device is CPU else _deliver(tensor, options, transfer)
     if isinstance(leaf, torch.Tensor):
         moves = transfer is not None and not devices.is_on(leaf, transfer.device)
-        return _deliver(tensors.tensor_to_torch(leaf, options, moves), options, transfer)
+        return _deliver(casts.tensor_to_torch(leaf, options, moves), options, transfer)
     family = sources.family_of(leaf)
     if family is None:
         return leaf
@@ -101,7 +117,11 @@ def _torch_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
         return sources.each(columns, lambda column: _torch_leaf(column, options, transfer))
     if family is ndarrays and not _dtypes.number_kind(leaf.dtype) and leaf.dtype.kind != "O":
         return leaf.copy() if options.copy else leaf
-    return _deliver(arrays.source_to_torch(family.read(leaf), options), options, transfer)
+    source = family.read(leaf)
+    array = source.array if isinstance(source, Fresh) else source
+    if isinstance(array, np.ndarray) and array.dtype.names is not None:  # such as an HDF5 table
+        return _torch_leaf(array, options, transfer)
+    return _deliver(arrays.source_to_torch(source, options), options, transfer)
 
 
 def _from_device_array(x: Any, options: Options) -> tuple[torch.Tensor, Options]:
@@ -123,12 +143,17 @@ def _deliver(result: Any, options: Options, transfer: Transfer | None) -> Any:
         return [_deliver(row, options, transfer) for row in result]
     if not isinstance(result, torch.Tensor) or devices.is_on(result, transfer.device):
         return result
-    options.allow_copy(f"is on {result.device}, and the device asked for is {transfer.device}")
+    if result.is_meta:
+        raise Refusal(ValueError, "is on the meta device, so it has no values to move.")
+    if options.copy is False:
+        options.allow_copy(f"is on {result.device}, and the device asked for is {transfer.device}")
     return transfer.add(result)
 
 
-def _is_formless(result: Any) -> bool:
-    return isinstance(result, np.ndarray) and not _dtypes.number_kind(result.dtype)
+def _holds_no_numbers(result: Any) -> bool:
+    if not isinstance(result, np.ndarray):
+        return False
+    return result.dtype.names is None and not _dtypes.number_kind(result.dtype)
 
 
 def _no_tensor_form(result: Any) -> Refusal:

@@ -11,6 +11,8 @@ from torchferry import _dtypes
 from torchferry._dtypes import native
 from torchferry._errors import Refusal, type_name
 
+CPU = torch.device("cpu")
+
 
 class Options:
     """What the caller asked of every leaf."""
@@ -99,7 +101,14 @@ def _number(function: str, value: Any) -> Any:
 
 def _device(function: str, spec: Any) -> torch.device:
     try:
-        return torch.device(spec)
+        device = torch.device(spec)
     except (TypeError, RuntimeError) as error:
         kind = ValueError if isinstance(spec, (str, int)) else TypeError
         raise kind(f"{function}: device={spec!r} is not a device: {error}") from None
+    if device.type == "cpu":
+        return CPU
+    try:
+        return torch.empty(0, device=device).device  # which knows the index of "cuda"
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise RuntimeError(f"{function}: device={spec!r} is not available: {cause}") from error

@@ -12,14 +12,13 @@ from torchferry._torch_internals import convert as internals
 
 def plain_tensor(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:
     """An exact torch.Tensor with the values of `tensor`, and whether it is a copy."""
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         raise Refusal(ValueError, "is not initialised, so it has no values. Run its module first.")
-    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-        with internals.subclass_overrides_disabled():
-            return torch.Tensor.detach(tensor), False
-    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+    if not _is_wrapper(tensor):
+        return _as_plain(tensor), False
+    if _is_distributed(tensor):
         return _full_value(tensor.detach(), options)
-    if isinstance(tensor, torch.masked.MaskedTensor):  # type: ignore[attr-defined]
+    if isinstance(tensor, torch.masked.MaskedTensor):
         return _unmasked(tensor), False
     options.allow_copy(f"is a {type_name(tensor)}, which keeps its values in a form of its own")
     try:
@@ -35,12 +34,35 @@ def plain_tensor(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:
     return out, True
 
 
+def local_tensor(tensor: Any) -> torch.Tensor | None:
+    """The values of `tensor` that this process can see with no copy, if there are any."""
+    if type(tensor) is torch.Tensor or tensor.is_nested:
+        return tensor  # type: ignore[no-any-return]
+    if _is_distributed(tensor):
+        return local_tensor(tensor.to_local())
+    return None if _is_wrapper(tensor) else _as_plain(tensor)
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _is_distributed(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _as_plain(tensor: Any) -> torch.Tensor:
+    with internals.subclass_overrides_disabled():
+        return torch.Tensor.detach(tensor)
+
+
 def _full_value(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:
     if not all(placement.is_replicate() for placement in tensor.placements):
         options.allow_copy("is a DTensor that is spread over several ranks")
     full = tensor.full_tensor()
-    # Even a gather can give back the local memory, on a mesh of one rank.
-    return (full if type(full) is torch.Tensor else full.wait()), False
+    full = full if type(full) is torch.Tensor else full.wait()
+    # A replica, or a mesh of one rank, gives back the local memory.
+    return full, full.untyped_storage() is not tensor.to_local().untyped_storage()
 
 
 def _unmasked(tensor: Any) -> torch.Tensor:

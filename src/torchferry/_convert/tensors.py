@@ -1,13 +1,14 @@
-"""From a tensor of any kind to an array, or to another tensor."""
+"""From a tensor of any kind to an array."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry import _dtypes
-from torchferry._convert import readonly, sources, sparse, subclasses, transforms
+from torchferry._convert import arrays, readonly, sources, sparse, subclasses, transforms
 from torchferry._convert.devices import Transfer
 from torchferry._convert.options import Options
 from torchferry._convert.sources import gather
@@ -16,11 +17,21 @@ from torchferry._torch_internals import convert as internals
 
 
 def tensor_to_numpy(tensor: torch.Tensor, options: Options, transfer: Transfer | None) -> Any:
-    """The values of `tensor`. With a `transfer`, one on a device is left for that to finish."""
+    """The values of `tensor`. With a `transfer`, one on a device is left for that to bring."""
     plain = transforms.plain_values(tensor)
+    if not transforms.is_active():
+        return _values(plain, options, plain is not tensor or plain.requires_grad, transfer)
     guarded = plain is not tensor or transforms.is_transforming()
     with transforms.suspended():
         return _values(plain, options, guarded or plain.requires_grad, transfer)
+
+
+def arrival_to_numpy(options: Options, arrived: torch.Tensor | np.ndarray) -> Any:
+    """Finish what came from a device. That was its copy, which `options` no longer ask for."""
+    if isinstance(arrived, np.ndarray):
+        return arrays.ndarray_to_numpy(arrived, options)
+    with transforms.suspended():
+        return _values(arrived, options, False, None)
 
 
 def _values(
@@ -39,13 +50,17 @@ def _values(
         rows = list(tensor.unbind())
         return sources.each(rows, lambda row: _values(row, options, guarded, transfer))
     if not tensor.is_cpu:
-        return _from_device(tensor, options, transfer)
+        if options.copy is False:
+            options.allow_copy(f"is on {tensor.device}")
+        if transfer is not None:
+            return transfer.add(tensor)
+        return _values(tensor.cpu(), options.replace(copy=None), False, None)
     if tensor.layout == torch.strided and not tensor.is_quantized:
         return _dense_values(tensor, options, guarded)
     if tensor.is_quantized:
         options.allow_copy("is quantized")
         return _dense_values(tensor.dequantize(), options.replace(copy=None), False)
-    target = options.target(_numpy_dtype(tensor.dtype))
+    target = options.target(numpy_dtype(tensor.dtype))
     if not tensor.is_mkldnn and (scipy := sparse.scipy_for(tensor, target)):
         convert = functools.partial(_dense_values, guarded=guarded)
         return sparse.tensor_to_scipy(tensor, scipy, options, convert)
@@ -53,26 +68,8 @@ def _values(
     return _dense_values(_allocating(tensor, tensor.to_dense), options.replace(copy=None), False)
 
 
-def _from_device(tensor: torch.Tensor, options: Options, transfer: Transfer | None) -> Any:
-    options.allow_copy(f"is on {tensor.device}")
-
-    def finish(arrived: torch.Tensor) -> Any:
-        with transforms.suspended():
-            return _values(arrived, options.replace(copy=None), False, None)
-
-    # A cast that needs no look at the values is done on the device. The others wait for the
-    # transfer, since a look at each leaf would wait for the device each time.
-    source = _dtypes.TO_NUMPY.get(tensor.dtype)
-    if source is not None and tensor.layout == torch.strided:
-        target = options.target(source)
-        if target in _dtypes.TO_TORCH and _dtypes.limits_of_cast(source, target) is None:
-            tensor = tensor.to(_dtypes.TO_TORCH[target])
-            options = options.replace(dtype=None, mapping={})
-    return finish(tensor.cpu()) if transfer is None else transfer.add(tensor, finish)
-
-
 def _dense_values(tensor: torch.Tensor, options: Options, guarded: bool) -> np.ndarray:
-    source = _numpy_dtype(tensor.dtype)
+    source = numpy_dtype(tensor.dtype)
     target = options.target(source)
     options.allow_cast(source, target)
     _check_storage(tensor)
@@ -82,13 +79,12 @@ def _dense_values(tensor: torch.Tensor, options: Options, guarded: bool) -> np.n
     if obstacle is not None:
         options.allow_copy(obstacle)
     if target in _dtypes.TO_TORCH and _dtypes.limits_of_cast(source, target) is None:
-        return _dtypes.view_as_array(_copy(tensor, _dtypes.TO_TORCH[target]))
-    if obstacle is not None:
-        tensor = _copy(tensor, _dtypes.TO_TORCH[source])
-    return gather.copy_array(_peek(tensor), target)
+        return _dtypes.view_as_array(copy_as(tensor, _dtypes.TO_TORCH[target]))
+    return gather.copy_array(peek(tensor), target)
 
 
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """The NumPy dtype that holds the values of a torch dtype."""
     if dtype in _dtypes.TO_NUMPY:
         return _dtypes.TO_NUMPY[dtype]
     if dtype == torch.complex32:  # older versions of ml_dtypes lack it
@@ -125,73 +121,27 @@ def _view(tensor: torch.Tensor, guarded: bool) -> np.ndarray:
     return array
 
 
-def _peek(tensor: torch.Tensor) -> np.ndarray:
-    """The values of a dense tensor, to be read at once."""
+def peek(tensor: torch.Tensor) -> np.ndarray:
+    """The values of a dense CPU tensor, to be read at once. It leaves the tensor as it is."""
+    dtype = numpy_dtype(tensor.dtype)
+    if _obstacle_to_view(tensor) is not None:
+        return _dtypes.view_as_array(copy_as(tensor, _dtypes.TO_TORCH[dtype]))
     array = readonly.shared_view(tensor)
     if array is not None:
         return array
-    # Unlike .numpy(), DLPack leaves the storage resizable.
-    bits = np.from_dlpack(tensor.view(_dtypes.BITS.get(tensor.dtype.itemsize, tensor.dtype)))
-    return bits.view(_dtypes.TO_NUMPY[tensor.dtype])
+    # After .numpy(), the storage could never be resized again.
+    return np.from_dlpack(tensor.view(_dtypes.BITS.get(dtype.itemsize, tensor.dtype))).view(dtype)
 
 
-def _copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def copy_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A copy of `tensor` in `dtype`, with any lazy conjugation or negation carried out."""
     return _allocating(tensor, lambda: tensor.to(dtype, copy=True))
 
 
-def _allocating(tensor: torch.Tensor, make: Any) -> torch.Tensor:
+def _allocating(tensor: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
     try:
-        return make()  # type: ignore[no-any-return]
+        return make()
     except RuntimeError as error:
-        if "allocate memory" in str(error) or "overflow" in str(error):
+        if "allocate memory" in str(error) or "size calculation overflowed" in str(error):
             raise gather.too_large(tensor.shape, tensor.dtype) from None
         raise
-
-
-def tensor_to_torch(tensor: torch.Tensor, options: Options, moves: bool) -> torch.Tensor:
-    """`tensor` with the dtype asked for and its gradient. If it `moves`, that will copy it."""
-    copy = bool(options.copy) and not moves
-    if options.dtype is not None or options.mapping:
-        source = _dtypes.TO_NUMPY.get(tensor.dtype)
-        target = options.dtype if source is None else options.target(source)
-        if target is not None and _dtypes.TO_TORCH[target] != tensor.dtype:
-            options.allow_cast(tensor.dtype, _dtypes.TO_TORCH[target])
-            return _cast(tensor.dequantize() if tensor.is_quantized else tensor, target)
-    return tensor.clone() if copy else tensor
-
-
-def _cast(tensor: torch.Tensor, target: np.dtype[Any]) -> torch.Tensor:
-    if _dtypes.limits_of_cast(_numpy_dtype(tensor.dtype), target) is not None:
-        _check_range(tensor, target)
-    return _allocating(tensor, lambda: tensor.to(_dtypes.TO_TORCH[target]))
-
-
-def _check_range(tensor: torch.Tensor, target: np.dtype[Any]) -> None:
-    try:
-        plain = transforms.plain_values(tensor)
-    except Refusal:
-        return  # under vmap or a tracer, there are no values to check
-    with transforms.suspended():
-        if type(plain) is not torch.Tensor and not plain.is_nested:
-            plain, _ = subclasses.plain_tensor(plain, Options("to_torch"))
-        plain = plain.detach()
-        if plain.is_meta or plain.numel() == 0:
-            return
-        if plain.is_nested:
-            sources.each(list(plain.unbind()), lambda row: _check_range(row, target))
-        elif plain.is_mkldnn:
-            _check_range(plain.to_dense(), target)
-        elif plain.layout != torch.strided:
-            _check_range((plain.coalesce() if plain.is_sparse else plain).values(), target)
-        elif plain.is_cpu or not _extremes_fit(plain, target):
-            plain = plain.cpu()
-            _dtypes.check_cast(_peek(plain.clone() if _obstacle_to_view(plain) else plain), target)
-
-
-def _extremes_fit(tensor: torch.Tensor, target: np.dtype[Any]) -> bool:
-    """Whether two numbers from a device show a cast to be sound, so that the rest may stay."""
-    try:
-        _dtypes.check_cast(_peek(torch.stack(torch.aminmax(tensor)).cpu()), target)
-    except (Refusal, NotImplementedError):
-        return False
-    return True

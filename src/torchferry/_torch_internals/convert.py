@@ -18,3 +18,9 @@ def subclass_overrides_disabled() -> AbstractContextManager[None]:
         "torch._C:DisableTorchFunctionSubclass", "tensor subclasses"
     )()
     return guard
+
+
+def flatten_and_join(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The elements of dense tensors of one dtype, end to end, with no Python call for each."""
+    flat: torch.Tensor = lookup.private("torch._utils:_flatten_dense_tensors", "devices")(tensors)
+    return flat

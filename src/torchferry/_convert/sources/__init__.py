@@ -7,6 +7,7 @@ and `gather` makes the one copy, once the dtype and the fill value are known.
 import functools
 import sys
 from collections import Counter
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -113,7 +114,10 @@ def read_dense(
     source = family.read(x)
     found = numbers_in(source, fill_value)
     target = None if dtype is None else _dtypes.TO_NUMPY.get(dtype)
-    return _dense(source if found is None else found, fill_value, target)
+    if found is None or (isinstance(found, Pieces) and found.dtype.kind == "O" and target is None):
+        found = source
+    dense: np.ndarray | list[Any] = _dense(found, fill_value, target)
+    return dense
 
 
 def _dense(source: Source, fill_value: Any, dtype: np.dtype[Any] | None) -> Any:
@@ -124,7 +128,7 @@ def _dense(source: Source, fill_value: Any, dtype: np.dtype[Any] | None) -> Any:
     return each(source, lambda row: _dense(row, fill_value, dtype))
 
 
-def each(items: list[Any] | dict[Any, Any], convert: Any) -> Any:
+def each(items: list[Any] | dict[Any, Any], convert: Callable[[Any], Any]) -> Any:
     """Rows or columns, each converted. A Refusal gains the key of the one that it is about."""
     results = {}
     for key, item in items.items() if isinstance(items, dict) else enumerate(items):

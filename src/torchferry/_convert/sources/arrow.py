@@ -138,8 +138,11 @@ def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:
                 widths.update((int(lengths.min()), int(lengths.max())) if lengths.size else ())
             if len(widths) > 1:
                 return None
-        # Rows that are all null get one element each, so that they are seen to be missing.
-        width = widths.pop() if widths else int(any(map(len, chunks)))
+        # A null row needs an element, or nothing would show it to be missing.
+        has_nulls = any(chunk.null_count for chunk in chunks)
+        if has_nulls and widths == {0}:
+            return None
+        width = widths.pop() if widths else int(has_nulls)
     if _row_shape([], kind.value_type) == ():
         return (width,)
     inner = _row_shape([chunk.flatten() for chunk in chunks], kind.value_type)

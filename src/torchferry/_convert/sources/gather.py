@@ -100,9 +100,9 @@ def _fill(pieces: Pieces, dtype: np.dtype[Any], fill_value: Any) -> np.ndarray:
     fill = np.empty((), dtype)
     kind = _dtypes.number_kind(dtype)
     try:
-        if kind in "bi":
-            fill[...] = int(fill_value)
-            fits = fill.item() == fill_value
+        if kind in ("b", "i", ""):
+            fill[...] = np.array(int(fill_value) if kind else fill_value).astype(dtype)
+            fits = not kind or fill.item() == fill_value
         else:
             _cast_into(fill, np.array((complex if kind == "c" else float)(fill_value)))
             fits = _is_rounding_of(complex(fill.item()), complex(fill_value))
@@ -135,7 +135,7 @@ def _missing(pieces: Pieces, dtype: np.dtype[Any]) -> Refusal:
             count += found
         start += values.size
     where = f"row {first[0]}" if len(first) == 1 else f"index {first}"
-    example = 'float("nan")' if _dtypes.number_kind(dtype) in "fc" else "0"
+    example = 'float("nan")' if _dtypes.number_kind(dtype) in ("f", "c") else "0"
     return Missing(count, where, example)
 
 

@@ -19,7 +19,8 @@ def read(x: np.ndarray | np.generic) -> Source:
         return values
     if not _dtypes.number_kind(values.dtype):
         return x  # it has no tensor form, so it keeps its mask
-    return Pieces(values.shape, values.dtype, MISSING, lambda: iter([Block(values, mask)]))
+    block = Block(values, np.asarray(mask))
+    return Pieces(values.shape, values.dtype, MISSING, lambda: iter([block]))
 
 
 def is_masked(x: Any) -> bool:

@@ -35,8 +35,9 @@ def read(array: np.ndarray, ancestors: tuple[Any, ...] = ()) -> "Pieces | list[S
     """
     if array.size == 0 or isinstance(array.flat[0], (str, bytes)):
         return None
-    mask = np.ma.getmaskarray(array) if ndarrays.is_masked(array) else None
-    values = np.asarray(array) if mask is None else np.where(mask, None, np.asarray(array))
+    values = np.asarray(array)
+    if ndarrays.is_masked(array):
+        values = np.where(np.ma.getmaskarray(array), np.array(None), values)
     types = set(map(type, values.flat))
     null_types = types & _null_types()
     types -= null_types

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from torchferry import _dtypes
 from torchferry._convert import transforms
@@ -71,7 +72,7 @@ def has_negative_stride(x: Any) -> bool:
 
 def device_tensor(x: Any) -> torch.Tensor:
     """A tensor on the device memory of `x`. DLPack orders it after the work that makes `x`."""
-    return torch.from_dlpack(x.copy() if has_negative_stride(x) else x)
+    return from_dlpack(x.copy() if has_negative_stride(x) else x)
 
 
 def read(x: Any) -> Source:
@@ -79,21 +80,20 @@ def read(x: Any) -> Source:
     if is_on_device(x):
         with transforms.suspended():
             return Fresh(_dtypes.view_as_array(device_tensor(x).cpu()), "lies on a device")
-    if hasattr(type(x), "__array__") and not _has_interface(x):
-        source = read_array_method(x)
-    else:
-        source = _read_memory(x)
+    try:
+        source = _read_on_host(x)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Refusal(TypeError, f"is a {type_name(x)} that cannot be read: {error}") from error
     return read_only(source) if isinstance(source, np.ndarray) and is_immutable(x) else source
 
 
-def _read_memory(x: Any) -> np.ndarray:
-    try:
-        if _has_interface(x):
-            return np.asarray(x)
-        buffer = _buffer(x)
-        return _read_dlpack(x) if buffer is None else np.asarray(buffer)
-    except (BufferError, NotImplementedError, RuntimeError, ValueError) as error:
-        raise Refusal(TypeError, f"is a {type_name(x)} that cannot be read: {error}") from error
+def _read_on_host(x: Any) -> Source:
+    if _has_interface(x):
+        return np.asarray(x)
+    if hasattr(type(x), "__array__"):
+        return read_array_method(x)
+    buffer = _buffer(x)
+    return _read_dlpack(x) if buffer is None else np.asarray(buffer)
 
 
 def _read_dlpack(x: Any) -> np.ndarray:
