@@ -40,7 +40,8 @@ def debug_callback(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None
     x is [1 2]
     x is [3 4]
     """
-    if not callable(fn):
+    compiling = torch.compiler.is_dynamo_compiling()
+    if not compiling and not callable(fn):
         raise TypeError(f"debug_callback: fn must be callable, but it is a {type_name(fn)}.")
     splitter = layout.Splitter()
     description = (
@@ -50,7 +51,7 @@ def debug_callback(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None
         ("dict", *[(key, _split(splitter, value)) for key, value in kwargs.items()]),
     )
     tensors, objects = splitter.tensors, tuple(splitter.objects)
-    if torch.compiler.is_dynamo_compiling():
+    if compiling:
         key = calls.key_for_dynamo(_revision(), description, calls.NO_KEYWORDS, objects)
         torch.ops.torchferry.debug_callback.default(tensors, key)
     else:

@@ -81,8 +81,8 @@ def _invalidate_users(definition: Definition, done: set[Definition]) -> None:
     if definition.compiled_without_guard:
         definition.compiled_without_guard = False
         torch.compiler.reset()
-    dependents, definition.dependents = definition.dependents, weakref.WeakSet()
-    for dependent in list(dependents):
+    while definition.dependents:
+        dependent = definition.dependents.pop()
         if dependent not in done:
             revise(dependent, done)
 

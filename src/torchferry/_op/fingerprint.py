@@ -22,6 +22,7 @@ _MAX_BYTES = 1 << 26
 _MAX_DEPTH = 50
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type(...), torch.dtype)
+_ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 _COUNTED = ("CALL", "CALL_KW", "BUILD_LIST", "BUILD_TUPLE", "IS_OP", "CONTAINS_OP")
 
 
@@ -50,7 +51,7 @@ class _Hasher:
         self.state = hashlib.sha256()
         self.complete = True
         self.ancestors: list[int] = []
-        self.count = 0
+        self.objects = self.items = self.bytes = 0
 
     def add(self, x: Any, depth: int) -> None:
         if type(x) in _ATOMS:
@@ -58,7 +59,7 @@ class _Hasher:
         elif id(x) in self.ancestors:
             self.state.update(b"cycle;")
         else:
-            self.count += 1
+            self.objects += 1
             self.ancestors.append(id(x))
             self.state.update(b"(")
             for part in self._parts_within_limits(x, depth):
@@ -68,9 +69,12 @@ class _Hasher:
 
     def _parts_within_limits(self, x: Any, depth: int) -> Any:
         try:
-            if self.count <= _MAX_OBJECTS and depth <= _MAX_DEPTH:
+            size = x.nbytes if isinstance(x, _ARRAYS) else 0
+            if self.objects <= _MAX_OBJECTS and self.bytes + size <= _MAX_BYTES:
                 parts = _parts(x)
-                if len(parts) <= _MAX_ITEMS:
+                if depth <= _MAX_DEPTH and self.items + len(parts) <= _MAX_ITEMS:
+                    self.bytes += size
+                    self.items += len(parts)
                     return parts
         except Exception:  # a lock, a handle, or foreign code that refuses in its own way
             pass
@@ -84,10 +88,10 @@ def _parts(x: Any) -> Any:
     if type(x) is dict:
         return list(x.items())
     if isinstance(x, (set, frozenset)):
-        return sorted(fingerprint(item).digest for item in x)
-    if isinstance(x, types.ModuleType):
-        return [x.__name__]
-    if isinstance(x, (type, np.ufunc)):
+        if not all(type(item) in _ATOMS for item in x):
+            raise TypeError("the items have no order that every process agrees on")
+        return sorted(x, key=ascii)
+    if isinstance(x, (types.ModuleType, type, np.ufunc)):
         return [x.__name__]
     if isinstance(x, types.CodeType):
         return list(_instructions(x))
@@ -97,7 +101,7 @@ def _parts(x: Any) -> Any:
         return [x.__module__.partition(".")[0], x.__name__]
     if isinstance(x, types.FunctionType):
         return [x.__code__, x.__defaults__, x.__kwdefaults__, *_referents(x)]
-    if isinstance(x, (np.ndarray, np.generic, torch.Tensor)):
+    if isinstance(x, _ARRAYS):
         return _array_parts(x)
     if "__wrapped__" in getattr(x, "__dict__", ()):  # Numba, functools.cache, another op
         return [x.__wrapped__]
@@ -120,7 +124,8 @@ def _is_from_library(x: Any) -> bool:
 def _state(x: Any) -> list[Any]:
     if isinstance(x, torch.nn.Module):
         # Training changes the parameters, but not which module this is.
-        own = {k: v for k, v in vars(x).items() if k not in vars(torch.nn.Module())}
+        machinery = vars(torch.nn.Module())
+        own = {name: value for name, value in vars(x).items() if name not in machinery}
         return [type(x), own, dict(x.named_buffers(recurse=False)), dict(x.named_children())]
     reduced = x.__reduce_ex__(4)
     if isinstance(reduced, str):
@@ -129,8 +134,8 @@ def _state(x: Any) -> list[Any]:
 
 
 def _array_parts(x: Any) -> list[Any]:
-    if x.nbytes > _MAX_BYTES:
-        raise OverflowError
+    if isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter):
+        raise TypeError("reading a subclass may be costly, or need other processes")
     array = np.asarray(to_numpy(x) if isinstance(x, torch.Tensor) else x)
     if array.dtype.hasobject:
         return [array.shape, array.tolist()]

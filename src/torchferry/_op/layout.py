@@ -5,6 +5,8 @@ and saved programs hold layouts as JSON, so the tags below are a stored format.
 """
 
 import dataclasses
+import enum
+import types
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -24,6 +26,9 @@ Layout = Any
 TENSOR = ("tensor",)
 SCALAR = ("scalar",)  # a number made into a tensor, whose precision has no say in promotion
 
+_SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
+# Ruled out first: an enum may be a number too, and Dynamo cannot look inside the others.
+_OPAQUE = (enum.Enum, type, np.ufunc, np.dtype, types.FunctionType, torch.nn.Module)
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS = {"dict": dict, "ordereddict": OrderedDict}
 
@@ -45,9 +50,11 @@ class Splitter:
                 self.tensors.append(array_as_tensor(x))
                 return TENSOR
             return self.refer(x)
-        if x is None or type(x) is str:
+        if isinstance(x, _OPAQUE):
+            return self.refer(x)
+        if x is None or isinstance(x, str):
             return x
-        if type(x) in (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat):
+        if isinstance(x, (int, float, *_SYMBOLIC)):
             return _specialize(x)
         if depth > _tree.MAX_DEPTH:
             raise ValueError(
@@ -66,7 +73,7 @@ class Splitter:
         if names is not None:
             fields = [(name, self.split(getattr(x, name), arrays, depth)) for name in names]
             return ("record", self.refer(cls), *fields)
-        node = None if callable(x) else open_node(x)
+        node = open_node(x)
         if node is None:
             return self.refer(x)
         empty = self.refer(node.rebuild([None] * len(node.children)))
@@ -93,7 +100,7 @@ def _is_numeric(array: Any) -> bool:
 
 def _specialize(number: Any) -> Any:
     """The value of a number that may be symbolic. The graph then holds for that value only."""
-    if torch.compiler.is_dynamo_compiling() or type(number) not in (bool, int, float):
+    if torch.compiler.is_dynamo_compiling() or isinstance(number, _SYMBOLIC):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         return guard_scalar(number)
@@ -103,7 +110,7 @@ def _specialize(number: Any) -> Any:
 def _field_names(x: Any) -> Sequence[str] | None:
     if isinstance(x, tuple) and hasattr(type(x), "_make"):
         return type(x)._fields  # type: ignore[attr-defined, no-any-return]
-    if isinstance(x, (type, Mapping)) or not dataclasses.is_dataclass(x):
+    if isinstance(x, Mapping) or not dataclasses.is_dataclass(x):
         return None
     if hasattr(x, "__dict__"):
         return list(x.__dict__)

@@ -1,5 +1,6 @@
 """Private torch names behind numpy_op and debug_callback."""
 
+import dis
 import functools
 import types
 from collections.abc import Callable
@@ -32,7 +33,8 @@ def is_profiling() -> bool:
 def may_be_recording_graph() -> bool:
     """Whether an op that is called now could end up in a graph."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        or is_faking()
         or torch._C._is_tracing()
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
@@ -184,7 +186,7 @@ DYNAMO_CAPTURES: list[Any] = []
 
 
 def capture_from_dynamo(value: Any) -> int:
-    """In code that Dynamo traces: keep the real `value`, and return its index among the captures."""
+    """In code that Dynamo traces: keep the real `value`, and return its index as a capture."""
     from torch._dynamo.comptime import comptime
 
     comptime(_capture_value)
@@ -218,7 +220,7 @@ def _real_object(tracer: Any, variable: Any) -> Any:
     if kind == "FunctoolsPartialVariable":
         keywords = {key: real(value) for key, value in variable.keywords.items()}
         return functools.partial(real(variable.func), *map(real, variable.args), **keywords)
-    if kind == "NestedUserFunctionVariable":
+    if kind == "NestedUserFunctionVariable" and not _assigns_nonlocal(variable.get_code()):
         cells = variable.closure.items if variable.closure else ()
         function = types.FunctionType(
             variable.get_code(),
@@ -228,13 +230,19 @@ def _real_object(tracer: Any, variable: Any) -> Any:
         )
         function.__kwdefaults__ = real(variable.kwdefaults) if variable.kwdefaults else None
         return function
-    if not variable.is_python_constant():
+    if kind == "NestedUserFunctionVariable" or not variable.is_python_constant():
         tracer_error = _op_name("torch._dynamo.exc:Unsupported")
         raise tracer_error(
             "torchferry cannot call back into an object that exists only inside compiled code. "
             "Pass tensors as arguments, and make other objects outside."
         )
     return variable.as_python_constant()
+
+
+def _assigns_nonlocal(code: types.CodeType) -> bool:
+    # The rebuilt function has cells of its own, so the caller would never see the assignment.
+    instructions = dis.get_instructions(code)
+    return any(i.opname == "STORE_DEREF" and i.argval in code.co_freevars for i in instructions)
 
 
 def _real_cell(tracer: Any, cell: Any) -> Any:

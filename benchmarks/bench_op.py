@@ -1,0 +1,79 @@
+"""The cost of one call of a numpy_op on 8 elements, beside the other ways to wrap a function."""
+
+import jax
+import numpy as np
+import scipy.special
+import torch
+
+import torchferry
+from benchmarks.harness import Peer, compare
+
+
+def bessel(order, x):
+    return scipy.special.jv(order, x)
+
+
+ours = torchferry.numpy_op(bessel, signature="(),()->()", vectorized=True)
+
+
+@ours.register_vjp
+def _(inputs, output, grad_output):
+    order, x = inputs
+    return None, grad_output * (ours(order - 1, x) - ours(order + 1, x)) / 2
+
+
+@torch.library.custom_op("bench::bessel", mutates_args=())
+def custom(order: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(bessel(order.numpy(force=True), x.numpy(force=True)))
+
+
+def _custom_backward(ctx, grad_output):
+    order, x = ctx.saved_tensors
+    return None, grad_output * (custom(order - 1, x) - custom(order + 1, x)) / 2
+
+
+custom.register_fake(lambda order, x: torch.empty_like(x))
+custom.register_autograd(
+    _custom_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
+@jax.jit
+def callback(order, x):
+    def host(order, x):
+        return bessel(np.asarray(order), np.asarray(x))
+
+    return jax.pure_callback(host, jax.ShapeDtypeStruct(x.shape, x.dtype), order, x)
+
+
+def main():
+    order, x = torch.ones(8), torch.linspace(0.5, 4, 8)
+    jax_order, jax_x = jax.numpy.asarray(order.numpy()), jax.numpy.asarray(x.numpy())
+    arrays = order.numpy(), x.numpy()
+    compare(
+        "numpy_op: jv of 8 elements",
+        lambda: ours(order, x),
+        {
+            "custom_op": Peer(lambda: custom(order, x), 1.5),
+            "jitted jax.pure_callback": Peer(
+                lambda: callback(jax_order, jax_x).block_until_ready(), 5
+            ),
+            "scipy alone": Peer(lambda: bessel(*arrays)),
+        },
+    )
+    scalar = torch.tensor(1.0)
+    compare(
+        "numpy_op: jv with one order for all",
+        lambda: ours(scalar, x),
+        {"custom_op": Peer(lambda: custom(scalar, x), 1.5)},
+    )
+    leaf, ones = x.clone().requires_grad_(), torch.ones(8)
+    compare(
+        "numpy_op: forward and backward",
+        lambda: torch.autograd.grad(ours(order, leaf), leaf, ones),
+        {"custom_op": Peer(lambda: torch.autograd.grad(custom(order, leaf), leaf, ones), 1)},
+    )
+
+
+if __name__ == "__main__":
+    main()
