@@ -18,11 +18,13 @@ def tensor_to_torch(tensor: torch.Tensor, options: Options, moves: bool) -> torc
         target = options.dtype if source is None else options.target(source)
         if target is not None and _dtypes.TO_TORCH[target] != tensor.dtype:
             options.allow_cast(tensor.dtype, _dtypes.TO_TORCH[target])
-            return _cast(tensor.dequantize() if tensor.is_quantized else tensor, target)
+            return _cast(tensor, target)
     return tensor.clone() if options.copy and not moves else tensor
 
 
 def _cast(tensor: torch.Tensor, target: np.dtype[Any]) -> torch.Tensor:
+    if tensor.is_quantized or tensor.is_mkldnn:  # which have few dtypes
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     may_wrap = _dtypes.limits_of_cast(tensors.numpy_dtype(tensor.dtype), target) is not None
     result = tensors.copy_as(tensor, _dtypes.TO_TORCH[target])
     if may_wrap:
@@ -44,8 +46,6 @@ def _check_range(tensor: torch.Tensor, target: np.dtype[Any]) -> None:
 def _check_values(tensor: torch.Tensor, target: np.dtype[Any]) -> None:
     if tensor.is_nested:
         sources.each(list(tensor.unbind()), lambda row: _check_values(row, target))
-    elif tensor.is_mkldnn:
-        _check_values(tensor.to_dense(), target)
     elif tensor.layout != torch.strided:
         try:
             _check_values((tensor.coalesce() if tensor.is_sparse else tensor).values(), target)

@@ -9,7 +9,7 @@ import torch
 from torchferry import _dtypes, _tree
 from torchferry._convert import arrays, casts, devices, sources, sparse, tensors, transforms
 from torchferry._convert.devices import Transfer
-from torchferry._convert.options import CPU, Options
+from torchferry._convert.options import CPU, Options, parse
 from torchferry._convert.sources import arrow, gather, ndarrays, protocols
 from torchferry._convert.sources.model import Fresh
 from torchferry._errors import Refusal
@@ -19,7 +19,7 @@ _DEFAULTS = Options("to_torch")
 
 def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
     """`x` with every array leaf as a NumPy array."""
-    options = Options("to_numpy", dtype, copy)
+    options = parse("to_numpy", dtype, copy, None, None)
     if type(x) is torch.Tensor and not x.is_nested:
         return tensors.tensor_to_numpy(x, options, None)
 
@@ -40,7 +40,9 @@ def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
 
 def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any) -> Any:
     """`x` with every array leaf as a tensor, where it has a tensor form."""
-    options = Options("to_torch", dtype, copy, fill_value, device)
+    options = parse("to_torch", dtype, copy, fill_value, device)
+    if type(x) is np.ndarray and options.device in (None, CPU) and x.dtype in _dtypes.TO_TORCH:
+        return arrays.array_to_tensor(x, options.target(x.dtype), options)
     transfer = None if options.device is None else Transfer(options.device)
 
     def convert(leaf: Any) -> Any:
@@ -49,7 +51,7 @@ def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any
             raise _no_tensor_form(result)
         return result
 
-    result = convert(x) if type(x) is np.ndarray else _tree.map_leaves(convert, x)
+    result = _tree.map_leaves(convert, x)
     return result if transfer is None else transfer.complete(result)
 
 

@@ -1,5 +1,6 @@
 """The options of to_numpy and to_torch, checked once for a whole structure."""
 
+import functools
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -12,12 +13,11 @@ from torchferry._dtypes import native
 from torchferry._errors import Refusal, type_name
 
 CPU = torch.device("cpu")
+_SIMPLE = frozenset({type(None), bool, str, type, torch.dtype, torch.device})
 
 
 class Options:
     """What the caller asked of every leaf."""
-
-    __slots__ = ("copy", "device", "dtype", "fill_value", "mapping")
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Options:
     ) -> None:
         self.dtype: np.dtype[Any] | None = None
         self.mapping: dict[np.dtype[Any], np.dtype[Any]] = {}
-        if type(dtype) is not torch.dtype and dtype is not None and isinstance(dtype, Mapping):
+        if isinstance(dtype, Mapping):
             self.mapping = {_source(function, k): _target(function, v) for k, v in dtype.items()}
         elif dtype is not None:
             self.dtype = _target(function, dtype)
@@ -62,9 +62,20 @@ class Options:
     def replace(self, **changes: Any) -> "Options":
         """The same options, but for `changes`."""
         made = Options.__new__(Options)
-        for name in self.__slots__:
-            setattr(made, name, changes.get(name, getattr(self, name)))
+        made.__dict__ = self.__dict__ | changes
         return made
+
+
+def parse(function: str, dtype: Any, copy: Any, fill_value: Any, device: Any) -> Options:
+    """``Options(...)``, remembered for the usual arguments."""
+    simple = type(dtype) in _SIMPLE and type(copy) in _SIMPLE and type(device) in _SIMPLE
+    # Any other device may mean another one the next time, as "cuda" does.
+    if simple and fill_value is None and device in (None, "cpu", CPU):
+        return _remembered(function, dtype, copy, None, device)
+    return Options(function, dtype, copy, fill_value, device)
+
+
+_remembered = functools.lru_cache(maxsize=256, typed=True)(Options)
 
 
 def _target(function: str, spec: Any) -> np.dtype[Any]:

@@ -71,12 +71,13 @@ def _values(
 def _dense_values(tensor: torch.Tensor, options: Options, guarded: bool) -> np.ndarray:
     source = numpy_dtype(tensor.dtype)
     target = options.target(source)
-    options.allow_cast(source, target)
     _check_storage(tensor)
-    obstacle = _obstacle_to_view(tensor)
-    if obstacle is None and source == target and not options.copy:
-        return _view(tensor, guarded)
-    if obstacle is not None:
+    if source != target:
+        options.allow_cast(source, target)
+    elif not options.copy:
+        obstacle = _obstacle_to_view(tensor)
+        if obstacle is None:
+            return _view(tensor, guarded)
         options.allow_copy(obstacle)
     if target in _dtypes.TO_TORCH and _dtypes.limits_of_cast(source, target) is None:
         return _dtypes.view_as_array(copy_as(tensor, _dtypes.TO_TORCH[target]))
@@ -113,7 +114,7 @@ def _check_storage(tensor: torch.Tensor) -> None:
 
 
 def _view(tensor: torch.Tensor, guarded: bool) -> np.ndarray:
-    array = readonly.shared_view(tensor)
+    array = readonly.shared_view(tensor) if readonly.ACTIVE else None
     if array is None:
         array = _dtypes.view_as_array(tensor)
         if guarded:
@@ -135,7 +136,7 @@ def peek(tensor: torch.Tensor) -> np.ndarray:
 
 def copy_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A copy of `tensor` in `dtype`, with any lazy conjugation or negation carried out."""
-    return _allocating(tensor, lambda: tensor.to(dtype, copy=True))
+    return _allocating(tensor, lambda: tensor.to(dtype=dtype, copy=True))
 
 
 def _allocating(tensor: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:

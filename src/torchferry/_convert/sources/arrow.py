@@ -1,5 +1,6 @@
 """Reader of Arrow arrays and tables, from pyarrow or through the Arrow C interface."""
 
+import functools
 import importlib
 import itertools
 import math
@@ -27,7 +28,7 @@ from torchferry._errors import Refusal, type_name
 def load(x: Any) -> Any:
     """What `x` exports through the Arrow C interface, as a pyarrow array."""
     try:
-        pa = importlib.import_module("pyarrow")
+        pa = sys.modules.get("pyarrow") or importlib.import_module("pyarrow")
     except ImportError:
         raise Refusal(
             ImportError, f"is a {type_name(x)}, whose Arrow data takes pyarrow to read. Install it."
@@ -51,6 +52,8 @@ def read(x: Any) -> Source:
     """The elements of an array or a chunked array."""
     chunks = x.chunks if isinstance(x, _pyarrow().ChunkedArray) else [x]
     chunks = [chunk for chunk in chunks if len(chunk)]
+    if len(chunks) == 1 and not x.null_count and x.type.id in (plain := _plain_dtypes()):
+        return _numbers(chunks[0], plain[x.type.id])
     if _is_ragged_tensor(x.type):
         return [row for chunk in chunks for row in _tensor_rows(chunk)]
     dtype = _element_dtype(x.type)
@@ -77,6 +80,13 @@ def read(x: Any) -> Source:
 
 def _pyarrow() -> Any:
     return sys.modules["pyarrow"]
+
+
+@functools.cache
+def _plain_dtypes() -> dict[int, np.dtype[Any]]:
+    """The dtype of each type that Arrow stores as NumPy does, by the id of the type."""
+    dtypes = map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+    return {_pyarrow().from_numpy_dtype(dtype).id: dtype for dtype in dtypes}
 
 
 def _is_list(kind: Any) -> bool:
@@ -117,9 +127,7 @@ def _element_dtype(kind: Any) -> np.dtype[Any] | None:
         return np.dtype(bool)
     if types.is_null(kind):
         return np.dtype(np.float64)
-    if types.is_integer(kind):
-        return np.dtype(str(kind))
-    return np.dtype(f"float{kind.bit_width}") if types.is_floating(kind) else None
+    return _plain_dtypes().get(kind.id)
 
 
 def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchferry import _dtypes
-from torchferry._convert import transforms
+from torchferry._convert.sources.casting import cast_into
 from torchferry._convert.sources.model import Block, Pieces, tiles
 from torchferry._errors import Refusal
 
@@ -18,11 +18,9 @@ def copy_array(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         out = np.empty_like(array, dtype)
     except (MemoryError, ValueError):
         raise too_large(array.shape, dtype) from None
-    if array.dtype == dtype:
-        out[...] = array
-    else:
+    if array.dtype != dtype:
         _dtypes.check_cast(array, dtype)
-        _cast_into(out, array)
+    cast_into(out, array)
     return out
 
 
@@ -41,14 +39,17 @@ def join(pieces: Pieces, dtype: np.dtype[Any], fill_value: Any) -> np.ndarray:
 
     for block in pieces.blocks():
         for tile in tiles(block.values.shape) if block.missing is not None else [(...,)]:
-            values, missing = _cut(block, tile)
+            values, missing = _cut(block, tile, dtype)
             part = flat[start : start + values.size].reshape(values.shape)
             _dtypes.check_cast(values, dtype, place)
-            _cast_into(part, values)
+            try:
+                cast_into(part, values)
+            except OverflowError:  # a Python integer beyond every float
+                raise Refusal(OverflowError, f"has a number too large for {dtype}.") from None
             if missing is not None:
                 if fill is None:
                     fill = _fill(pieces, dtype, fill_value)
-                np.copyto(part, fill, where=missing)
+                part.reshape(-1)[np.flatnonzero(missing)] = fill
             start += values.size
     if start != out.size:
         raise Refusal(RuntimeError, "changed its size while it was read.")
@@ -65,33 +66,14 @@ def too_large(shape: tuple[int, ...], dtype: Any) -> Refusal:
     )
 
 
-def _cut(block: Block, tile: tuple[Any, ...]) -> Block:
+def _cut(block: Block, tile: tuple[Any, ...], dtype: np.dtype[Any]) -> Block:
     values = block.values[tile]
     if block.missing is None or not (missing := block.missing[tile]).any():
         return Block(values)
-    # What lies under a mask is no value, and must not fail the range check.
-    return Block(np.where(missing, np.zeros((), values.dtype), values), missing)
-
-
-def _cast_into(out: np.ndarray, values: np.ndarray) -> None:
-    if values.dtype == out.dtype:
-        out[...] = values
-    elif (
-        out.itemsize <= 2
-        and _dtypes.number_kind(out.dtype) == "f"
-        and out.dtype in _dtypes.TO_TORCH
-    ):
-        # Torch and ml_dtypes round and overflow differently, and a result should not depend
-        # on which side its input came from. Torch is also the faster.
-        dtype = _dtypes.native(values.dtype)
-        readable = dtype if dtype in _dtypes.TO_TORCH else np.dtype(np.float64)
-        with transforms.suspended(), np.errstate(all="ignore"):
-            for tile in tiles(values.shape):
-                staged = _dtypes.view_as_tensor(values[tile].astype(readable))
-                _dtypes.view_as_tensor(out[tile]).copy_(staged)
-    else:
-        with np.errstate(all="ignore"):  # a float that is too large becomes inf, as in torch
-            out[...] = values
+    if _dtypes.limits_of_cast(values.dtype, dtype) is not None:
+        # What lies under a mask is no value, and must not fail the range check.
+        values = np.where(missing, np.zeros((), values.dtype), values)
+    return Block(values, missing)
 
 
 def _fill(pieces: Pieces, dtype: np.dtype[Any], fill_value: Any) -> np.ndarray:
@@ -104,7 +86,7 @@ def _fill(pieces: Pieces, dtype: np.dtype[Any], fill_value: Any) -> np.ndarray:
             fill[...] = np.array(int(fill_value) if kind else fill_value).astype(dtype)
             fits = not kind or fill.item() == fill_value
         else:
-            _cast_into(fill, np.array((complex if kind == "c" else float)(fill_value)))
+            cast_into(fill, np.array((complex if kind == "c" else float)(fill_value)))
             fits = _is_rounding_of(complex(fill.item()), complex(fill_value))
     except (TypeError, ValueError, OverflowError):
         fits = False

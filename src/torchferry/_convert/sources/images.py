@@ -8,7 +8,7 @@ import numpy as np
 
 from torchferry._convert.sources.model import Block, Pieces, Source, spans
 
-_BAND_BYTES = 60_000  # below the size at which PIL builds its bytes twice
+_BAND_BYTES = 256 << 10
 
 
 def owns(cls: type) -> bool:

@@ -11,14 +11,17 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes, _tree
+from torchferry._convert import readonly
 from torchferry._convert.sources import ndarrays
 from torchferry._convert.sources.model import (
+    BLOCK,
     Block,
     Pieces,
     Source,
     absent,
     blocks_of,
     null_row,
+    spans,
     tiles,
 )
 
@@ -33,19 +36,20 @@ def read(array: np.ndarray, ancestors: tuple[Any, ...] = ()) -> "Pieces | list[S
 
     The dtype is object if no other holds them exactly, as with decimals and huge integers.
     """
-    if array.size == 0 or isinstance(array.flat[0], (str, bytes)):
-        return None
     values = np.asarray(array)
     if ndarrays.is_masked(array):
         values = np.where(np.ma.getmaskarray(array), np.array(None), values)
+    if values.size == 0 or isinstance(values.flat[0], (str, bytes)):
+        return None
     types = set(map(type, values.flat))
     null_types = types & _null_types()
     types -= null_types
     if all(_is_number(cls) for cls in types):
         return _read_numbers(values, types, null_types)
-    if all(issubclass(cls, _ROWS) for cls in types):
-        return _read_rows(values, null_types, ancestors)
-    return None
+    if not all(issubclass(cls, _ROWS) for cls in types):
+        return None
+    alike = None if null_types else _read_alike(values, types)
+    return alike or _read_rows(values, null_types, ancestors)
 
 
 def _null_types() -> set[type]:
@@ -63,9 +67,13 @@ def _read_numbers(array: np.ndarray, types: set[type], null_types: set[type]) ->
     dtypes = {_dtype_of(cls) for cls in types}
     dtype = _promote(dtypes)
     if dtype.kind in "if" and any(d.kind in "iu" and d.itemsize == 8 for d in dtypes):
-        integers = (v for v in array.flat if isinstance(v, (int, np.integer)))
-        if not all(_holds(dtype, int(v)) for v in integers):
-            dtype = _OBJECT
+        for tile in tiles(array.shape):
+            integers = array[tile].reshape(-1).tolist()
+            if types | null_types != {int}:
+                integers = [int(v) for v in integers if isinstance(v, (int, np.integer))]
+            if integers and not (_holds(dtype, min(integers)) and _holds(dtype, max(integers))):
+                dtype = _OBJECT
+                break
     if dtype.kind == "O" and any(d.kind == "c" for d in dtypes):
         dtype = np.dtype(np.complex128)
 
@@ -98,6 +106,30 @@ def _promote(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
 
 def _holds(dtype: np.dtype[Any], value: int) -> bool:
     return -(2**63) <= value < 2**63 if dtype.kind == "i" else abs(value) <= 2**53
+
+
+def _read_alike(array: np.ndarray, types: set[type]) -> Pieces | None:
+    """The usual rows, in bulk: arrays of one shape and dtype, or flat lists of one length."""
+    rows = array.reshape(-1).tolist()
+    if types <= {list, tuple} and len(set(map(len, rows))) == 1 and len(rows[0]):
+        elements = set(map(type, itertools.chain.from_iterable(rows)))
+        if not all(map(_is_number, elements)):
+            return None
+        shape = (*array.shape, len(rows[0]))
+        flat = np.fromiter(itertools.chain.from_iterable(rows), _OBJECT, math.prod(shape))
+        return _read_numbers(flat.reshape(shape), elements, set())
+    if types != {np.ndarray} or len({(row.shape, row.dtype) for row in rows}) > 1:
+        return None
+    first = rows[0]
+    if not _dtypes.number_kind(first.dtype):
+        return None
+    step = max(1, BLOCK // max(1, first.size))
+
+    def blocks() -> Iterator[Block]:
+        for span in spans(len(rows), step):
+            yield Block(np.array(rows[span]) if step > 1 else rows[span.start])
+
+    return Pieces((*array.shape, *first.shape), first.dtype, _REASON, blocks)
 
 
 def _read_rows(
@@ -136,7 +168,10 @@ def _read_row(item: Any, ancestors: tuple[Any, ...]) -> "Source | None":
         plain = type(item) is torch.Tensor and item.layout == torch.strided and item.is_cpu
         if not plain or item.requires_grad or item.is_nested or item.dtype not in _dtypes.TO_NUMPY:
             return None
-        return _dtypes.view_as_array(item.resolve_conj().resolve_neg())
+        shared = readonly.shared_view(item)
+        return (
+            _dtypes.view_as_array(item.resolve_conj().resolve_neg()) if shared is None else shared
+        )
     if isinstance(item, np.ndarray):
         if _dtypes.number_kind(item.dtype):
             return item if type(item) is np.ndarray else ndarrays.read(item)

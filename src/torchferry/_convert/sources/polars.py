@@ -40,9 +40,8 @@ def read(series: Any) -> Source:
     element = kind
     while element in (pl.List, pl.Array):
         element = element.inner
-    if _fits_numpy(element) and importlib.util.find_spec("pyarrow"):
-        chunks = [chunk.to_arrow() for chunk in series.get_chunks()]
-        return arrow.read(sys.modules["pyarrow"].chunked_array(chunks))
+    if _fits_numpy(element):
+        return _read_lists(series)
     if kind.is_nested() or kind.is_integer():
         # Its to_numpy would turn these integers into floats, and nested nulls into NaN.
         return Fresh(np.fromiter(series.to_list(), object, len(series)), reason)
@@ -53,6 +52,31 @@ def read(series: Any) -> Source:
 def _fits_numpy(kind: Any) -> bool:
     is_boolean = kind == sys.modules["polars"].Boolean
     return bool(is_boolean or kind.is_float() or (kind.is_integer() and "128" not in str(kind)))
+
+
+def _read_lists(series: Any) -> Source:
+    if importlib.util.find_spec("pyarrow"):
+        chunks = [chunk.to_arrow() for chunk in series.get_chunks()]
+        return arrow.read(sys.modules["pyarrow"].chunked_array(chunks))
+    try:
+        return read_only(series.to_numpy(allow_copy=False))
+    except RuntimeError:
+        return Fresh(_as_objects(series), f"is polars data of type {series.dtype}")
+
+
+def _as_objects(series: Any) -> np.ndarray:
+    """Nested object arrays around arrays of the right dtype, which are masked if need be."""
+    if series.dtype.is_nested():
+        rows = (None if row is None else _as_objects(row) for row in series)
+        return np.fromiter(rows, object, len(series))
+    values, missing = _block(series)
+    return values if missing is None else np.ma.array(values, mask=missing)
+
+
+def _block(series: Any) -> Block:
+    if not series.null_count():
+        return Block(series.to_numpy())
+    return Block(series.fill_null(strategy="zero").to_numpy(), series.is_null().to_numpy())
 
 
 def _read_numbers(series: Any) -> Source:
@@ -69,12 +93,6 @@ def _read_numbers(series: Any) -> Source:
     def blocks() -> Iterator[Block]:
         for chunk in series.get_chunks():
             for span in spans(len(chunk)):
-                part = chunk.slice(span.start, span.stop - span.start)
-                if part.null_count():
-                    yield Block(
-                        part.fill_null(strategy="zero").to_numpy(), part.is_null().to_numpy()
-                    )
-                else:
-                    yield Block(part.to_numpy())
+                yield _block(chunk.slice(span.start, span.stop - span.start))
 
     return Pieces((len(series),), dtype, reason, blocks)
