@@ -1,5 +1,6 @@
 """Private torch names behind going from FX to Inductor without Dynamo."""
 
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,8 +40,9 @@ def trace_without_data(
     )
     fakes = [mode.from_tensor(tensor) for tensor in inputs]
     with mode, lookup.private("torch._dispatch.python.enable_python_dispatcher", _FEATURE)():
-        # Decompositions apply below functionalization, so they must not mutate.
-        graph: torch.fx.GraphModule = make_fx(torch.func.functionalize(fn), decompositions)(*fakes)
+        # In two passes, because under functionalize `.numpy()` gives garbage and does not raise.
+        functional = torch.func.functionalize(make_fx(fn)(*fakes))
+        graph: torch.fx.GraphModule = make_fx(functional, decompositions)(*fakes)
     return graph
 
 
@@ -59,3 +61,21 @@ def inductor_compile(
         compiled = compile_graph(graph, fakes, is_inference=True)
     call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = compiled.current_callable
     return call
+
+
+def with_own_allocators(
+    code: Callable[..., Any],
+    wrap_allocate: Callable[[Any], Any],
+    wrap_view: Callable[[Any], Any],
+) -> Callable[..., Any]:
+    """A copy of Inductor's `code` that wraps its two ways of making a CPU buffer.
+
+    Code that makes its buffers in some other way just goes on doing so.
+    """
+    function = getattr(code, "__func__", code)
+    names = dict(function.__globals__)
+    for name, wrap in (("empty_strided_cpu", wrap_allocate), ("reinterpret_tensor", wrap_view)):
+        if name in names:
+            names[name] = wrap(names[name])
+    copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
+    return types.MethodType(copy, code.__self__) if isinstance(code, types.MethodType) else copy

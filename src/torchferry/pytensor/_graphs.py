@@ -4,14 +4,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from pytensor.compile.mode import Mode
+from pytensor.compile.mode import Mode, optdb
 from pytensor.configdefaults import config
 from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import toposort
-from pytensor.ifelse import IfElse
 
 from torchferry.pytensor import _registry, _values
 
@@ -24,7 +23,9 @@ EXCLUDED_REWRITES = (
     "local_careduce_fusion",
     # These bring in LAPACK routines that torch lacks.
     "reuse_lu_decomposition_multiple_solves",
+    "reuse_decomposition_multiple_solves",
     "scan_split_non_sequence_lu_decomposition_solve",
+    "scan_split_non_sequence_decomposition_and_solve",
 )
 
 _SHAPE_ARITHMETIC = dict.fromkeys(
@@ -43,6 +44,7 @@ _SHAPE_ARITHMETIC = dict.fromkeys(
     ),
     True,
 )
+_CONDITIONAL = {"ifelse.IfElse": True, "conditional.IfElse": True}
 _LONGEST_SHAPE = 64
 
 
@@ -61,12 +63,27 @@ def is_shape_arithmetic(node: Any) -> bool:
     return bool(known) and all(map(may_be_shape, node.inputs + node.outputs))
 
 
+def is_conditional(node: Any) -> bool:
+    return _registry.find(type(node.op), _CONDITIONAL) is not None
+
+
+def inner_graph(op: Any) -> tuple[list[Any], list[Any]]:
+    """The inputs and outputs of the graph inside `op`, stabilised and simplified."""
+    graph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+    # Recent PyTensors rewrite inner graphs with the outer one. Older ones leave it to the linker.
+    if "ofg_inner_graph" in optdb:
+        return graph.inputs, graph.outputs
+    return rewritten(graph.inputs, graph.outputs)
+
+
 def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """A rewritten copy of an inner graph. Its Op leaves that, stabilisation too, to the linker."""
+    """A rewritten copy of a graph."""
     fresh = [variable.type() for variable in inputs]
     cloned = clone_replace(list(outputs), dict(zip(inputs, fresh, strict=True)))
     graph = FunctionGraph(fresh, cloned, clone=False)
-    mode = Mode("py", RewriteDatabaseQuery(include=["fast_run"], exclude=EXCLUDED_REWRITES))
+    # Recognition would find an Op such as Softmax in its own inner graph, without end.
+    excluded = (*EXCLUDED_REWRITES, "symbolic_op_recognition")
+    mode = Mode("py", RewriteDatabaseQuery(include=["fast_run"], exclude=excluded))
     with config.change_flags(mode=mode):
         mode.optimizer.rewrite(graph)
     return graph.inputs, graph.outputs
@@ -82,5 +99,5 @@ def unconditional_nodes(inputs: Collection[Any], outputs: Sequence[Any]) -> list
         node = variable.owner
         if node is not None and node not in needed and variable not in given:
             needed.add(node)
-            pending += node.inputs[:1] if isinstance(node.op, IfElse) else node.inputs
+            pending += node.inputs[:1] if is_conditional(node) else node.inputs
     return [node for node in toposort(outputs, blockers=given) if node in needed]

@@ -9,10 +9,12 @@ import torch
 
 from torchferry._torch_internals import fx as internals
 from torchferry.pytensor import _checks, _values
+from torchferry.pytensor._folding import fold_constants
 from torchferry.pytensor._steps import Step, run_steps
 
 # With fewer elements than this in every tensor, waking threads costs more than they save.
 _PARALLEL_SIZE = 32768
+_SHORT_CUMSUM = 16
 
 
 class Compiled:
@@ -49,11 +51,12 @@ class Compiled:
                 results.append(functools.reduce(torch.logical_and, [c.holds for c in checks]))
             return tuple(results)
 
-        self.bound = [constants[slot] for slot in bound]
+        data = [constants[slot] for slot in bound]
         if not fed and not bound:
             # Inductor finds its tracing state through an input.
-            self.bound = [torch.zeros((), device=device)]
-        self.code = _compile(traced, [inputs[slot] for slot in fed] + self.bound)
+            data = [torch.zeros((), device=device)]
+        self.code, self.bound = _compile(traced, [inputs[slot] for slot in fed], data)
+        self.tensor_count = len(produced)
         self._fed = [i for i, slot in enumerate(inputs) if slot in fed]
         self._produced = [i for i, slot in enumerate(outputs) if slot in produced]
         # Host results follow from the guarded layout alone.
@@ -63,7 +66,7 @@ class Compiled:
     def __call__(self, values: Sequence[Any]) -> list[Any] | None:
         """The outputs, or None if a check on values failed."""
         tensors = self.code([values[i] for i in self._fed] + self.bound)
-        if len(tensors) > len(self._produced) and not tensors[-1]:
+        if len(tensors) > self.tensor_count and not tensors[-1]:
             return None
         results = self._template.copy()
         for i, tensor in zip(self._produced, tensors, strict=False):
@@ -76,18 +79,28 @@ def _tensor_slots(values: Mapping[int, Any], but: Sequence[int] = ()) -> list[in
 
 
 def _compile(
-    fn: Callable[..., Any], examples: Sequence[torch.Tensor]
-) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    fn: Callable[..., Any], examples: list[torch.Tensor], constants: list[torch.Tensor]
+) -> tuple[Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], list[torch.Tensor]]:
+    """Code for ``fn(*examples, *constants)``, and the constants that it takes in their place."""
+
+    def trace(fn: Callable[..., Any], inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
+        decompositions = internals.inductor_decompositions()
+        decompositions[torch.ops.aten.expm1.default] = _expm1
+        decompositions[torch.ops.aten.cumsum.default] = _short_cumsum
+        # New objects, since one tensor given twice would be traced as one input.
+        module = internals.trace_without_data(fn, [x.detach() for x in inputs], decompositions)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return module
+
     with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
         # The compiler's own deprecations are nothing that our caller can act on.
         warnings.simplefilter("ignore")
-        decompositions = internals.inductor_decompositions()
-        decompositions[torch.ops.aten.expm1.default] = _expm1
-        # New objects, since one tensor given twice would be traced as one input.
-        graph = internals.trace_without_data(fn, [x.detach() for x in examples], decompositions)
-        graph.graph.eliminate_dead_code()
-        graph.recompile()
-        return internals.inductor_compile(graph, _options(graph))
+        module = trace(fn, examples + constants)
+        folded = fold_constants(module, constants)
+        if len(folded) > len(constants):
+            module = trace(module, examples + folded)
+        return internals.inductor_compile(module, _options(module)), folded
 
 
 def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:
@@ -101,6 +114,7 @@ def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:
         "cpp.dynamic_threads": parallel,
         "cpp.threads": -1 if parallel else 1,
         "size_asserts": False,
+        "alignment_asserts": False,
         # Its patterns are for neural networks, and take seconds to load.
         "pattern_matcher": False,
     }
@@ -112,6 +126,14 @@ def _expm1(x: torch.Tensor) -> torch.Tensor:
     u = torch.exp(x)
     near_zero = torch.where(u == 1, x, (u - 1) * (x / torch.log(u)))
     return torch.where(x.abs() < 1, near_zero, u - 1)
+
+
+def _short_cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    # Inductor would call ATen. A short one is cheaper as a masked sum inside the kernel.
+    if x.ndim != 1 or len(x) > _SHORT_CUMSUM:
+        return NotImplemented
+    position = torch.arange(len(x), device=x.device)
+    return torch.where(position <= position[:, None], x, x.new_zeros(())).sum(1, dtype=dtype)
 
 
 def _verify(results: Sequence[Any] | None, expected: Sequence[Any]) -> None:

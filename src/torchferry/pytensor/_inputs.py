@@ -15,6 +15,7 @@ class AcceptsTensors:
     def __init__(self, declared: Any) -> None:
         self.declared = declared
         self._dtype = np.dtype(declared.dtype)
+        self._passed_shape: tuple[int, ...] | None = None
 
     def __getattr__(self, name: str) -> Any:
         # Unpickling looks for special methods before `declared` is there.
@@ -26,8 +27,23 @@ class AcceptsTensors:
         return False
 
     def filter(self, data: Any, strict: bool = False, allow_downcast: bool | None = None) -> Any:
-        if not isinstance(data, torch.Tensor):
-            return self.declared.filter(data, strict=strict, allow_downcast=allow_downcast)
+        if (
+            type(data) is np.ndarray
+            and data.shape == self._passed_shape
+            and data.dtype == self._dtype
+        ):
+            return data
+        if isinstance(data, torch.Tensor):
+            return self._filter_tensor(data, strict, allow_downcast)
+        data = self.declared.filter(data, strict=strict, allow_downcast=allow_downcast)
+        self._passed_shape = np.shape(data)
+        return data
+
+    def filter_inplace(self, data: Any, old: Any, **options: Any) -> Any:
+        # Keyword arguments come this way.
+        return self.filter(data, **options)
+
+    def _filter_tensor(self, data: torch.Tensor, strict: bool, allow_downcast: bool | None) -> Any:
         if data.layout is not torch.strided or data.is_nested:
             raise TypeError(f"{self.declared} expected a dense tensor. Call .to_dense() first.")
         shape = getattr(self.declared, "shape", ())

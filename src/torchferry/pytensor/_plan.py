@@ -16,7 +16,6 @@ import torch
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
-from pytensor.ifelse import IfElse
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
 
@@ -41,8 +40,7 @@ def plan(
     return Program(planner.steps, input_slots, output_slots, planner.constants, context)
 
 
-def plan_inner(inputs: Sequence[Any], outputs: Sequence[Any], context: Context) -> Program:
-    """The program of a graph that has not been rewritten yet."""
+def _rewrite_and_plan(inputs: Sequence[Any], outputs: Sequence[Any], context: Context) -> Program:
     return plan(*_graphs.rewritten(inputs, outputs), context)
 
 
@@ -75,7 +73,7 @@ class _Planner:
             return values[variable]
 
         for node in _graphs.unconditional_nodes(values, outputs):
-            if isinstance(node.op, IfElse):
+            if _graphs.is_conditional(node):
                 results = self._add_branches(node, value_of(node.inputs[0]), values)
             else:
                 results = self._add_node(node, [value_of(variable) for variable in node.inputs])
@@ -140,8 +138,7 @@ class _Planner:
             )
         kernel = _registry.lower(node, self.context)
         if kernel is None and isinstance(node.op, OpFromGraph):
-            op = node.op
-            inner_inputs, inner_outputs = _graphs.rewritten(op.inner_inputs, op.inner_outputs)
+            inner_inputs, inner_outputs = _graphs.inner_graph(node.op)
             return self.add_graph(dict(zip(inner_inputs, inputs, strict=True)), inner_outputs)
         if kernel is None:
             return self._add_fallback(node, inputs)
@@ -184,7 +181,7 @@ class _Planner:
     def _with_gradient(self, node: Any, run: Callable[..., Any]) -> Callable[..., Any]:
         if not self.context.differentiable:
             return run
-        return SymbolicGradient(node, run, self.context, plan_inner)
+        return SymbolicGradient(node, run, self.context, _rewrite_and_plan)
 
     def _add_branches(self, node: Any, test: _Value, values: dict[Any, _Value]) -> list[_Value]:
         # Each branch is a program of its own, since the one not taken may raise.

@@ -15,6 +15,8 @@ from torchferry._torch_internals import fx as internals
 
 # torch can hold these, but has few kernels for them.
 WIDE_UNSIGNED = ("uint16", "uint32", "uint64")
+CPU = torch.device("cpu")
+_SIMPLE = {np.dtype(name): getattr(torch, name) for name in ("float64", "float32", "int64")}
 
 
 def is_dense(variable: Any) -> bool:
@@ -44,6 +46,11 @@ def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Ten
     """A tensor with the contents of an array, a number or a tensor. It may share memory."""
     if isinstance(value, torch.Tensor):
         return cast(value if value.device == device else value.to(device), dtype)
+    if type(value) is np.ndarray and _SIMPLE.get(value.dtype) is dtype and device == CPU:
+        # NumPy's flags ignore the strides of axes with one element, and torch does not.
+        plain = value.flags.carray and all(s > 0 and s % value.itemsize == 0 for s in value.strides)
+        if plain:
+            return torch.from_numpy(value)
     tensor: torch.Tensor = to_torch(np.asarray(value), dtype=dtype, device=device)
     return tensor
 

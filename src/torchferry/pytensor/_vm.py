@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.link.basic import Container
+from pytensor.tensor.type import DenseTensorType
 
 from torchferry._convert.api import to_numpy
 from torchferry.pytensor import _state, _values
+from torchferry.pytensor._inductor import Compiled
 from torchferry.pytensor._inputs import AcceptsTensors
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._registry import Context
+from torchferry.pytensor._segment import Segment
+from torchferry.pytensor._shortcut import Shortcut
 
 # Not empty in a forked child that has yet to run a function.
 _just_forked: list[bool] = []
@@ -73,6 +77,9 @@ class VM:
         self._updates = sorted((graph.update_mapping or {}).items())
         self._returned = len(graph.outputs) - len(self._updates)
         self._shared = [i for i, v in enumerate(graph.inputs) if isinstance(v, SharedVariable)]
+        self._whole = self._segment_for_shortcut(graph)
+        self._shortcuts: dict[Compiled, Shortcut] = {}
+        self._shortcut: Shortcut | None = None
 
     def _add_input(self, variable: Any, cell: list[Any]) -> None:
         if (
@@ -94,6 +101,19 @@ class VM:
             # The parent's OpenMP threads are not here, and waiting for them would hang.
             torch.set_num_threads(1)
             _just_forked.clear()
+        outputs = None if self._shortcut is None else self._shortcut()
+        if outputs is None:
+            outputs = self._run()
+        elif self._updates:
+            for position, i in self._updates:
+                self._inputs[i].commit(outputs[position])
+            del outputs[self._returned :]
+        # A Scan in another backend reads the cells of its inner function.
+        for cell, output in zip(self._output_cells, outputs):  # noqa: B905
+            cell[0] = output
+        return outputs
+
+    def _run(self) -> list[Any]:
         values = [source.read(self.context.device) for source in self._inputs]
         if self.context.differentiable:
             results = self.program(self._kept_for_backward(values))
@@ -107,9 +127,27 @@ class VM:
         staged = [self._inputs[i].prepare(_detached(results[out])) for out, i in self._updates]
         for (_, i), value in zip(self._updates, staged, strict=True):
             self._inputs[i].commit(value)
-        for cell, output in zip(self._output_cells, outputs, strict=False):
-            cell[0] = output
+        if self._whole is not None and self._whole.latest is not None:
+            self._take_shortcut(self._whole, self._whole.latest, values)
         return outputs
+
+    def _segment_for_shortcut(self, graph: Any) -> Segment | None:
+        """The segment that is the whole program, if only NumPy arrays go in and out."""
+        if (
+            self.context.differentiable
+            or not _state.shares_host_memory(self.context.device)
+            or not all(isinstance(v.type, DenseTensorType) for v in graph.inputs + graph.outputs)
+            or not (self.program.traceable and self.program.segments)
+        ):
+            return None
+        return self.program.segments[0]
+
+    def _take_shortcut(self, segment: Segment, compiled: Compiled, values: list[Any]) -> None:
+        if compiled not in self._shortcuts:
+            used = [self.program.inputs.index(slot) for slot in segment.inputs]
+            cells = [self.input_containers[i].storage for i in used]
+            self._shortcuts[compiled] = Shortcut(compiled, cells, [values[i] for i in used])
+        self._shortcut = self._shortcuts[compiled]
 
     def _kept_for_backward(self, values: list[Any]) -> list[Any]:
         # The C backend may overwrite state in place before the backward pass reads it.

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Constant
 
 from torchferry import _dtypes
 from torchferry.pytensor import _checks, _values
+from torchferry.pytensor._registry import Kernel
 
 
 def working_dtype(*dtypes: str) -> torch.dtype:
@@ -39,6 +40,23 @@ def is_ordered(*variables: Any) -> bool:
 def movable(x: torch.Tensor) -> torch.Tensor:
     """`x`, in a dtype that torch can flip, gather and scatter."""
     return x.long() if x.dtype in (torch.uint16, torch.uint32, torch.uint64) else x
+
+
+def with_axis(
+    node: Any, run: Callable[..., Any], position: int, host_inputs: Sequence[int] = ()
+) -> Kernel:
+    """A kernel that calls ``run(axis, *other_inputs)``.
+
+    Recent PyTensors keep the axis in the Op, and older ones have it as the input at `position`.
+    `host_inputs` count from the end.
+    """
+    on_host = [len(node.inputs) + i for i in host_inputs]
+    if hasattr(node.op, "axis"):
+        return Kernel(functools.partial(run, node.op.axis), host_inputs=on_host)
+    return Kernel(
+        lambda *inputs: run(int(inputs[position]), *inputs[:position], *inputs[position + 1 :]),
+        host_inputs=[position, *on_host],
+    )
 
 
 def as_sizes(values: Sequence[Any]) -> list[int]:

@@ -112,7 +112,10 @@ def _inc_subtensor(node: Any, context: Context) -> Kernel:
     how: numpy_index.Write = "add_once" if getattr(node.op, "ignore_duplicates", False) else "add"
     if node.op.set_instead_of_inc:
         how = "set"
-    strict = type(node.op).__name__ == "AdvancedIncSubtensor1"
+    # With one vector as the index, PyTensor forbids broadcasting that the types do not declare.
+    strict = (
+        index.entries == [2] and not index.masks and getattr(node.inputs[2].type, "ndim", 0) == 1
+    )
 
     def put(*inputs: Any) -> torch.Tensor:
         x, y = map(common.movable, inputs[:2])

@@ -60,7 +60,7 @@ def _by_halving(binary: Callable[..., Any], identity: Any) -> Reduce:
     return reduce
 
 
-@lowers("tensor.CAReduce")
+@lowers("tensor.CAReduce", "tensor.NonZeroDimsCAReduce")
 def _careduce(node: Any, context: Context) -> Callable[..., Any] | None:
     scalar_op, axes = node.op.scalar_op, _axes(node)
     accumulator = node.op.acc_dtype or node.outputs[0].type.dtype
@@ -76,7 +76,15 @@ def _careduce(node: Any, context: Context) -> Callable[..., Any] | None:
         if not (pairwise.traceable and pairwise.autograd and hasattr(scalar_op, "identity")):
             return None
         reduce = _by_halving(pairwise.run, scalar_op.identity)
-    return lambda x: reduce(_values.cast(x, dtype), axes)
+    initial = node.op.initial_value(accumulator) if getattr(node.op, "initial", False) else None
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        x = _values.cast(x, dtype)
+        if initial is not None and x.numel() == 0:
+            return x.new_full(_merged_last(x, axes).shape[:-1], initial)
+        return reduce(x, axes)
+
+    return run
 
 
 @lowers("tensor.Argmax")

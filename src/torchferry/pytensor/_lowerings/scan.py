@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _graphs, _values
 from torchferry.pytensor._lowerings import common
-from torchferry.pytensor._plan import plan_inner
+from torchferry.pytensor._plan import plan
 from torchferry.pytensor._registry import Context, Kernel, lowers
 
 
@@ -52,8 +52,8 @@ class _Trace:
 
 @lowers("scan.Scan")
 def _scan(node: Any, context: Context) -> Kernel:
-    op, info = node.op, node.op.info
-    body = plan_inner(op.inner_inputs, op.inner_outputs, context)
+    info = node.op.info
+    body = plan(*_graphs.inner_graph(node.op), context)
     reads = [*info.mit_mot_in_slices, *info.mit_sot_in_slices, *info.sit_sot_in_slices]
     writes = [*info.mit_mot_out_slices, *[(0,)] * (info.n_mit_sot + info.n_sit_sot)]
     counts = info.n_seqs, len(reads), info.n_untraced_sit_sot, info.n_nit_sot, info.n_non_seqs

@@ -20,10 +20,8 @@ from torchferry.pytensor._registry import Context, Kernel, lowers
     "tensor.ScalarFromTensor",
     "tensor.TensorFromScalar",
 )
-def _identity(node: Any, context: Context) -> Kernel | None:
-    # Ops such as zero_grad and grad_clip are the identity only on the way forward.
-    changes_gradient = type(node.op).__module__ == "pytensor.gradient"
-    return Kernel(lambda x: x, autograd=not changes_gradient)
+def _identity(node: Any, context: Context) -> Callable[..., Any]:
+    return lambda x: x
 
 
 @lowers("compile.DeepCopyOp")
@@ -116,28 +114,28 @@ def _split_dims(node: Any, context: Context) -> Kernel:
 def _join(node: Any, context: Context) -> Kernel:
     dtype = _values.dtype_of(node.outputs[0])
 
-    def join(axis: Any, *parts: torch.Tensor) -> torch.Tensor:
-        axis = normalize_axis_index(int(axis), parts[0].ndim)
+    def join(axis: int, *parts: torch.Tensor) -> torch.Tensor:
+        axis = normalize_axis_index(axis, parts[0].ndim)
         if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
             shapes = [tuple(part.shape) for part in parts]
             raise ValueError(f"cannot join shapes {shapes} along axis {axis}.")
         return torch.cat([_values.cast(part, dtype) for part in parts], axis)
 
-    return Kernel(join, host_inputs=[0])
+    return common.with_axis(node, join, 0)
 
 
 @lowers("tensor.Split")
 def _split(node: Any, context: Context) -> Kernel:
-    def split(x: torch.Tensor, axis: Any, lengths: Any) -> Sequence[torch.Tensor]:
+    def split(axis: int, x: torch.Tensor, lengths: Any) -> Sequence[torch.Tensor]:
         sizes = common.as_sizes(lengths)
-        if len(sizes) != node.op.len_splits or sum(sizes) != x.shape[int(axis)]:
+        if len(sizes) != node.op.len_splits or sum(sizes) != x.shape[axis]:
             raise ValueError(
-                f"Split sizes {sizes} do not cut an axis of {x.shape[int(axis)]} "
+                f"Split sizes {sizes} do not cut an axis of {x.shape[axis]} "
                 f"into {node.op.len_splits} parts."
             )
-        return torch.split(x, sizes, int(axis))
+        return torch.split(x, sizes, axis)
 
-    return Kernel(split, host_inputs=[1, 2])
+    return common.with_axis(node, split, 1, host_inputs=[-1])
 
 
 @lowers("tensor.Repeat")

@@ -60,7 +60,7 @@ def _solve(node: Any, context: Context) -> Callable[..., Any]:
 
 @lowers("tensor.SolveTriangular")
 def _triangular(node: Any, context: Context) -> Callable[..., Any]:
-    lower, unit = node.op.lower, node.op.unit_diagonal
+    lower, unit = node.op.lower, bool(node.op.unit_diagonal)
 
     def solve(a: torch.Tensor, b: torch.Tensor) -> Any:
         x = _solve_triangular(a, b, lower, unit)

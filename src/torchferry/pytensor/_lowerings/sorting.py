@@ -16,9 +16,8 @@ def _sort(node: Any, context: Context) -> Kernel | None:
     if not common.is_ordered(node.inputs[0]):
         return None
     wanted = 1 if type(node.op).__name__ == "ArgSortOp" else 0
-    return Kernel(
-        lambda x, axis: torch.sort(common.movable(x), dim=int(axis), stable=True)[wanted],
-        host_inputs=[1],
+    return common.with_axis(
+        node, lambda axis, x: torch.sort(common.movable(x), dim=axis, stable=True)[wanted], 1
     )
 
 

@@ -46,6 +46,16 @@ def _polygamma(n: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return torch.where(n == 0, torch.digamma(x), higher)
 
 
+def _ndtri_exp(y: torch.Tensor) -> torch.Tensor:
+    near = torch.where(y > -1, -special.ndtri(-torch.expm1(y)), special.ndtri(torch.exp(y)))
+    # Where exp underflows, Newton's method from the asymptote.
+    far = -torch.sqrt(-2 * y)
+    for _ in range(4):
+        ratio = special.erfcx(far * -math.sqrt(0.5)) * math.sqrt(math.pi / 2)
+        far = far - (special.log_ndtr(far) - y) * ratio
+    return torch.where((y < -50) & (y > -math.inf), far, near)
+
+
 _DIFFERENTIABLE: dict[str, Function] = {
     "scalar.Erf": torch.erf,
     "scalar.Erfc": torch.erfc,
@@ -67,6 +77,7 @@ _DIFFERENTIABLE: dict[str, Function] = {
 }
 # Autograd has no derivative for these, or would differentiate the approximation.
 _OPAQUE: dict[str, Function] = {
+    "scalar.NdtriExp": _ndtri_exp,
     "scalar.GammaInc": special.gammainc,
     "scalar.GammaIncC": special.gammaincc,
     "scalar.GammaL": lambda k, x: special.gammainc(k, x) * _gamma(k),

@@ -1,0 +1,52 @@
+"""The private torch names behind compiling still behave."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torchferry._torch_internals import fx as internals
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def trace(fn, *inputs):
+    return internals.trace_without_data(fn, inputs, internals.inductor_decompositions())
+
+
+def test_transforms_and_tracers_are_noticed():
+    seen = []
+
+    def probe(x):
+        seen.append(internals.is_traced_or_transformed())
+        return x * 2
+
+    for run in (probe, torch.vmap(probe), make_fx(probe)):
+        run(torch.ones(2))
+    assert seen == [False, True, True]
+
+
+def test_a_trace_has_no_mutation():
+    module = trace(lambda x: ((x + 1).mul_(2),), torch.zeros(2))
+    assert "mul_(" not in module.code and "mul_." not in module.code
+    assert module(torch.ones(2))[0].tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, bool, torch.Tensor.tolist, torch.Tensor.numpy])
+def test_reading_a_value_stops_a_trace(read):
+    with pytest.raises((RuntimeError, TypeError)):
+        trace(lambda x: (x * float(read(x)),), torch.ones(()))
+
+
+def test_compiled_code_takes_a_list_and_allocates_through_known_names():
+    module = trace(lambda x: (torch.cat([x.sin(), x * 2]),), torch.zeros(3))
+    code = internals.inductor_compile(module, {"compile_threads": 1})
+    requests = []
+
+    def noting(kind):
+        return lambda make: lambda *args: requests.append(kind) or make(*args)
+
+    x = torch.arange(3.0)
+    watched = internals.with_own_allocators(code, noting("buffer"), noting("view"))
+    for run in (code, watched):
+        torch.testing.assert_close(run([x])[0], torch.cat([x.sin(), x * 2]))
+    assert requests == ["buffer", "view", "view"]

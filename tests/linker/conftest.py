@@ -1,0 +1,33 @@
+import importlib.util
+import warnings
+
+import pytest
+
+if importlib.util.find_spec("pytensor") is None:
+    collect_ignore_glob = ["test_*.py"]
+else:
+    # PyTensor and ArviZ remark on their installation, once, as they load.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import pytensor
+
+        assert isinstance(pytensor.config.blas__ldflags, str)
+        if importlib.util.find_spec("pymc"):
+            import pymc  # noqa: F401
+
+
+@pytest.fixture
+def offloaded(monkeypatch):
+    """Treat the CPU as a device with memory of its own. Gives the list of transfers made."""
+    from torchferry.pytensor import _state
+
+    transfers = []
+
+    def counted(name):
+        transfer = getattr(_state, name)
+        return lambda *args: transfers.append(name) or transfer(*args)
+
+    monkeypatch.setattr(_state, "shares_host_memory", lambda device: False)
+    monkeypatch.setattr(_state, "upload", counted("upload"))
+    monkeypatch.setattr(_state, "download", counted("download"))
+    return transfers

@@ -1,0 +1,121 @@
+"""Compiled code and its guards. Each compilation takes seconds, so tests share them."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+import torch
+from pytensor.raise_op import Assert
+
+from tests.linker.ops import Cbrt
+from tests.linker.oracle import normal
+from torchferry.pytensor import _segment, mode, register_lowering
+
+X, INDEX = pt.dvector("x"), pt.lvector("index")
+
+
+def versions(f):
+    return sum(len(segment.versions) for segment in f.vm.program.segments)
+
+
+@pytest.fixture(scope="module")
+def linked():
+    total = pytensor.shared(0.0)
+    result = pt.expm1(Assert("too large")(X, X[0] < 100))[INDEX] / X.size
+    f = pytensor.function(
+        [X, INDEX], [result, X, X], updates={total: total + 1}, mode=mode(compile=True)
+    )
+    f(np.ones(20), [0, 1])
+    assert versions(f) == 1
+    return f, total
+
+
+def test_compiled_code_follows_its_inputs(linked):
+    f, total = linked
+    total.set_value(10.0)
+    inputs = [(normal(20, seed=i) * 1e-9**i, np.array([i, -1])) for i in range(4)]
+    results = [f(*values) for values in inputs]
+    for (x, index), (result, first, second) in zip(inputs, results, strict=True):
+        np.testing.assert_allclose(result, np.expm1(x)[index] / 20, rtol=1e-13)
+        np.testing.assert_array_equal(first, x)
+        assert not np.shares_memory(first, second)
+    assert (versions(f), total.get_value()) == (1, 14)
+
+
+def test_other_layouts_never_reach_code_made_for_one(linked, monkeypatch):
+    f, _ = linked
+    monkeypatch.setattr(_segment, "MOST_VERSIONS", 1)
+    long = normal(40)
+    for x in (
+        long,
+        long[::2],
+        long[::-2],
+        long[:1],
+        torch.tensor(long)[::2],
+        torch.tensor(long[:20]),
+    ):
+        f(long[:20], [0, -1])
+        np.testing.assert_allclose(f(x, [0, -1])[0], np.expm1(np.asarray(x))[[0, -1]] / len(x))
+
+
+@pytest.mark.parametrize(
+    ("x", "index", "error"), [(200.0, 1, AssertionError), (1.0, 20, IndexError)]
+)
+def test_compiled_checks_raise_and_leave_state(linked, x, index, error):
+    f, total = linked
+    for _ in range(2):
+        f(np.ones(20), [0, 1])
+    before = total.get_value()
+    with pytest.raises(error):
+        f(np.full(20, x), [0, index])
+    assert total.get_value() == before
+
+
+def test_a_compiled_function_pickles(linked):
+    f, _ = linked
+    np.testing.assert_allclose(
+        pickle.loads(pickle.dumps(f))(np.ones(20), [0, 1])[0], np.expm1(1) / 20
+    )
+
+
+def test_a_fallback_is_not_frozen_and_gradients_still_flow():
+    y = pt.dvector()
+    outputs = (pt.sin(Cbrt()(X)) * y + y.size).sum()
+    f = pytensor.function([X, y], outputs, mode=mode(False, compile=True))
+    weights = torch.ones(3, dtype=torch.float64)
+    for seed in range(3):
+        x = normal(3, seed=seed)
+        assert f(x, weights).item() == pytest.approx(np.sin(np.cbrt(x)).sum() + 9)
+    assert versions(f) == 1
+    gradient = torch.autograd.grad(f(x, weights.requires_grad_()), weights)[0]
+    np.testing.assert_allclose(gradient, np.sin(np.cbrt(x)))
+
+
+def test_auto_compiles_once_that_pays(monkeypatch):
+    data = np.arange(50_000.0)
+    f = pytensor.function([X], (X * data)[[0, 2]].set(1).sum(), mode=mode())
+    for _ in range(5):
+        f(data)
+    assert versions(f) == 0
+    monkeypatch.setattr(_segment, "COMPILE_SECONDS", 0.0)
+    for x in (data, -data, data + 1, np.repeat(data, 2)[::-2], data * 2):
+        assert f(x) == pytest.approx(x @ data - 2 * x[2] + 2)
+    assert versions(f) == 1
+
+
+def test_a_failed_compile_warns_once_and_runs_eagerly():
+    class ReadsValues(Cbrt):
+        pass
+
+    register_lowering(ReadsValues)(lambda node, context: lambda x: x * x[0].item())
+    f = pytensor.function([X], ReadsValues()(X), mode=mode(compile=True))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [f([2.0] * n).sum() for n in (1, 2, 3)] == [4, 8, 12]
+        assert f([3.0]) == 9
+    assert [(w.category, "compile=False" in str(w.message)) for w in caught] == [
+        (RuntimeWarning, True)
+    ]
