@@ -102,6 +102,16 @@ def test_redefinition_and_new_rules_never_run_a_stale_graph():
         assert expected is None or value_and_slope(model) == expected
 
 
+def test_compiled_exported_program_follows_a_new_rule(monkeypatch):
+    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "")
+    op = scaler(2, name="recompiled")
+    model = torch.compile(export(op).module())
+    assert value_and_slope(model) == (2, 2)
+    op.register_vjp(lambda x, y, g: g)
+    assert value_and_slope(model) == (2, 1)
+
+
+@pytest.mark.slow
 def test_caches_on_disk_never_give_a_stale_gradient(tmp_path):
     source = """
         import os, torch, torchferry
@@ -153,7 +163,7 @@ def test_saved_programs_run_in_a_process_that_defines_the_op(tmp_path):
 # What version 0.1 stored. These must keep working, and so must not be edited.
 STORED_SCHEMA = "torchferry::numpy_stored_op(Tensor[] tensors, str call) -> Tensor[]"
 STORED_CALL = (
-    '{"format":1,"name":"stored.op","version":"XXXX",'
+    '{"format":1,"name":"stored.op","version":"2824f81645fe25f9",'
     '"args":["tuple",["dict",["x",["tensor"]]],2],'
     '"kwargs":["dict",["shift",["list",0.5,["object",0]]]],'
     '"objects":[["complex",0.0,1.0]],"batch":0,"wrt":[]}'

@@ -19,6 +19,7 @@ from torchferry._op import dispatch, layout, pickling
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 from torchferry._op.fingerprint import is_importable
+from torchferry._op.outputs import NUMBER_DTYPES
 from torchferry._op.signature import parse
 from torchferry._torch_internals import op as internals
 
@@ -39,12 +40,9 @@ class NumpyOp:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiling = torch.compiler.is_dynamo_compiling()
-        if not compiling and not kwargs and len(args) == self._count:
-            for arg in args:
-                if not isinstance(arg, torch.Tensor):
-                    break
-            else:
-                return dispatch.invoke(self._tensors_only, args)
+        usual = not compiling and not kwargs and len(args) == self._count
+        if usual and not internals.needs_dispatcher(args):
+            return dispatch.invoke_directly(self._tensors_only, args)
         definition = self._definition
         splitter = layout.Splitter()
         positional = self._split_arguments(splitter, args)
@@ -67,7 +65,7 @@ class NumpyOp:
                 f"{len(args)} positional arguments were given. Pass arrays by position, and "
                 "static options by keyword."
             )
-        parts = []
+        parts: list[layout.Layout] = []
         for position, arg in enumerate(args):
             tensor = _as_operand(self._definition.name, position, arg)
             splitter.tensors.append(tensor)
@@ -169,12 +167,7 @@ def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
         return arg
     if isinstance(arg, (np.ndarray, np.generic)):
         return layout.array_as_tensor(arg)
-    for kinds, dtype in (
-        ((bool, torch.SymBool), torch.bool),
-        ((int, torch.SymInt), torch.int64),
-        ((float, torch.SymFloat), torch.float64),
-        (complex, torch.complex128),
-    ):
+    for kinds, dtype in NUMBER_DTYPES:
         if isinstance(arg, kinds):
             return torch.scalar_tensor(arg, dtype=dtype, device="cpu")  # type: ignore[arg-type]
     if isinstance(arg, (list, tuple)) and arg:
@@ -190,6 +183,8 @@ def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
 
 
 def _split_keywords(name: str, splitter: layout.Splitter, kwargs: dict[str, Any]) -> layout.Layout:
+    if not kwargs:
+        return calls.NO_KEYWORDS
     count = len(splitter.tensors)
     items = []
     for key, value in kwargs.items():

@@ -16,10 +16,8 @@ Compute = Callable[[Call, Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return True
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return True
     # Compiled graphs enter a dual level without telling Python, hence the explicit level.
     return internals.is_forward_grad_enabled() and any(
         forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors

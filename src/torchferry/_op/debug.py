@@ -75,7 +75,7 @@ def _holds_tensor(x: Any) -> bool:
 
 
 def _invoke(description: layout.Layout, objects: Any, tensors: Sequence[torch.Tensor]) -> None:
-    if dispatch.is_observed(tensors):
+    if internals.needs_dispatcher(tensors):
         call = Call(_definition(), description, objects=objects)
         calls.intern(call, torch.compiler.is_exporting()).dispatch(tensors)
     else:

@@ -36,6 +36,7 @@ class Definition:
     def __post_init__(self) -> None:
         self.version = self.version or self.fingerprint().digest
         self.overload: Any = None
+        self.plans: dict[tuple[Any, ...], Any] = {}  # the kernel's, by shapes and dtypes
         # Compiled graphs hold the revision. It is random, because torch's caches outlive
         # the process and know nothing of the rules and shapes that a graph was traced with.
         self.revision = ""

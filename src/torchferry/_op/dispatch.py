@@ -12,11 +12,9 @@ from torchferry._op import call as calls
 from torchferry._op import definition as definitions
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
-from torchferry._torch_internals import core
 from torchferry._torch_internals import op as internals
 
 _lock = threading.RLock()
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def install(definition: Definition) -> None:
@@ -27,36 +25,51 @@ def install(definition: Definition) -> None:
     calls.forget_loaded()
 
 
-def invoke(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
-    """The result of a call from code that Dynamo is not tracing."""
-    if is_observed(tensors):
-        caller = rules.running_rule_of()
-        if caller not in (None, call.definition) and internals.may_be_recording_graph():
-            call.definition.dependents.add(caller)
-        call = calls.intern(call, torch.compiler.is_exporting())
-        return call.result(call.dispatch(tensors))
-    # Two trips from C++ into Python would take longer than most small functions do.
-    if internals.in_dual_level() or (
-        torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
-    ):
-        return call.result(autograd.NumpyOp.apply(call, kernel.run, *tensors))
+def invoke_directly(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
+    """The result of a call that nothing observes.
+
+    The dispatcher's two trips from C++ into Python take longer than most small functions.
+    """
+    tracked = internals.in_dual_level()
+    for tensor in tensors:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            tracked = True
+    if tracked:
+        return call.result(internals.apply_directly(autograd.NumpyOp, call, kernel.run, *tensors))
     return call.result(kernel.run(call, tensors))
 
 
-def is_observed(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether a transform, a tracer, a profiler or a tensor's own type needs to see a call."""
+def invoke(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
+    """The result of a call from code that Dynamo is not tracing."""
+    if not internals.needs_dispatcher(tensors):
+        return invoke_directly(call, tensors)
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or tensor.is_meta or not internals.has_storage(tensor):
-            return True
-    return core.is_intercepted() or internals.is_profiling()
+        if tensor.layout is not torch.strided:
+            raise TypeError(
+                f"{call.definition.name}: an argument has layout {tensor.layout}, and a numpy_op "
+                "takes dense tensors. Call .to_dense() on it, or pass its parts."
+            )
+    caller = rules.running_rule_of()
+    if caller and caller is not call.definition and internals.may_be_recording_graph():
+        call.definition.dependents.add(caller)
+    call = calls.intern(call, torch.compiler.is_exporting())
+    return call.result(call.dispatch(tensors))
 
 
 @functools.cache
 def library() -> torch.library.Library:
+    internals.require_names_for_ops()
     # If Dynamo gives up on a caller, it would go on to compile the user's NumPy code.
-    for function in (invoke, _real_kernel, _autograd_kernel, transforms.through_transform):
+    for function in (
+        internals.needs_dispatcher,
+        invoke,
+        invoke_directly,
+        _real_kernel,
+        _autograd_kernel,
+        transforms.through_transform,
+        autograd.NumpyOp.backward,
+    ):
         internals.hide_from_dynamo(function)
-    internals.hide_from_dynamo(autograd.NumpyOp.backward)
     return torch.library.Library("torchferry", "FRAGMENT")
 
 
@@ -87,7 +100,7 @@ def _autograd_kernel(keyset: Any, tensors: Sequence[torch.Tensor], key: str) -> 
 
     call = calls.lookup(key)
     if autograd.is_needed(tensors):
-        return list(autograd.NumpyOp.apply(call, compute, *tensors))
+        return list(internals.apply_directly(autograd.NumpyOp, call, compute, *tensors))
     return compute(call, tensors)
 
 

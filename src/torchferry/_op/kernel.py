@@ -16,83 +16,95 @@ import torch
 from numpy.typing import NDArray
 
 from torchferry import _dtypes
+from torchferry._convert import readonly
 from torchferry._convert.api import to_numpy
 from torchferry._errors import Refusal, type_name
 from torchferry._op import differences, layout, outputs
-from torchferry._op.call import Call
+from torchferry._op.call import NO_KEYWORDS, Call
 from torchferry._op.outputs import Plan
 from torchferry._op.signature import Shape
 
 Array = NDArray[Any]
 
+_MAX_PLANS = 256
 _KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     definition = call.definition
-    arrays = [_read(call, tensor) for tensor in tensors]
-    shapes = tuple([array.shape for array in arrays])
-    dtypes = tuple([tensor.dtype for tensor in tensors])
-    results = None
-    if definition.signature:
-        plan = _signature_plan(call, shapes, dtypes)
-    else:
-        sizes = outputs.DynamicSizes(call, shapes, dtypes)
-        plan = sizes.plan()
-        if sizes.bounds:
-            results = _evaluate(call, len(plan.dtypes), arrays)
-            plan = sizes.learn(plan, [result.shape for result in results])
-            _check(call, plan, (), results)
-
-    if results is not None and not call.wrt:
-        results = _store(call, plan, results)
-    elif plan.loop and (0 in plan.loop or not definition.vectorized):
-        results = _run_slices(call, plan, _broadcast(plan, arrays))
-    else:
-        results = _store(call, plan, _compute(call, plan, plan.loop, _broadcast(plan, arrays)))
-
-    made = [_as_tensor(result) for result in results]
+    arrays: list[Array] = []
+    traits: tuple[Any, ...] = (call.args, torch.get_default_dtype())
+    on_cpu = True
+    array: Any
     for tensor in tensors:
-        if not tensor.is_cpu:
-            device = outputs.result_device(definition.name, tensors)
-            return [output.to(device) for output in made]
-    return made
+        on_cpu = on_cpu and tensor.is_cpu
+        try:
+            # No transform is left at this depth, so torch's own bridge will do, in half the
+            # time. But it would copy a tensor that shares read-only memory.
+            array = tensor.numpy() if on_cpu and not readonly.ACTIVE else to_numpy(tensor)
+        except (TypeError, RuntimeError):
+            array = to_numpy(tensor)
+        if array.itemsize < 4 and tensor.is_floating_point():
+            # SciPy and Numba refuse these types, and NumPy would accumulate in them.
+            array = array.astype(np.float32)
+        array.setflags(False)
+        arrays.append(array)
+        traits += array.shape, tensor.dtype
+
+    if definition.signature:
+        plan = definition.plans.get(traits)
+        if plan is None:
+            if len(definition.plans) >= _MAX_PLANS:
+                definition.plans.clear()
+            plan = definition.plans[traits] = outputs.plan(call, traits[2::2], traits[3::2])
+        results = _run_planned(call, plan, arrays)
+    else:
+        results = _run_with_out(call, arrays, traits[3::2])
+    if on_cpu:
+        return results
+    device = outputs.result_device(definition.name, tensors)
+    return [result.to(device) for result in results]
 
 
-def _read(call: Call, tensor: torch.Tensor) -> Array:
-    if tensor.layout is not torch.strided:
-        raise TypeError(
-            f"{call.definition.name}: an argument has layout {tensor.layout}, and a numpy_op "
-            "takes dense tensors. Call .to_dense() on it, or pass its parts."
-        )
-    array: Array = to_numpy(tensor)
-    if array.itemsize < 4 and tensor.is_floating_point():
-        # SciPy and Numba refuse these types, and NumPy would accumulate in them.
-        array = array.astype(np.float32)
-    array.setflags(False)
-    return array
+def _run_with_out(
+    call: Call, arrays: list[Array], dtypes: Sequence[torch.dtype]
+) -> list[torch.Tensor]:
+    sizes = outputs.DynamicSizes(call, [array.shape for array in arrays], dtypes)
+    plan = sizes.plan()
+    if sizes.bounds:
+        results = _split(call, len(plan.dtypes), _apply(call, arrays))
+        plan = sizes.learn(plan, [result.shape for result in results])
+        _check(call, plan, (), results)
+        if not call.wrt:
+            return [_as_tensor(result) for result in _store(call, plan, results)]
+    return _run_planned(call, plan, arrays)
 
 
-_cached_plan = functools.lru_cache(maxsize=1024)(
-    lambda default_dtype, name, signature, dtype, args, shapes, dtypes: outputs.plan_signature(
-        name, signature, dtype, [part[0] == "scalar" for part in args[1:]], shapes, dtypes
-    )
-)
+def _run_planned(call: Call, plan: Plan, arrays: list[Array]) -> list[torch.Tensor]:
+    loop = plan.loop
+    for index in plan.broadcast:
+        arrays[index] = _broadcast_to(arrays[index], loop + plan.inputs[index])
+    if loop and (0 in loop or not call.definition.vectorized):
+        results = _run_slices(call, plan, arrays)
+    elif call.wrt:
+        results = _store(call, plan, _compute(call, plan, loop, arrays))
+    else:
+        returned = _apply(call, arrays)
+        if plan.sole_output and type(returned) is np.ndarray:
+            # The usual case, in which the steps below would find nothing to do but copy.
+            shape, dtype = plan.sole_output
+            if returned.shape == shape and returned.dtype.kind == "f":
+                return [torch.from_numpy(returned.astype(dtype, "C"))]
+        results = _split(call, len(plan.dtypes), returned)
+        _check(call, plan, loop, results)
+        results = _store(call, plan, results)
+    return [_as_tensor(result) for result in results]
 
 
-def _signature_plan(call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> Plan:
-    d = call.definition
-    plan: Plan = _cached_plan(
-        torch.get_default_dtype(), d.name, d.signature, d.dtype, call.args, shapes, dtypes
-    )
-    return plan
-
-
-def _broadcast(plan: Plan, arrays: list[Array]) -> list[Array]:
-    for index, core in enumerate(plan.inputs):
-        if arrays[index].shape != plan.loop + core:
-            arrays[index] = np.broadcast_to(arrays[index], plan.loop + core)
-    return arrays
+def _broadcast_to(array: Array, shape: Shape) -> Array:
+    if array.ndim == 0:  # five times as fast, for a common case
+        return np.ndarray(shape, array.dtype, array, 0, (0,) * len(shape))
+    return np.broadcast_to(array, shape)
 
 
 def _run_slices(call: Call, plan: Plan, arrays: list[Array]) -> list[Array]:
@@ -103,7 +115,7 @@ def _run_slices(call: Call, plan: Plan, arrays: list[Array]) -> list[Array]:
     ]
 
     def fill(index: tuple[int, ...]) -> None:
-        at = (*index, ...)
+        at: Any = (*index, ...)
         values = _store(call, plan, _compute(call, plan, (), [array[at] for array in arrays]))
         for result, value in zip(results, values, strict=True):
             result[at] = value
@@ -125,15 +137,18 @@ def _compute(call: Call, plan: Plan, loop: Shape, arrays: Sequence[Array]) -> li
     if call.wrt:
         function = functools.partial(_compute, dataclasses.replace(call, wrt=()), plan, loop)
         return differences.jacobians(function, arrays, call.wrt, len(loop))
-    results = _evaluate(call, len(plan.dtypes), arrays)
+    results = _split(call, len(plan.dtypes), _apply(call, arrays))
     _check(call, plan, loop, results)
     return results
 
 
-def _evaluate(call: Call, count: int, arrays: Sequence[Array]) -> list[Array]:
-    returned = call.bind(call.definition.function)(*call.arguments(arrays))
-    if type(returned) is np.ndarray and count == 1 and not call.definition.out:
-        return [returned]
+def _apply(call: Call, arrays: Sequence[Array]) -> Any:
+    if call.kwargs is NO_KEYWORDS and call.definition.signature:
+        return call.definition.function(*arrays)
+    return call.bind(call.definition.function)(*call.arguments(arrays))
+
+
+def _split(call: Call, count: int, returned: Any) -> list[Array]:
     description, objects = call.result_layout(count)
     try:
         values = layout.pick(description, returned, objects)

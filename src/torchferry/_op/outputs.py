@@ -8,12 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchferry import _dtypes
 from torchferry._op import layout
 from torchferry._op.call import Call, parameters
-from torchferry._op.signature import Shape, Signature, broadcast
+from torchferry._op.signature import Shape, broadcast
 from torchferry._torch_internals import op as internals
 
 _CPU = torch.device("cpu")
+# The dtype that holds each type of number without loss.
+NUMBER_DTYPES = (
+    ((bool, torch.SymBool), torch.bool),
+    ((int, torch.SymInt), torch.int64),
+    ((float, torch.SymFloat), torch.float64),
+    ((complex,), torch.complex128),
+)
 
 
 class Plan(NamedTuple):
@@ -23,6 +31,10 @@ class Plan(NamedTuple):
     inputs: Sequence[Shape]
     outputs: Sequence[Shape]
     dtypes: Sequence[torch.dtype]
+    # For the kernel, which keeps plans: the inputs that lack some of the loop, and the full
+    # shape and NumPy dtype of the result if that is one array of floats, not empty.
+    broadcast: Sequence[int] = ()
+    sole_output: tuple[Shape, Any] | None = None
 
     def of_derivative(self, wrt: Sequence[tuple[int, bool]]) -> "Plan":
         """The plan of the Jacobians of all outputs by the inputs `wrt`, one after the other."""
@@ -36,51 +48,32 @@ class Plan(NamedTuple):
 
 
 def plan(call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> Plan:
-    definition = call.definition
-    if definition.signature:
-        scalars = tuple(part[0] == "scalar" for part in call.args[1:])
-        return plan_signature(
-            definition.name, definition.signature, definition.dtype, scalars, shapes, dtypes
-        )
-    loop = broadcast(definition.name, [shape[: call.batch] for shape in shapes])
-    inputs = [tuple(shape[call.batch :]) for shape in shapes]
-    if definition.out:
+    name, signature = call.definition.name, call.definition.signature
+    loops = signature.loop_shapes(name, shapes) if signature else [s[: call.batch] for s in shapes]
+    loop = broadcast(name, loops)
+    inputs = [shape[len(own) :] for shape, own in zip(shapes, loops, strict=True)]
+    dtype = call.definition.dtype
+    if signature:
+        outputs = signature.output_shapes(name, shapes)
+        scalar = [part == layout.SCALAR for part in call.args[1:]]
+        strong = [d for d, is_scalar in zip(dtypes, scalar, strict=True) if not is_scalar]
+        declared = [_promote(strong, dtypes)] * len(outputs)
+    elif call.definition.out:
         outputs, declared = _ask_out(call, inputs, dtypes)
     else:
-        numbers = [type(x) for x in call.args[1:] if isinstance(x, (int, float))]
-        count = len(definition.dtype) if isinstance(definition.dtype, tuple) else 1
-        outputs = [broadcast(definition.name, inputs)] * count
-        declared = [_promote(dtypes, [SCALAR_DTYPES[kind] for kind in numbers])] * count
-    return Plan(loop, inputs, outputs, _override(definition.name, definition.dtype, declared))
-
-
-def plan_signature(
-    name: str,
-    signature: Signature,
-    dtype: Any,
-    scalars: Sequence[bool],
-    shapes: Sequence[Shape],
-    dtypes: Sequence[torch.dtype],
-) -> Plan:
-    loops = signature.loop_shapes(name, shapes)
-    promoted = _promote(
-        [d for d, scalar in zip(dtypes, scalars, strict=True) if not scalar],
-        [d for d, scalar in zip(dtypes, scalars, strict=True) if scalar],
-    )
+        outputs = [broadcast(name, inputs)] * (len(dtype) if isinstance(dtype, tuple) else 1)
+        args = call.arguments([None] * len(shapes))
+        numbers = [d for kinds, d in NUMBER_DTYPES for arg in args if type(arg) in kinds]
+        declared = [_promote(dtypes, numbers)] * len(outputs)
+    declared = _override(name, dtype, declared)
+    if any(isinstance(size, torch.SymInt) for shape in (*shapes, *outputs) for size in shape):
+        return Plan(loop, inputs, outputs, declared)
+    sole = None
+    if signature and declared in ([torch.float32], [torch.float64]) and 0 not in loop + outputs[0]:
+        sole = loop + outputs[0], _dtypes.TO_NUMPY[declared[0]]
     return Plan(
-        broadcast(name, loops),
-        [tuple(shape[len(loop) :]) for shape, loop in zip(shapes, loops, strict=True)],
-        signature.output_shapes(name, shapes),
-        _override(name, dtype, [promoted] * len(signature.outputs)),
+        loop, inputs, outputs, declared, [i for i, s in enumerate(loops) if s != loop], sole
     )
-
-
-SCALAR_DTYPES = {
-    bool: torch.bool,
-    int: torch.int64,
-    float: torch.float64,
-    complex: torch.complex128,
-}
 
 
 def kind(dtype: torch.dtype) -> int:

@@ -3,14 +3,15 @@
 import dis
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 
-from torchferry._torch_internals import lookup
+from torchferry._torch_internals import core, lookup
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -18,16 +19,33 @@ def _op_name(name: str) -> Any:
     return lookup.private(name, "numpy_op")
 
 
+def require_names_for_ops() -> None:
+    """Fail clearly if a name is gone that the functions below spell out, for speed."""
+    for module, names in {
+        "torch": "_is_functional_tensor _from_functional_tensor _remove_batch_dim _add_batch_dim",
+        "torch.autograd.forward_ad": "_current_level _set_fwd_grad_enabled",
+        "torch._C": "_has_storage _is_fwd_grad_enabled _is_tracing "
+        "_get_dispatch_mode _TorchDispatchModeKey _dispatch_tls_is_dispatch_key_included "
+        "_autograd._profiler_enabled",
+        "torch._C._functorch": "unwrap_if_dead maybe_get_level _wrap_for_grad _unwrap_for_grad "
+        "_add_batch_dim _unwrap_batched is_legacy_batchedtensor",
+    }.items():
+        for name in names.split():
+            _op_name(f"{module}:{name}")
+
+
 # The dispatcher
 
 
-def has_storage(tensor: torch.Tensor) -> bool:
-    """False for the wrappers that transforms make, which are of type Tensor too."""
-    return torch._C._has_storage(tensor)
-
-
-def is_profiling() -> bool:
-    return torch._C._autograd._profiler_enabled()
+def needs_dispatcher(values: Sequence[Any]) -> bool:
+    """False if all are plain tensors, and no transform, tracer or profiler would see a call."""
+    for x in values:
+        if type(x) not in _PLAIN or x.is_meta:
+            return True
+        # A wrapper that outlives its transform has no storage, or a stale one.
+        if not torch._C._has_storage(x) or torch._is_functional_tensor(x):
+            return True
+    return core.is_intercepted() or torch._C._autograd._profiler_enabled()
 
 
 def may_be_recording_graph() -> bool:
@@ -80,13 +98,19 @@ def is_forward_grad_enabled() -> bool:
 
 
 def forward_grad_mode(enabled: bool) -> AbstractContextManager[None]:
-    return torch.autograd.forward_ad._set_fwd_grad_enabled(enabled)
+    manager: AbstractContextManager[None] = torch.autograd.forward_ad._set_fwd_grad_enabled(enabled)
+    return manager
+
+
+def apply_directly(function: Any, *args: Any) -> Any:
+    """Apply an autograd.Function, without the Python that hands it to torch.func."""
+    return super(torch.autograd.Function, function).apply(*args)
 
 
 def apply_at_one_level(function: Any, *args: Any) -> Any:
     """Apply an autograd.Function to the innermost transform's wrappers as they are."""
     with _op_name("torch._functorch.utils:enable_single_level_autograd_function")():
-        return super(torch.autograd.Function, function).apply(*args)
+        return apply_directly(function, *args)
 
 
 def backward_will_reach(node: Any) -> bool:
