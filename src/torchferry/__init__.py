@@ -7,11 +7,13 @@ from torchferry import _wiring
 from torchferry._build.collate import collate
 from torchferry._build.tensor import tensor
 from torchferry._call import numpy_function
+from torchferry._convert.allow_numpy import allow_numpy
 from torchferry._convert.api import to_numpy, to_torch
 from torchferry._op.api import numpy_op
 from torchferry._op.debug import debug_callback
 
 __all__ = [
+    "allow_numpy",
     "collate",
     "debug_callback",
     "numpy_function",

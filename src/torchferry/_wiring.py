@@ -1,6 +1,6 @@
 """Hands the C core the Python objects that it calls."""
 
-from torchferry import _tree
+from torchferry import _dtypes, _tree
 from torchferry._build.promotion import promote
 from torchferry._convert import readonly
 from torchferry._errors import Refusal
@@ -15,11 +15,11 @@ def configure() -> None:
     native.configure(
         probes=internals.INTERCEPTION_PROBES,
         forward_level=internals.forward_ad_level,
-        is_functional=internals.is_functional_tensor,
         open_node=open_node,
         refusal=Refusal,
         refuse_nesting=_tree.refuse_nesting,
         shared=readonly.ACTIVE,
         shared_view=readonly.shared_view,
+        numpy_dtypes=_dtypes.TO_NUMPY,
         promotion=bytes(index[promote(a, b)] for a in native.DTYPES for b in native.DTYPES),
     )

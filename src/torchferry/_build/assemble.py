@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes
+from torchferry._build.numbers import is_symbol, number_types, symbol_positions
 from torchferry._build.options import Options
-from torchferry._build.survey import is_symbol
 
 # Makes a CPU tensor from an array, or from a flat list of numbers.
 Constant = Callable[[Any, torch.dtype], torch.Tensor]
@@ -77,20 +77,33 @@ class Assembly:
     def _add(self, x: Any, shape: tuple[int, ...]) -> None:
         if isinstance(x, list):
             inner = shape[1:]
-            for item in x:
-                self._add(item, inner)
+            if number_types(x):
+                self._add_row(x)
+            else:
+                for item in x:
+                    self._add(item, inner)
             if self._options.pad is not None:
                 self._add_padding((shape[0] - len(x)) * math.prod(inner))
         elif isinstance(x, torch.Tensor):
             self._add_tensor(x, shape)
         elif isinstance(x, np.ndarray):
             self._add_tensor(self._constant(x, self._dtype), shape)
-        elif is_symbol(x):
-            self._add_tensor(torch.scalar_tensor(x, dtype=self._dtype, device="cpu"), shape)
         else:
-            if self._tensors:
-                self._end_run()
-            self._numbers.append(x)
+            self._add_row([x])
+
+    def _add_row(self, row: list[Any]) -> None:
+        start = 0
+        for position in symbol_positions(row):
+            self._add_numbers(row[start:position])
+            symbol = torch.scalar_tensor(row[position], dtype=self._dtype, device="cpu")
+            self._add_tensor(symbol, ())
+            start = position + 1
+        self._add_numbers(row[start:])
+
+    def _add_numbers(self, numbers: list[Any]) -> None:
+        if numbers and self._tensors:
+            self._end_run()
+        self._numbers.extend(numbers)
 
     def _add_tensor(self, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
         if self._numbers or (self._tensors and self._ends_stack(shape)):
@@ -113,10 +126,8 @@ class Assembly:
         if is_symbol(count) or is_symbol(pad):
             self._end_run()
             self._pieces.append(torch.full((count,), pad, dtype=self._dtype, device=device))
-        elif count:
-            if self._tensors:
-                self._end_run()
-            self._numbers.extend([pad] * count)
+        else:
+            self._add_numbers([pad] * count)
 
     def _end_run(self) -> None:
         if self._numbers:

@@ -14,9 +14,9 @@ from torchferry._build import fields, general
 from torchferry._build.options import Options
 from torchferry._build.padding import Padding, is_data
 from torchferry._convert import sources
+from torchferry._convert.compiled import is_watched
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
-from torchferry._nodes import Node
 from torchferry._torch_internals import core as internals
 
 # Real samples are shallower than this. Below it, parts that samples share are collated once.
@@ -52,9 +52,8 @@ def collate(samples: Sequence[Any], /, *, pad: Any = None) -> Any:
     {'tokens': tensor([[7, 8, 9],
             [5, 0, 0]]), 'label': tensor([1, 0])}
     """
-    if is_dynamo_compiling() and not fields.is_traceable(samples):
-        return torch.compiler.disable(_collate)(samples, pad)
-    return _collate(samples, pad)
+    hide = not fields.is_traceable(samples) if is_dynamo_compiling() else is_watched()
+    return (torch.compiler.disable(_collate) if hide else _collate)(samples, pad)
 
 
 def _collate(samples: Sequence[Any], pad: Any, use_core: bool = True) -> Any:
@@ -102,7 +101,7 @@ class _Collator:
                 return made
         if isinstance(first, (str, bytes)):
             return column
-        if pad is not None and is_data(column, is_sample=not ancestors):
+        if pad is not None and is_data(column, is_sample=len(ancestors) == 0):
             return self._tensor(column, Options(pad=pad, real=torch.float64))
         if self._is_eager and len(ancestors) > _REMEMBER_BELOW:
             key = (pad, *map(id, column))
@@ -116,12 +115,14 @@ class _Collator:
         if node is None:
             return self._leaves(column, pad)
         ancestors = _tree.descend(ancestors, column[0])
-        keyed = Node(node.keys, list(zip(node.keys, node.children, strict=True)), node.rebuild)
-        return node.rebuild(_tree.visit_children(self._field, keyed, pad, ancestors))
-
-    def _field(self, field: tuple[Any, Any], pad: Any, ancestors: tuple[Any, ...]) -> Any:
-        key, column = field
-        return self.column(column, self._padding.of_field(key, pad), ancestors)
+        batches = []
+        for key, child in zip(node.keys, node.children, strict=True):
+            try:
+                batches.append(self.column(child, self._padding.of_field(key, pad), ancestors))
+            except Refusal as refusal:
+                refusal.inside(key)
+                raise
+        return node.rebuild(batches)
 
     def _leaves(self, column: Sequence[Any], pad: Any) -> Any:
         first = column[0]
@@ -157,4 +158,4 @@ def _empty_shared(*size: Any, dtype: torch.dtype, device: torch.device) -> torch
     out = torch.empty(0, dtype=dtype, device=device)
     if 0 in shape:
         return out.view(shape)
-    return out.set_(internals.new_shared_storage(math.prod(shape) * dtype.itemsize), 0, shape)
+    return out.set_(internals.new_shared_storage(math.prod(shape) * dtype.itemsize)).resize_(shape)

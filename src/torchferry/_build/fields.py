@@ -1,6 +1,6 @@
 """Turns a column of containers into a container of columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torchferry._build import general
 from torchferry._convert import sources
 from torchferry._errors import Refusal, format_path, type_name
 from torchferry._native import core as native
-from torchferry._nodes import Node, open_node
+from torchferry._nodes import Node, open_node, open_traced
 
 
 def split(column: Sequence[Any], use_core: bool) -> Node | None:
@@ -50,7 +50,7 @@ def _open(x: Any) -> Node | None:
     if isinstance(x, tuple) and not hasattr(x, "_fields"):
         return Node(range(len(x)), x, list)
     if torch.compiler.is_dynamo_compiling():
-        return None if isinstance(x, np.ndarray) else open_node(x)
+        return open_traced(x)
     node = open_node(x)
     if node is not None:
         return node
@@ -82,8 +82,10 @@ def _children_like(first: Node, model: Any, sample: Any) -> Sequence[Any]:
     missing = [key for key in first.keys if key not in children]
     extra = [key for key in children if key not in first.keys]
     if missing or extra:
-        found = "lacks the field {}, which the first sample has" if missing else (
-            "has the field {}, which the first sample lacks"
+        found = (
+            "lacks the field {}, which the first sample has"
+            if missing
+            else ("has the field {}, which the first sample lacks")
         )
         field = format_path((missing or extra)[:1])
         raise Refusal(ValueError, f"{found.format(field)}. Give all samples the same fields.")
@@ -109,8 +111,7 @@ def is_traceable(x: Any, depth: int = 0) -> bool:
     """Whether Dynamo can follow collate through `x`."""
     if depth > general.MAX_TRACED_DEPTH:
         return False
-    if isinstance(x, Mapping):
-        return type(x) is dict and all(is_traceable(item, depth + 1) for item in x.values())
-    if isinstance(x, (list, tuple)):
-        return all(is_traceable(item, depth + 1) for item in x)
+    node = open_traced(x)
+    if node is not None:
+        return all(is_traceable(child, depth + 1) for child in node.children)
     return isinstance(x, (str, bytes)) or general.is_traceable(x)

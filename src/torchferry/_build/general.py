@@ -7,8 +7,8 @@ import torch
 
 from torchferry._build import jagged, whole
 from torchferry._build.assemble import Assembly, Constant, is_plain, row_length, torch_constant
-from torchferry._build.leaves import NUMBERS, SYMBOLS
 from torchferry._build.limits import check_size
+from torchferry._build.numbers import NUMBERS, SYMBOLS, number_types
 from torchferry._build.options import Options
 from torchferry._build.promotion import common_dtype
 from torchferry._build.survey import Survey
@@ -96,7 +96,10 @@ def _are_plain_sequences(survey: Survey, options: Options) -> bool:
     if survey.devices != [options.device] or internals.is_intercepted():
         return False
     trailing = survey.shape[2:]
-    return all(isinstance(row, torch.Tensor) and is_plain(row) and row.shape[1:] == trailing for row in rows)
+    return all(
+        isinstance(row, torch.Tensor) and is_plain(row) and row.shape[1:] == trailing
+        for row in rows
+    )
 
 
 def _device(asked: torch.device | None, found: list[torch.device]) -> torch.device:
@@ -104,7 +107,7 @@ def _device(asked: torch.device | None, found: list[torch.device]) -> torch.devi
     if asked is not None:
         return asked
     if torch.compiler.is_dynamo_compiling() or internals.is_intercepted():
-        default = torch.get_default_device()
+        default = _default_device()
         if default.type != "cpu":
             return default
     others = [device for device in found if device.type != "cpu"]
@@ -113,6 +116,12 @@ def _device(asked: torch.device | None, found: list[torch.device]) -> torch.devi
             ValueError, f"holds tensors on {others[0]} and {others[1]}. Pass device= to pick one."
         )
     return others[0] if others else torch.device("cpu")
+
+
+def _default_device() -> torch.device:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.empty(0).device  # Dynamo cannot trace get_default_device
+    return torch.get_default_device()
 
 
 def _check_shape(survey: Survey, options: Options, dtype: torch.dtype) -> None:
@@ -132,5 +141,7 @@ def _check_shape(survey: Survey, options: Options, dtype: torch.dtype) -> None:
 def is_traceable(x: Any, depth: int = 0) -> bool:
     """Whether Dynamo can follow `build` through `x`."""
     if isinstance(x, (list, tuple)):
-        return depth < MAX_TRACED_DEPTH and all(is_traceable(item, depth + 1) for item in x)
+        if depth >= MAX_TRACED_DEPTH:
+            return False
+        return bool(number_types(x)) or all(is_traceable(item, depth + 1) for item in x)
     return type(x) in NUMBERS or isinstance(x, (torch.Tensor, np.ndarray, range, *SYMBOLS))

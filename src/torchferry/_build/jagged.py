@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from torchferry._build.assemble import Assembly, row_length, torch_constant
+from torchferry._build.numbers import is_symbol
 from torchferry._build.options import Options
-from torchferry._build.survey import is_symbol
 
 
 def from_values(values: torch.Tensor, rows: Any) -> torch.Tensor:

@@ -12,13 +12,11 @@ import torch
 from torchferry import _dtypes
 from torchferry._build import tables
 from torchferry._build.limits import check_size
+from torchferry._build.numbers import NUMBERS, SYMBOLS
 from torchferry._build.options import Options
 from torchferry._convert import general, sources
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
-
-NUMBERS = (bool, int, float, complex)
-SYMBOLS = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 def simplify(x: Any, options: Options) -> Any:
@@ -53,6 +51,9 @@ def _dense(tensor: torch.Tensor) -> Any:
 
 def _array(array: np.ndarray[Any, Any], options: Options) -> Any:
     if array.dtype == object:
+        dense = sources.read_dense(array, options.fill_value, options.dtype)
+        if isinstance(dense, list) or (dense is not None and dense.dtype != object):
+            return simplify(dense, options)
         # One level at a time, so that an array that holds itself is caught as a cycle.
         if array.ndim > 0:
             return list(array)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes
-from torchferry._build.leaves import NUMBERS, simplify
+from torchferry._build.leaves import simplify
+from torchferry._build.numbers import NUMBERS, is_symbol, number_types, symbol_positions
 from torchferry._build.options import Options
 from torchferry._errors import Refusal
 from torchferry._tree import MAX_DEPTH, descend, refuse_nesting
@@ -79,19 +80,20 @@ class Survey:
             if self.options.pad is None and not self.options.jagged:
                 _add(self.dtypes, self.options.real_dtype())
             return Part(items, (0,), True)
-        if not torch.compiler.is_dynamo_compiling():
-            classes = set(map(type, items))
-            if classes.issubset(NUMBERS):
-                for cls in classes:
-                    _add(self.dtypes, self._number_dtype(cls))
-                return Part(items, (len(items),))
+        classes = number_types(items)
+        if classes:
+            for cls in classes:
+                _add(self.dtypes, self._number_dtype(cls))
+            self.has_symbols = self.has_symbols or bool(symbol_positions(items))
+            return Part(items, (len(items),))
 
         rows_may_differ = self.options.jagged and len(ancestors) == 1
         data: list[Any] = []
+        common = Part(None, ())
         for index, item in enumerate(items):
             try:
                 part = self._visit(item, ancestors)
-                common: Part = part if index == 0 else self._merge(common, part, rows_may_differ)
+                common = part if index == 0 else self._merge(common, part, rows_may_differ)
             except Refusal as refusal:
                 refusal.inside(index)
                 raise
@@ -117,16 +119,6 @@ class Survey:
         if not rows_may_differ and a != b:
             raise _mismatch(before, part, _RAGGED)
         return Part(None, a, is_open)
-
-
-def is_symbol(number: Any) -> bool:
-    """Whether a number is a variable of the graph that is being traced."""
-    if not torch.compiler.is_dynamo_compiling():
-        return type(number) not in NUMBERS
-    # Dynamo passes symbols off as Python numbers.
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    return not isinstance(number, complex) and not has_static_value(number)
 
 
 def _longer(m: Any, n: Any) -> Any:

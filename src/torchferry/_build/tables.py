@@ -74,7 +74,7 @@ def _check_exact(array: Array, dtype: np.dtype[Any]) -> None:
     """Refuse a 64-bit integer that promotion to float64 would round."""
     if array.dtype.kind not in "iu" or array.itemsize < 8 or dtype.kind in "iu" or not array.size:
         return
-    if -(2**53) <= int(array.min()) and int(array.max()) <= 2**53:
+    if int(array.min()) >= -(2**53) and int(array.max()) <= 2**53:
         return
     for row, value in enumerate(map(int, array)):
         if float(value) != value:

@@ -9,6 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from torchferry import _dtypes
 from torchferry._build import general
 from torchferry._build.options import Options, checked_pad
+from torchferry._convert import compiled
+from torchferry._convert.compiled import is_watched
 from torchferry._errors import Refusal
 from torchferry._native import core as native
 
@@ -78,16 +80,18 @@ def tensor(
     >>> x.grad
     tensor(6.)
     """
-    if is_dynamo_compiling():
-        if not general.is_traceable(data):
-            return torch.compiler.disable(_checked)(
-                data, dtype, device, requires_grad, pin_memory, pad, layout, fill_value
-            )
-    elif device is None and layout is torch.strided and not (requires_grad or pin_memory):
+    compiling = is_dynamo_compiling()
+    if (
+        device is None
+        and layout is torch.strided
+        and not (compiling or requires_grad or pin_memory)
+    ):
         made = native.build(data, dtype, pad, False, None, None)
         if made is not None:
             return made
-    return _checked(data, dtype, device, requires_grad, pin_memory, pad, layout, fill_value)
+    hide = not general.is_traceable(data) if compiling else is_watched()
+    build = torch.compiler.disable(_checked) if hide else _checked
+    return build(data, dtype, device, requires_grad, pin_memory, pad, layout, fill_value)
 
 
 def _checked(
@@ -124,6 +128,8 @@ def _checked(
 def _checked_dtype(dtype: Any) -> torch.dtype | None:
     if dtype is None or isinstance(dtype, torch.dtype):
         return dtype
+    if is_dynamo_compiling() and (known := compiled._torch_dtype(dtype)) is not None:
+        return known
     try:
         return _dtypes.torch_dtype(dtype)
     except TypeError as error:

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes
-from torchferry._build.leaves import NUMBERS
-from torchferry._build.survey import is_symbol
+from torchferry._build.numbers import NUMBERS, is_symbol, number_types, symbol_positions
 from torchferry._errors import Refusal
 from torchferry._torch_internals import core as internals
 
@@ -22,6 +21,8 @@ def check_values(x: Any, dtype: torch.dtype, seen: set[int]) -> None:
             if id(x) in seen:
                 return
             seen.add(id(x))
+        if _plainly_fits(x, dtype):
+            return
         for index, item in enumerate(x):
             try:
                 check_values(item, dtype, seen)
@@ -55,6 +56,18 @@ def check_pad(pad: Any, dtype: torch.dtype) -> None:
         )
 
 
+def _plainly_fits(row: list[Any], dtype: torch.dtype) -> bool:
+    """A quick yes for most rows of numbers. After a no, each item is looked at."""
+    classes = number_types(row)
+    if not classes or complex in classes:
+        return False
+    low, high = _limits(dtype if _is_integer(dtype) else torch.int64)
+    symbols = set(symbol_positions(row))
+    risky = (int, float) if _is_integer(dtype) else (int,)
+    values = [x for i, x in enumerate(row) if type(x) in risky and i not in symbols]
+    return not [x for x in values if not low <= x <= high]
+
+
 def _is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
@@ -79,7 +92,9 @@ def _check_number(x: Any, dtype: torch.dtype) -> None:
         if isinstance(x, int) and abs(x) >= _LARGEST_FLOAT:
             raise Refusal(OverflowError, "is an int too large for any dtype. Scale it first.")
     elif isinstance(x, float) and not math.isfinite(x):
-        raise Refusal(ValueError, f"is {x}, which {dtype} cannot hold. Pass a floating-point dtype=.")
+        raise Refusal(
+            ValueError, f"is {x}, which {dtype} cannot hold. Pass a floating-point dtype=."
+        )
     elif not _limits(dtype)[0] <= int(x) <= _limits(dtype)[1]:
         found = f"{x}" if abs(x) < 2**200 else f"a number of {int(x).bit_length()} bits"
         wider = "int64" if -(2**63) <= x < 2**63 else "uint64" if 0 <= x < 2**64 else "float64"

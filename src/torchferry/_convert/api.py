@@ -5,6 +5,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from torchferry._convert import compiled, general
+from torchferry._convert.compiled import is_watched
 from torchferry._errors import Refusal
 from torchferry._native import core as native
 
@@ -43,7 +44,7 @@ def to_numpy(x: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Any:
     >>> torchferry.to_numpy({"name": "a", "w": torch.ones(2, requires_grad=True)})
     {'name': 'a', 'w': array([1., 1.], dtype=float32)}
     """
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or is_watched():
         return compiled.to_numpy(x, dtype, copy)
     try:
         if dtype is None and copy is None:
@@ -97,7 +98,7 @@ def to_torch(
     >>> torchferry.to_torch(batch, dtype={"float64": "float32"})
     {'x': tensor([2., 1., 0.]), 'label': tensor([0, 1, 1])}
     """
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or is_watched():
         return compiled.to_torch(x, dtype, device, copy, fill_value)
     try:
         if dtype is None and device is None and copy is None and fill_value is None:

@@ -32,15 +32,19 @@ static inline Py_ALWAYS_INLINE bool convert(Kind from_kind, Kind to_kind, const 
     return true;
 }
 
-#define CONVERT_FROM(kind, name, size) \
+#define CONVERT_FROM(kind, name, size)                                                             \
     case kind: return convert(kind, to_kind, copy->from, copy->to, copy->axes[0], count);
 
 static inline Py_ALWAYS_INLINE bool convert_to(Kind to_kind, const Copy *copy, Py_ssize_t count)
 {
-    switch (copy->from_kind) { FOR_EACH_KIND(CONVERT_FROM) default: return false; }
+    switch (copy->from_kind) {
+        FOR_EACH_KIND(CONVERT_FROM)
+    default: return false;
+    }
 }
 
-#define CONVERT_TO(kind, name, size) case kind: return convert_to(kind, copy, count);
+#define CONVERT_TO(kind, name, size)                                                               \
+    case kind: return convert_to(kind, copy, count);
 
 static bool copy_run(const Copy *copy, Py_ssize_t count)
 {
@@ -51,7 +55,10 @@ static bool copy_run(const Copy *copy, Py_ssize_t count)
         memcpy(copy->to, copy->from, count * size);
         return true;
     }
-    switch (copy->to_kind) { FOR_EACH_KIND(CONVERT_TO) default: return false; }
+    switch (copy->to_kind) {
+        FOR_EACH_KIND(CONVERT_TO)
+    default: return false;
+    }
 }
 
 /* Copies the next `count` elements. Returns false at a value that does not fit. */

@@ -11,7 +11,8 @@ static bool set_pad(Job *job, PyObject *value)
         return false;
     }
     Py_ssize_t size = kind_size(job->kind);
-    for (Py_ssize_t i = size; i < (Py_ssize_t)sizeof job->pad; i++) job->pad[i] = job->pad[i - size];
+    for (Py_ssize_t i = size; i < (Py_ssize_t)sizeof job->pad; i++)
+        job->pad[i] = job->pad[i - size];
     return true;
 }
 

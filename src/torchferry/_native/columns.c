@@ -22,7 +22,8 @@ static bool scatter(PyObject *sample, Py_ssize_t row, PyObject *keys, PyObject *
     Py_ssize_t count = PyList_GET_SIZE(keys), position = 0;
     if (!PyDict_CheckExact(sample) || PyDict_GET_SIZE(sample) != count) return false;
     PyObject *key, *value;
-    for (Py_ssize_t hint = 0; hint < count && PyDict_Next(sample, &position, &key, &value); hint++) {
+    for (Py_ssize_t hint = 0; hint < count && PyDict_Next(sample, &position, &key, &value);
+         hint++) {
         Py_ssize_t k = find_key(keys, key, hint);
         if (k < 0) return false;
         PyList_SET_ITEM(PyTuple_GET_ITEM(lists, k), row, Py_NewRef(value));

@@ -1,6 +1,7 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 DTYPES: tuple[torch.dtype, ...]
@@ -10,12 +11,12 @@ def configure(
     *,
     probes: tuple[Callable[[], object], ...],
     forward_level: Callable[[], int],
-    is_functional: Callable[[torch.Tensor], bool],
     open_node: Callable[[Any], tuple[Any, Any, Any] | None],
     refusal: type[Exception],
     refuse_nesting: Callable[[Any, bool], NoReturn],
     shared: list[Any],
     shared_view: Callable[[torch.Tensor], Any],
+    numpy_dtypes: Mapping[torch.dtype, np.dtype[Any]],
     promotion: bytes,
 ) -> None:
     """Give the core what it calls.

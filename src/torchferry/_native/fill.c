@@ -25,8 +25,8 @@ static void pad(const Job *job, char *out, Py_ssize_t bytes)
 
 /* The hot loop. Stores the leading items that are floats, small ints or bools, of kinds
  * already accepted, and returns how many there were. */
-static inline Py_ALWAYS_INLINE Py_ssize_t store_plain(Kind kind, const Job *job,
-                                                      PyObject **items, Py_ssize_t count, char *out)
+static inline Py_ALWAYS_INLINE Py_ssize_t store_plain(Kind kind, const Job *job, PyObject **items,
+                                                      Py_ssize_t count, char *out)
 {
     const PyTypeObject *floats = job->accepted & (1u << job->real_kind) ? &PyFloat_Type : NULL;
     const PyTypeObject *ints = job->accepted & (1u << K_I64) ? &PyLong_Type : NULL;
@@ -52,11 +52,15 @@ static inline Py_ALWAYS_INLINE Py_ssize_t store_plain(Kind kind, const Job *job,
     return i;
 }
 
-#define STORE_PLAIN(kind, name, size) case kind: return store_plain(kind, job, items, count, out);
+#define STORE_PLAIN(kind, name, size)                                                              \
+    case kind: return store_plain(kind, job, items, count, out);
 
 static Py_ssize_t fill_plain(const Job *job, PyObject **items, Py_ssize_t count, char *out)
 {
-    switch (job->kind) { FOR_EACH_KIND(STORE_PLAIN) default: return 0; }
+    switch (job->kind) {
+        FOR_EACH_KIND(STORE_PLAIN)
+    default: return 0;
+    }
 }
 
 static Status fill_number(Job *job, PyObject *x, char *out)
@@ -82,7 +86,8 @@ static Status fill_numbers(Job *job, PyObject *row, Py_ssize_t length, char *out
         while (status == DONE && i < end) {
             PyObject *x = items[i];
             Py_ssize_t plain = PyFloat_CheckExact(x) || PyLong_CheckExact(x) || PyBool_Check(x)
-                                   ? fill_plain(job, items + i, end - i, out + i * size) : 0;
+                                   ? fill_plain(job, items + i, end - i, out + i * size)
+                                   : 0;
             /* At this depth only a number or a 0-d array is accepted: no Python code runs. */
             if (plain == 0) status = fill_item(job, x, job->ndim, out + i * size);
             i += Py_MAX(plain, 1);
@@ -104,15 +109,17 @@ static Status fill_row(Job *job, PyObject *row, int depth, char *out)
     Py_ssize_t length = Py_SIZE(row);
     if (depth >= job->ndim || !length_suits(job, depth, length)) return DECLINED;
     Py_ssize_t stride = job->strides[depth];
-    Status status = DONE;
+    /* In torch.tensor an empty list counts as a float. Among ragged rows it counts as nothing. */
+    Status status = length == 0 && job->mode == RECTANGULAR ? admit(job, job->real_kind) : DONE;
+    if (status != DONE) return status;
     Py_INCREF(row); /* Python code may drop it from its parent */
     if (depth == job->ndim - 1) {
         status = fill_numbers(job, row, length, out);
     } else {
         for (Py_ssize_t i = 0; status == DONE && i < length; i++) {
-            status = Py_SIZE(row) != length
-                         ? DECLINED
-                         : fill_item(job, PySequence_Fast_ITEMS(row)[i], depth + 1, out + i * stride);
+            status = Py_SIZE(row) != length ? DECLINED
+                                            : fill_item(job, PySequence_Fast_ITEMS(row)[i],
+                                                        depth + 1, out + i * stride);
             if (status == DONE) status = count_work(job, 0);
         }
     }
@@ -135,13 +142,16 @@ static Status fill_array(Job *job, PyArrayObject *array, int depth, char *out)
     Kind kind = kind_of_array(array);
     Status status = kind == job->kind ? DONE : admit(job, kind);
     if (status != DONE) return status;
+    if (kind >= K_C64 && job->kind < K_C64 && job->kind != K_BOOL)
+        return DECLINED; /* even if empty */
 
     Py_ssize_t bytes = ndim ? PyArray_DIM(array, 0) * job->strides[depth] : kind_size(job->kind);
     if (job->mode == PADDED && ndim > 0) {
         Py_ssize_t from = gaps ? 0 : bytes;
         pad(job, out + from, job->shape[depth] * job->strides[depth] - from);
     }
-    if (kind == job->kind && !gaps && 0 < bytes && bytes <= 4096 && PyArray_IS_C_CONTIGUOUS(array)) {
+    if (kind == job->kind && !gaps && 0 < bytes && bytes <= 4096 &&
+        PyArray_IS_C_CONTIGUOUS(array)) {
         memcpy(out, PyArray_BYTES(array), bytes);
         job->work += bytes / 8;
         return DONE;

@@ -39,12 +39,24 @@ Kind kind_of_array(PyArrayObject *array)
 
 Kind kind_of_scalar_type(PyTypeObject *type)
 {
-#define MATCH(name, number) if (type == &Py##name##ArrType_Type) return kind_of_type_number(number);
-    MATCH(Double, NPY_DOUBLE) MATCH(Long, NPY_LONG) MATCH(Float, NPY_FLOAT) MATCH(Int, NPY_INT)
-    MATCH(Bool, NPY_BOOL) MATCH(UByte, NPY_UBYTE) MATCH(LongLong, NPY_LONGLONG)
-    MATCH(Half, NPY_HALF) MATCH(Byte, NPY_BYTE) MATCH(Short, NPY_SHORT) MATCH(UShort, NPY_USHORT)
-    MATCH(UInt, NPY_UINT) MATCH(ULong, NPY_ULONG) MATCH(ULongLong, NPY_ULONGLONG)
-    MATCH(CFloat, NPY_CFLOAT) MATCH(CDouble, NPY_CDOUBLE)
+#define MATCH(name, number)                                                                        \
+    if (type == &Py##name##ArrType_Type) return kind_of_type_number(number);
+    MATCH(Double, NPY_DOUBLE)
+    MATCH(Long, NPY_LONG)
+    MATCH(Float, NPY_FLOAT)
+    MATCH(Int, NPY_INT)
+    MATCH(Bool, NPY_BOOL)
+    MATCH(UByte, NPY_UBYTE)
+    MATCH(LongLong, NPY_LONGLONG)
+    MATCH(Half, NPY_HALF)
+    MATCH(Byte, NPY_BYTE)
+    MATCH(Short, NPY_SHORT)
+    MATCH(UShort, NPY_USHORT)
+    MATCH(UInt, NPY_UINT)
+    MATCH(ULong, NPY_ULONG)
+    MATCH(ULongLong, NPY_ULONGLONG)
+    MATCH(CFloat, NPY_CFLOAT)
+    MATCH(CDouble, NPY_CDOUBLE)
     return K_NONE;
 }
 

@@ -44,38 +44,73 @@ static PyObject *leave_to_python(Conversion *conversion, PyObject *leaf)
 }
 
 /* Tensor.numpy() gives garbage, and no error, for a tensor with no memory behind it, such as a
- * wrapper that outlived functionalize. Its address is then a null pointer plus an offset. */
+ * wrapper that outlived functionalize, or one whose storage was freed. NumPy has then allocated
+ * memory of its own, or the address is a null pointer plus the tensor's offset. */
 static int lacks_memory(PyObject *tensor, PyArrayObject *array)
 {
     if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return PyArray_SIZE(array) > 0;
-    if ((uint64_t)(uintptr_t)PyArray_DATA(array) >> 40) return 0;
-    return truth_of(PyObject_CallOneArg(rt.is_functional, tensor));
+    uint64_t address = (uintptr_t)PyArray_DATA(array);
+    if (address >> 40) return 0;
+    PyObject *offset = PyObject_CallMethodNoArgs(tensor, rt.s_storage_offset);
+    Py_ssize_t elements = offset ? PyLong_AsSsize_t(offset) : -1;
+    Py_XDECREF(offset);
+    return elements < 0 ? -1 : address == (uint64_t)elements * PyArray_ITEMSIZE(array);
+}
+
+/* Sparse, nested and lazily negated tensors are rare, so torch is left to be the one to tell.
+ * Turns its error into None, and leaves any other error set. */
+static PyObject *forgive_refusal(void)
+{
+    if (!PyErr_ExceptionMatches(PyExc_RuntimeError) && !PyErr_ExceptionMatches(PyExc_TypeError)) {
+        return NULL;
+    }
+    PyErr_Clear();
+    Py_RETURN_NONE;
 }
 
 /* The array for a plain tensor, None if Tensor.numpy() does not suit it, or NULL. */
 static PyObject *view_tensor(PyObject *tensor, bool tracked)
 {
     PyObject *args[] = {tensor, Py_True};
-    PyObject *array = PyObject_Vectorcall(rt.numpy_method, args, 1, tracked ? rt.force_keyword : NULL);
-    int unusable;
-    if (array == NULL) {
-        /* Sparse, nested and lazily conjugated tensors are rare: let torch be the one to tell. */
-        unusable = PyErr_ExceptionMatches(PyExc_RuntimeError) || PyErr_ExceptionMatches(PyExc_TypeError);
-        if (unusable) PyErr_Clear();
-    } else {
-        unusable = !PyArray_CheckExact(array) ? 1 : lacks_memory(tensor, (PyArrayObject *)array);
-        if (tracked && !unusable) PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
+    PyObject *array =
+        PyObject_Vectorcall(rt.numpy_method, args, 1, tracked ? rt.force_keyword : NULL);
+    if (array == NULL) return forgive_refusal();
+    int unusable = PyArray_CheckExact(array) ? lacks_memory(tensor, (PyArrayObject *)array) : 1;
+    if (unusable) {
+        Py_SETREF(array, unusable < 0 ? NULL : Py_NewRef(Py_None));
+    } else if (tracked) {
+        PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
     }
-    if (unusable) Py_XSETREF(array, unusable < 0 ? NULL : Py_NewRef(Py_None));
     return array;
 }
 
-static int has_numpy_dtype(PyObject *tensor)
+/* torch's bridge refuses bfloat16, so it crosses as int16. */
+static PyObject *view_bfloat16(PyObject *tensor, bool tracked)
+{
+    PyObject *bits = PyObject_CallMethodOneArg(tensor, rt.s_view, rt.dtypes[K_I16]);
+    PyObject *array = bits ? view_tensor(bits, tracked) : forgive_refusal();
+    Py_XDECREF(bits);
+    if (array && array != Py_None) {
+        PyObject *dtype = PyObject_GetItem(rt.numpy_dtypes, rt.dtypes[K_BF16]);
+        PyArrayObject *ints = (PyArrayObject *)array;
+        Py_SETREF(array,
+                  dtype ? PyArray_View(ints, (PyArray_Descr *)dtype, NULL) : NULL); /* steals */
+    }
+    return array;
+}
+
+/* As view_tensor(), for a CPU tensor of any dtype. Sets `simple` if it needed no special care. */
+static PyObject *inspect_and_view(PyObject *tensor, bool *simple)
 {
     PyObject *dtype = PyObject_GetAttr(tensor, rt.s_dtype);
+    int tracked = dtype ? truth_of(PyObject_GetAttr(tensor, rt.s_requires_grad)) : -1;
     Kind kind = kind_of_dtype(dtype);
     Py_XDECREF(dtype);
-    return dtype == NULL ? -1 : kind != K_NONE && kind != K_BF16;
+    if (tracked < 0 || kind == K_NONE) return tracked < 0 ? NULL : Py_NewRef(Py_None);
+    PyObject *array =
+        kind == K_BF16 ? view_bfloat16(tensor, tracked) : view_tensor(tensor, tracked);
+    *simple = array != Py_None && kind != K_BF16 && !tracked;
+    return array;
 }
 
 /* Asking a tensor for its device, dtype and requires_grad costs a quarter of the conversion.
@@ -88,7 +123,8 @@ static PyObject *convert_tensor(PyObject *tensor, Conversion *conversion)
 {
     bool plain = is_plain_tensor(tensor);
     PyObject *array = Py_NewRef(Py_None);
-    if (plain && PyList_GET_SIZE(rt.shared) > 0) Py_SETREF(array, PyObject_CallOneArg(rt.shared_view, tensor));
+    if (plain && PyList_GET_SIZE(rt.shared) > 0)
+        Py_SETREF(array, PyObject_CallOneArg(rt.shared_view, tensor));
     if (plain && array == Py_None && streak >= TRUSTED_STREAK) {
         Py_SETREF(array, view_tensor(tensor, false));
         if (array == Py_None) streak = 0;
@@ -97,22 +133,22 @@ static PyObject *convert_tensor(PyObject *tensor, Conversion *conversion)
 
     /* Transfers from a device are batched over the whole structure, by Python. */
     int on_cpu = truth_of(PyObject_GetAttr(tensor, rt.s_is_cpu));
-    int direct = on_cpu > 0 && plain ? has_numpy_dtype(tensor) : 0;
-    int tracked = direct > 0 ? truth_of(PyObject_GetAttr(tensor, rt.s_requires_grad)) : 0;
+    bool simple = false;
     conversion->declined = on_cpu == 0;
-    if (on_cpu <= 0 || direct < 0 || tracked < 0) {
+    if (on_cpu <= 0) {
         Py_CLEAR(array);
-    } else if (direct) {
-        Py_SETREF(array, view_tensor(tensor, tracked));
+    } else if (plain) {
+        Py_SETREF(array, inspect_and_view(tensor, &simple));
     }
-    streak = array && array != Py_None && !tracked ? Py_MIN(streak + 1, TRUSTED_STREAK) : 0;
+    streak = simple ? Py_MIN(streak + 1, TRUSTED_STREAK) : 0;
     if (array == Py_None) Py_SETREF(array, leave_to_python(conversion, tensor));
     return array;
 }
 
 static PyObject *numpy_leaf(PyObject *leaf, void *context)
 {
-    if (PyObject_TypeCheck(leaf, (PyTypeObject *)rt.tensor_type)) return convert_tensor(leaf, context);
+    if (PyObject_TypeCheck(leaf, (PyTypeObject *)rt.tensor_type))
+        return convert_tensor(leaf, context);
     bool ready = PyArray_CheckExact(leaf) && kind_of_array((PyArrayObject *)leaf) != K_NONE;
     return ready ? Py_NewRef(leaf) : leave_to_python(context, leaf);
 }
@@ -124,6 +160,8 @@ static bool torch_can_share(PyArrayObject *array)
     /* np.ulonglong equals np.uint64, but torch.from_numpy knows only one of them. */
     if (kind == K_NONE || PyArray_TYPE(array) == NPY_ULONGLONG) return false;
     Py_ssize_t size = kind_size(kind);
+    /* np.broadcast_arrays leaves the top flag on arrays that are writable only with a warning. */
+    if (PyArray_FLAGS(array) < 0) return false;
     if (!PyArray_ISWRITEABLE(array) || (uintptr_t)PyArray_DATA(array) % size != 0) return false;
     for (int d = 0; d < PyArray_NDIM(array); d++) {
         if (PyArray_STRIDE(array, d) <= 0 || PyArray_STRIDE(array, d) % size != 0) return false;

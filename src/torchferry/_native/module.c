@@ -17,23 +17,24 @@ bool check_call(Py_ssize_t nargs, Py_ssize_t expected)
 
 static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs)
 {
-    static char *names[] = {"probes", "forward_level", "is_functional", "open_node", "refusal",
-                            "refuse_nesting", "shared", "shared_view", "promotion", NULL};
+    static char *names[] = {
+        "probes", "forward_level", "open_node",    "refusal",   "refuse_nesting",
+        "shared", "shared_view",   "numpy_dtypes", "promotion", NULL};
     Runtime next = rt;
     const char *promotion;
     Py_ssize_t size;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OOOOOO!Oy#", names, &PyTuple_Type,
-                                     &next.probes, &next.forward_level, &next.is_functional,
-                                     &next.open_node, &next.refusal_type, &next.refuse_nesting,
-                                     &PyList_Type, &next.shared, &next.shared_view, &promotion,
-                                     &size)) {
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "O!OOOOO!OOy#", names, &PyTuple_Type, &next.probes, &next.forward_level,
+            &next.open_node, &next.refusal_type, &next.refuse_nesting, &PyList_Type, &next.shared,
+            &next.shared_view, &next.numpy_dtypes, &promotion, &size)) {
         return NULL;
     }
     if (size != sizeof rt.promotion) return PyErr_Format(PyExc_ValueError, "bad promotion table");
     memcpy(next.promotion, promotion, size);
     /* Never released, since another thread may be in the middle of a call that uses them. */
-    PyObject *kept[] = {next.probes, next.forward_level, next.is_functional, next.open_node,
-                        next.refusal_type, next.refuse_nesting, next.shared, next.shared_view};
+    PyObject *kept[] = {next.probes,       next.forward_level,  next.open_node,
+                        next.refusal_type, next.refuse_nesting, next.shared,
+                        next.shared_view,  next.numpy_dtypes};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(kept); i++) Py_INCREF(kept[i]);
     rt = next;
     configured = true;
@@ -44,22 +45,24 @@ static bool load_names(void)
 {
 #define INTERN(name) (rt.s_##name = PyUnicode_InternFromString(#name))
     return INTERN(data_ptr) && INTERN(dtype) && INTERN(inside) && INTERN(is_cpu) &&
-           INTERN(requires_grad) &&
-           (rt.empty_keywords = Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device"))) &&
+           INTERN(requires_grad) && INTERN(storage_offset) && INTERN(view) &&
+           (rt.empty_keywords =
+                Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device"))) &&
            (rt.force_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("force")));
 }
 
 static bool load_torch(void)
 {
-#define LOAD(field, name) && (rt.field = PyObject_GetAttrString(torch, name))
-#define LOAD_DTYPE(kind, name, size) LOAD(dtypes[kind], name)
+#define GET(field, owner, name) (rt.field = PyObject_GetAttrString(owner, name))
+#define GET_DTYPE(kind, name, size) loaded = loaded && GET(dtypes[kind], torch, name);
     PyObject *torch = PyImport_ImportModule("torch");
     PyObject *nn = torch ? PyImport_ImportModule("torch.nn") : NULL;
-    bool loaded = nn && (rt.parameter_type = PyObject_GetAttrString(nn, "Parameter")) &&
-                  (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"))
-                  LOAD(tensor_type, "Tensor") LOAD(empty, "empty") LOAD(from_numpy, "from_numpy")
-                  LOAD(default_dtype, "get_default_dtype") FOR_EACH_KIND(LOAD_DTYPE) &&
-                  (rt.numpy_method = PyObject_GetAttrString(rt.tensor_type, "numpy"));
+    bool loaded = nn && GET(parameter_type, nn, "Parameter") && GET(tensor_type, torch, "Tensor") &&
+                  GET(numpy_method, rt.tensor_type, "numpy") && GET(empty, torch, "empty") &&
+                  GET(from_numpy, torch, "from_numpy") &&
+                  GET(default_dtype, torch, "get_default_dtype") &&
+                  (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"));
+    FOR_EACH_KIND(GET_DTYPE)
     Py_XDECREF(nn);
     Py_XDECREF(torch);
     return loaded;
@@ -68,14 +71,10 @@ static bool load_torch(void)
 #define FUNCTION(name, flags) {#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL}
 
 static PyMethodDef functions[] = {
-    FUNCTION(build, METH_FASTCALL),
-    FUNCTION(can_allocate, METH_O),
-    FUNCTION(columns, METH_O),
-    FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
-    FUNCTION(map_leaves, METH_FASTCALL),
-    FUNCTION(to_numpy, METH_FASTCALL),
-    FUNCTION(to_torch, METH_FASTCALL),
-    {NULL, NULL, 0, NULL},
+    FUNCTION(build, METH_FASTCALL),      FUNCTION(can_allocate, METH_O),
+    FUNCTION(columns, METH_O),           FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
+    FUNCTION(map_leaves, METH_FASTCALL), FUNCTION(to_numpy, METH_FASTCALL),
+    FUNCTION(to_torch, METH_FASTCALL),   {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

@@ -26,20 +26,26 @@
 #define MAX_DEPTH 200
 
 /* The element types that the core writes, with their torch names and sizes. */
+// clang-format off
 #define FOR_EACH_KIND(X)                                                                     \
     X(K_BOOL, "bool", 1) X(K_U8, "uint8", 1) X(K_U16, "uint16", 2) X(K_U32, "uint32", 4)     \
     X(K_U64, "uint64", 8) X(K_I8, "int8", 1) X(K_I16, "int16", 2) X(K_I32, "int32", 4)       \
     X(K_I64, "int64", 8) X(K_F16, "float16", 2) X(K_BF16, "bfloat16", 2)                     \
     X(K_F32, "float32", 4) X(K_F64, "float64", 8) X(K_C64, "complex64", 8)                   \
     X(K_C128, "complex128", 16)
+// clang-format on
 
 #define KIND_ENUM(kind, name, size) kind,
 typedef enum { K_NONE = -1, FOR_EACH_KIND(KIND_ENUM) KIND_COUNT } Kind;
 
 static inline Py_ALWAYS_INLINE Py_ssize_t kind_size(Kind kind)
 {
-#define KIND_SIZE(kind, name, size) case kind: return size;
-    switch (kind) { FOR_EACH_KIND(KIND_SIZE) default: return 1; }
+#define KIND_SIZE(kind, name, size)                                                                \
+    case kind: return size;
+    switch (kind) {
+        FOR_EACH_KIND(KIND_SIZE)
+    default: return 1;
+    }
 }
 
 typedef enum {
@@ -54,11 +60,12 @@ typedef struct {
     PyObject *tensor_type, *parameter_type, *empty, *from_numpy, *numpy_method;
     PyObject *default_dtype, *cpu;
     PyObject *dtypes[KIND_COUNT];
-    PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_requires_grad;
+    PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_requires_grad, *s_storage_offset,
+        *s_view;
     PyObject *empty_keywords, *force_keyword;
     /* From configure(); the module's stub describes them. */
-    PyObject *probes, *forward_level, *is_functional, *open_node, *refusal_type;
-    PyObject *refuse_nesting, *shared, *shared_view;
+    PyObject *probes, *forward_level, *open_node, *refusal_type;
+    PyObject *refuse_nesting, *shared, *shared_view, *numpy_dtypes;
     signed char promotion[KIND_COUNT][KIND_COUNT];
 } Runtime;
 
@@ -74,7 +81,7 @@ typedef struct {
     Kind real_kind;                /* what a Python float stands for */
     uint32_t accepted;             /* bit k: an element of kind k does not widen the output */
     char pad[16];
-    Py_ssize_t work;               /* elements since signals were last checked */
+    Py_ssize_t work; /* elements since signals were last checked */
 } Job;
 
 static inline bool is_row(PyObject *x) { return PyList_CheckExact(x) || PyTuple_CheckExact(x); }

@@ -59,7 +59,12 @@ static inline double from_half(uint16_t half)
 /* `from` may be unaligned. No NumPy type of the core is bfloat16, so that is never loaded. */
 static inline Py_ALWAYS_INLINE Number load(Kind kind, const char *from)
 {
-#define LOAD(type, ...) { type v[2]; memcpy(v, from, kind_size(kind)); return (Number){__VA_ARGS__}; }
+#define LOAD(type, ...)                                                                            \
+    {                                                                                              \
+        type v[2];                                                                                 \
+        memcpy(v, from, kind_size(kind));                                                          \
+        return (Number){__VA_ARGS__};                                                              \
+    }
     switch (kind) {
     case K_BOOL: LOAD(uint8_t, SIGNED, .i = v[0] != 0)
     case K_U8: LOAD(uint8_t, SIGNED, .i = v[0])
@@ -96,9 +101,14 @@ static inline Py_ALWAYS_INLINE bool in_range(Number n, int64_t low, uint64_t hig
 /* Returns false, and stores nothing, if `kind` has no value for `n`. */
 static inline Py_ALWAYS_INLINE bool store(Kind kind, char *to, Number n)
 {
-#define STORE(type, ...) { type v[] = {__VA_ARGS__}; memcpy(to, v, sizeof v); return true; }
-#define STORE_INTEGER(type, low, high)                                                       \
-    if (!in_range(n, low, high)) return false;                                               \
+#define STORE(type, ...)                                                                           \
+    {                                                                                              \
+        type v[] = {__VA_ARGS__};                                                                  \
+        memcpy(to, v, sizeof v);                                                                   \
+        return true;                                                                               \
+    }
+#define STORE_INTEGER(type, low, high)                                                             \
+    if (!in_range(n, low, high)) return false;                                                     \
     STORE(type, n.form == SIGNED ? (type)n.i : n.form == UNSIGNED ? (type)n.u : (type)n.re)
 
     if (n.form == COMPLEX && kind != K_C64 && kind != K_C128 && kind != K_BOOL) return false;

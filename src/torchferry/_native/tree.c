@@ -93,7 +93,8 @@ static PyObject *map_dict(Walker *w, PyObject *x)
 /* `node` is None for a built-in container, else the tuple (keys, children, rebuild). */
 static PyObject *map_container(Walker *w, PyObject *x, PyObject *node)
 {
-    if (w->depth >= MAX_DEPTH) return PyObject_CallFunctionObjArgs(rt.refuse_nesting, x, Py_False, NULL);
+    if (w->depth >= MAX_DEPTH)
+        return PyObject_CallFunctionObjArgs(rt.refuse_nesting, x, Py_False, NULL);
     PyObject *result;
     w->depth++;
     if (node != Py_None) {

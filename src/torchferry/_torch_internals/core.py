@@ -12,7 +12,7 @@ from torchferry._torch_internals.lookup import private
 
 def _or_yes(owner: Any, name: str) -> Any:
     # These only guard fast paths, so where torch cannot be asked, "yes" is the safe answer.
-    return getattr(owner, name, lambda *args: True)
+    return getattr(owner, name, lambda: True)
 
 
 # Left as torch's own C functions, since the C core calls them on every conversion.
@@ -22,7 +22,6 @@ INTERCEPTION_PROBES: tuple[Callable[[], object], ...] = (
     _or_yes(torch._C, "_len_torch_function_stack"),
     _or_yes(torch._C, "_is_tracing"),
 )
-is_functional_tensor: Callable[[torch.Tensor], bool] = _or_yes(torch, "_is_functional_tensor")
 forward_ad_level: Callable[[], int] = functools.partial(
     getattr, torch.autograd.forward_ad, "_current_level", 0
 )
@@ -55,5 +54,3 @@ def new_shared_storage(size: int) -> torch.UntypedStorage:
     new = private("torch.UntypedStorage._new_shared", "collating into shared memory")
     storage: torch.UntypedStorage = new(size)
     return storage
-
-

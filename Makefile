@@ -1,0 +1,51 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+NATIVE := $(wildcard src/torchferry/_native/*.[ch])
+FUZZ_SECONDS ?= 1200
+
+.PHONY: demo test lint test-slow test-matrix test-install bench fuzz docs
+
+demo: .venv/demo.stamp
+	$(BIN)/python examples/digits.py
+
+test: lint
+	$(BIN)/mkdocs build --strict --quiet
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest -q -m slow
+
+test-matrix:
+	scripts/test-matrix
+
+test-install:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) scripts/test-install
+
+bench: .venv/dev.stamp
+	$(BIN)/python -m benchmarks
+
+fuzz: .venv/dev.stamp
+	$(BIN)/pip install -q atheris
+	fuzz/run $(BIN)/python $(FUZZ_SECONDS)
+
+docs: .venv/dev.stamp
+	$(BIN)/mkdocs serve
+
+# torch goes first and alone, so that no other package chooses its version.
+.venv/torch.stamp:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH)
+	touch $@
+
+# The stem is the name of an extra. Installing also compiles the C core.
+.venv/%.stamp: .venv/torch.stamp pyproject.toml setup.py $(NATIVE)
+	$(BIN)/pip install -q $(TORCH) -e '.[$*]'
+	touch $@
