@@ -70,6 +70,12 @@ def test_a_download_waits_once_and_gives_separate_copies(waits, options):
     assert waits == [CPU]
 
 
+def test_autocast_does_not_touch_a_transfer(waits):
+    originals = [torch.ones(2, dtype=dtype) for dtype in [torch.float16, torch.float32] * 2]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_copies(download(originals), originals)
+
+
 def test_staging_is_bounded(waits, monkeypatch):
     monkeypatch.setattr(devices, "STAGING_BYTES", 100)
     originals = [torch.full((size,), float(i)) for i, size in enumerate([10, 10, 10, 99, 10, 10])]

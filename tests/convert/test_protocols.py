@@ -157,3 +157,18 @@ def test_a_jax_array_is_never_written_to(dtype, size):
     assert_array(view, np.ones(size), dtype)
     assert view.ctypes.data == values.unsafe_buffer_pointer()
     assert not view.flags.writeable
+
+
+def test_a_jax_random_key_passes_through():
+    import jax
+
+    key = jax.random.key(0)
+    assert to_torch({"key": key})["key"] is key
+
+
+def test_an_xarray_is_an_array_though_it_can_export_a_table():
+    import xarray
+
+    values = np.arange(6.0).reshape(2, 3)
+    assert_tensor(to_torch(xarray.DataArray(values)), values.tolist(), torch.float64)
+    assert np.shares_memory(to_numpy(xarray.DataArray(values), copy=False), values)

@@ -275,6 +275,11 @@ def test_a_column_with_no_tensor_form_stays_an_array(column):
         to_torch(column)
 
 
+def test_times_that_numpy_cannot_hold_are_kept():
+    column = pa.array([1], pa.time64("ns"))
+    assert to_torch([column])[0][0].value == 1
+
+
 def fill(value, shape):
     """What a fill of 1 makes of a nested list of the given shape."""
     if not shape:

@@ -130,7 +130,12 @@ def _waves(groups: list[_Group]) -> Iterator[list[_Group]]:
 
 
 def _pack(group: _Group) -> torch.Tensor:
-    return group[0] if len(group) == 1 else internals.flatten_and_join(group)
+    if len(group) == 1:
+        return group[0]
+    if not torch.is_autocast_enabled(group[0].device.type):
+        return internals.flatten_and_join(group)
+    with torch.autocast(group[0].device.type, enabled=False):  # it would refuse some dtypes
+        return internals.flatten_and_join(group)
 
 
 def _start_download(group: _Group) -> torch.Tensor:

@@ -52,7 +52,14 @@ def _family(cls: type) -> ModuleType | None:
 def family_of(x: Any) -> ModuleType | None:
     """The module that reads `x`, or None if `x` is a tensor or holds no array."""
     family = _family(type(x))  # type: ignore[arg-type]
+    if family is arrow and _is_numpy_at_heart(x):
+        return protocols
     return None if family is protocols and not protocols.offers(x) else family
+
+
+def _is_numpy_at_heart(x: Any) -> bool:
+    # A NumPy dtype has no nulls to lose, and xarray's Arrow form is a table of another shape.
+    return hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype)
 
 
 def is_array_like(x: Any) -> bool:
@@ -62,7 +69,7 @@ def is_array_like(x: Any) -> bool:
 
 def table_columns(x: Any) -> dict[Any, Any] | None:
     """The columns of a table, still unread, or None if `x` is not a table."""
-    family = _family(type(x))  # type: ignore[arg-type]
+    family = family_of(x)
     if family is arrow:
         return columns_of(arrow, arrow.load(x))
     return None if family is None else columns_of(family, x)

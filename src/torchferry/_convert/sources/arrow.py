@@ -262,5 +262,8 @@ def _read_other(x: Any) -> Source:
         is_period = getattr(x.type, "extension_name", None) == "pandas.period"
         items = x.to_pandas() if is_period else x.to_pylist()
         return Fresh(np.fromiter(items, object, len(x)), reason)
-    array = x.to_numpy(zero_copy_only=False)
+    try:
+        array = x.to_numpy(zero_copy_only=False)
+    except pa.ArrowException:  # such as times finer than Python's, which stay Arrow scalars
+        return Fresh(np.fromiter(x, object, len(x)), reason)
     return Fresh(array, reason) if array.flags.writeable else read_only(array)

@@ -116,16 +116,18 @@ def _missing(pieces: Pieces, dtype: np.dtype[Any]) -> Refusal:
                 first = tuple(map(int, np.unravel_index(position, pieces.shape)))
             count += found
         start += values.size
-    where = f"row {first[0]}" if len(first) == 1 else f"index {first}"
     example = 'float("nan")' if _dtypes.number_kind(dtype) in ("f", "c") else "0"
-    return Missing(count, where, example)
+    return Missing(count, first, example)
 
 
 class Missing(Refusal):
     """Missing values with no `fill_value` to stand in for them."""
 
-    def __init__(self, count: int, where: str, example: str) -> None:
-        self.found = f"has {count} missing value{'s' * (count != 1)} (first at {where})"
+    def __init__(self, count: int, first: tuple[int, ...], example: str) -> None:
+        self.found = f"has {count} missing value{'s' * (count != 1)}"
+        if first:
+            where = f"row {first[0]}" if len(first) == 1 else f"index {first}"
+            self.found += f" (first at {where})"
         super().__init__(
             ValueError,
             f"{self.found}, and a tensor cannot hold them. "

@@ -22,7 +22,15 @@ _HOST = (1, 3, 11)
 
 def offers(x: Any) -> bool:
     """Whether `x` offers its elements by one of the protocols."""
-    return _offers_numpy(x) or hasattr(type(x), "__dlpack__")
+    return (_offers_numpy(x) or hasattr(type(x), "__dlpack__")) and not _is_random_key(x)
+
+
+def _is_random_key(x: Any) -> bool:
+    """JAX's keys look like arrays, and refuse to be read."""
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(x, jax.Array):
+        return False
+    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def _offers_numpy(x: Any) -> bool:
