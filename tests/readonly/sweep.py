@@ -102,7 +102,9 @@ def call(variant, sample, twin):
     """The results of one call, and its arguments as they are afterwards."""
     args, kwargs = tree_map_only(torch.Tensor, twin, ((sample.input, *sample.args), sample.kwargs))
     torch.default_generator.manual_seed(0)
-    return tensors_in((variant(twin, args, kwargs), args, kwargs))
+    tensors = tensors_in((variant(twin, args, kwargs), args, kwargs))
+    # assert_close takes no tolerance for float8.
+    return [t.float() if "float8" in str(t.dtype) else t for t in tensors]
 
 
 def fault(op, variant, sample, mechanism, expected):
