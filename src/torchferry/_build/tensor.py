@@ -128,7 +128,7 @@ def _checked(
 def _checked_dtype(dtype: Any) -> torch.dtype | None:
     if dtype is None or isinstance(dtype, torch.dtype):
         return dtype
-    if is_dynamo_compiling() and (known := compiled._torch_dtype(dtype)) is not None:
+    if is_dynamo_compiling() and (known := compiled.constant_dtype(dtype)) is not None:
         return known
     try:
         return _dtypes.torch_dtype(dtype)
