@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, overload
 import torch
 
 from torchferry import _tree
-from torchferry._convert import transforms
+from torchferry._convert import compiled, transforms
 from torchferry._convert.api import to_numpy, to_torch
 from torchferry._errors import Refusal, type_name
 from torchferry._torch_internals import transforms as internals
@@ -92,6 +92,8 @@ class NumpyFunction:
         if not self._options[0]:
             return self._call(args, kwargs)
         with torch.no_grad():
+            if torch.compiler.is_dynamo_compiling() or compiled.is_watched():
+                return to_numpy(self._call(args, kwargs), copy=True)
             try:
                 result = _tree.map_leaves(_alias, self._call(args, kwargs))
             except Refusal as refusal:
@@ -170,9 +172,13 @@ def _unshared(leaf: Any) -> Any:
     """`leaf`, copied if it is a parameter, an argument or a buffer that the next call may reuse."""
     if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
         return leaf
-    is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested
-    if is_plain and not transforms.is_active() and not internals.is_transform_wrapper(leaf):
-        # Memory that torch did not allocate, such as an array's, cannot be resized.
-        if internals.storage_holder_count(leaf) == 1 and leaf.untyped_storage().resizable():
-            return leaf
-    return leaf.clone()
+    return leaf if _is_sole_holder(leaf) else leaf.clone()
+
+
+def _is_sole_holder(tensor: torch.Tensor) -> bool:
+    if transforms.is_active() or internals.is_transform_wrapper(tensor):
+        return False
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    # Memory that torch did not allocate, such as an array's, cannot be resized.
+    return internals.storage_holder_count(tensor) == 1 and tensor.untyped_storage().resizable()

@@ -1,20 +1,172 @@
-"""to_numpy and to_torch as Dynamo sees them."""
+"""to_numpy and to_torch for callers under torch.compile.
 
+Dynamo traces this module. What a graph can hold goes into it. For the rest the graph breaks, and
+the ordinary code runs out of Dynamo's sight.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
+
+from torchferry import _dtypes, _tree
+from torchferry._convert import general, layout, transforms
+from torchferry._errors import Refusal
+from torchferry._nodes import open_traced
+from torchferry._torch_internals import transforms as internals
+
+# After a graph break, Dynamo compiles whatever eager code calls. Callers ask this to know.
+is_watched = internals.dynamo_frame_hook
+
+_NO_GRAPH = object()
+_MAX_DEPTH = 32  # Dynamo takes many Python frames for each of ours
 
 
 def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
-    """`to_numpy` for a caller that is being compiled."""
-    from torchferry._convert import api
-
-    return torch.compiler.disable(api.to_numpy)(x, dtype=dtype, copy=copy)
+    """`to_numpy`, between two graphs."""
+    if is_dynamo_compiling():
+        internals.break_graph(f"to_numpy: x {transforms.TRACED}")
+    return torch.compiler.disable(_run)("to_numpy", _writable_arrays, x, dtype, copy)
 
 
 def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any) -> Any:
-    """`to_torch` for a caller that is being compiled."""
-    from torchferry._convert import api
+    """`to_torch`, within the graph for tensors and plain arrays."""
+    if is_dynamo_compiling():
+        casts = _casts(dtype)
+        is_valid = fill_value is None or isinstance(fill_value, (int, float, complex))
+        if casts is not None and is_valid and (copy is None or isinstance(copy, bool)):
+            result = _traced(x, casts, device, copy, 0)
+            if result is not _NO_GRAPH:
+                return result
+        internals.break_graph(
+            "to_torch: a graph can hold only tensors and plain arrays of numbers, in "
+            "dicts, lists, tuples and dataclasses. Convert this input before the compiled code."
+        )
+    return torch.compiler.disable(_run)("to_torch", _tensors, x, dtype, device, copy, fill_value)
 
-    convert = torch.compiler.disable(api.to_torch)
-    return convert(x, dtype=dtype, device=device, copy=copy, fill_value=fill_value)
+
+def _run(name: str, convert: Callable[..., Any], *args: Any) -> Any:
+    # Dynamo would compile the way here anew for each kind of input, until it hits its limit.
+    for module in ("torchferry._convert.api", __name__):
+        internals.never_compile_alone(getattr(sys.modules[module], name))
+    try:
+        return convert(*args)
+    except Refusal as refusal:
+        raise refusal.error(name, "x") from None
+
+
+def _writable_arrays(x: Any, dtype: Any, copy: bool | None) -> Any:
+    """Dynamo sets the writable flag of each array that it meets, and fails if it cannot."""
+
+    def writable(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray) or leaf.flags.writeable:
+            return leaf
+        return _copied(leaf, copy, "its array would be read-only")
+
+    return _tree.map_leaves(writable, general.to_numpy(x, dtype, copy))
+
+
+def _tensors(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any) -> Any:
+    """An array that is writable now may have been read-only until Dynamo met it."""
+
+    def private(leaf: Any) -> Any:
+        if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and layout.is_writable(leaf):
+            return _copied(leaf, copy, "it may be read-only")
+        return leaf
+
+    source = x if copy else _tree.map_leaves(private, x)
+    return general.to_torch(source, dtype, device, copy, fill_value)
+
+
+def _copied(array: np.ndarray, copy: bool | None, reason: str) -> np.ndarray:
+    if copy is not None:
+        raise Refusal(
+            ValueError,
+            f"cannot be shared, as copy=False asks: {reason}, which torch.compile does not "
+            "respect. Pass copy=None to allow a copy, or convert outside the compiled code.",
+        )
+    return array.copy(order="K")
+
+
+def _casts(dtype: Any) -> dict[torch.dtype | None, torch.dtype] | None:
+    """The target of each source dtype, with None for any. It is None if `dtype` is unusual."""
+    if dtype is None:
+        return {}
+    if not isinstance(dtype, dict):
+        target = constant_dtype(dtype)
+        return None if target is None else {None: target}
+    casts: dict[torch.dtype | None, torch.dtype] = {}
+    for key, value in dtype.items():
+        source, target = constant_dtype(key), constant_dtype(value)
+        if source is None or target is None:
+            return None
+        casts[source] = target
+    return casts
+
+
+@internals.constant_to_dynamo
+def constant_dtype(spec: Any) -> torch.dtype | None:
+    """The torch dtype for `spec`, if any. Dynamo runs this and keeps the result."""
+    if getattr(spec, "__module__", "").startswith("torch."):  # Dynamo's stand-in for NumPy's
+        spec = spec.name
+    dtype = None if isinstance(spec, str) and len(spec) == 1 else _dtypes.numpy_dtype(spec)
+    return None if dtype is None else _dtypes.TO_TORCH.get(dtype)
+
+
+def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth: int) -> Any:
+    """`x` converted by operations that Dynamo can record, or _NO_GRAPH."""
+    if depth > _MAX_DEPTH:
+        return _NO_GRAPH
+    tensor = internals.screened_input(x, _stand_in)
+    if tensor is None and type(x) is np.ndarray:
+        tensor = torch.from_numpy(x)
+    if tensor is not None:
+        if tensor.is_complex():  # Complex kernels crash on memory that is not aligned for them.
+            tensor = torch.complex(tensor.real, tensor.imag)
+        # No guard would notice if a later call brought a read-only array. So never share.
+        return _NO_GRAPH if copy is False else _traced_tensor(tensor, casts, device, True)
+    if isinstance(x, torch.Tensor):
+        return _traced_tensor(x, casts, device, copy)
+    if x is None or isinstance(x, (str, bytes, int, float, complex, torch.Size)):
+        return x
+    node = open_traced(x)
+    if node is None:
+        return _NO_GRAPH
+    converted = []
+    for child in node.children:
+        converted.append(_traced(child, casts, device, copy, depth + 1))
+        if converted[-1] is _NO_GRAPH:
+            return _NO_GRAPH
+    return node.rebuild(converted)
+
+
+def _traced_tensor(x: torch.Tensor, casts: dict[Any, Any], device: Any, copy: bool | None) -> Any:
+    dtype = casts.get(None, casts.get(x.dtype, x.dtype))
+    if x.is_complex() and not dtype.is_complex:
+        return _NO_GRAPH
+    if device is None and dtype == x.dtype:
+        return x.clone() if copy else x
+    result = x.to(device=device, dtype=dtype, copy=bool(copy))
+    is_copy = dtype != x.dtype or result.device != x.device
+    return _NO_GRAPH if is_copy and copy is False else result
+
+
+def _stand_in(array: np.ndarray) -> torch.Tensor | None:
+    """An example to trace with, if Dynamo would mishandle `array`.
+
+    It makes a read-only array writable, or fails. Within a transform its guard never holds, and
+    strict export keeps a fake tensor in place of the values.
+    """
+    is_special = transforms.is_transforming() or torch.compiler.is_exporting()
+    if layout.is_writable(array) and not is_special:
+        return None
+    is_numpy_dtype = array.dtype in _dtypes.TO_TORCH and array.dtype.kind in "biufc"
+    if not is_numpy_dtype or layout.holdable(array) is not array:
+        return None
+    # Torch warns once of a tensor on read-only memory. The graph only copies this one.
+    with transforms.suspended(), warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)

@@ -81,6 +81,5 @@ def _suspend() -> Iterator[None]:
         stack.enter_context(internals.transforms_lifted_from(0))
         if internals.has_dispatch_modes():
             stack.enter_context(internals.dispatch_modes_lifted())
-        if torch.jit.is_tracing():
-            stack.enter_context(internals.jit_trace_paused())
+        stack.enter_context(internals.jit_trace_paused())
         yield

@@ -67,22 +67,29 @@ class _Box:
         node = open_node(part)
         index = self._variables.positions.get(id(part))
         if isinstance(spec, Bounds):
-            spec = spec.lb, spec.ub
-        if node is not None and _names_children(spec, node):
+            self._read_sides(spec.lb, spec.ub, part, place)
+        elif node is not None and _names_children(spec, node):
             for key, child_spec, child in _match(spec, node, place):
                 self.read_pairs(child_spec, child, place + format_path([key]))
         elif index is not None and _is_pair_list(spec, _length(span := self._span(index))):
             self.narrow(span, _columns(spec))
         elif isinstance(spec, (tuple, list, *_ARRAYS)) and not _is_number(spec) and len(spec) == 2:
-            if not isinstance(spec, _ARRAYS) and all(_is_numpy_pair(side) for side in spec):
+            if _is_numpy_pair(spec[0]) and _is_numpy_pair(spec[1]) and self._is_two(index):
                 raise ValueError(
                     f"{place} is two arrays of length 2, which could be two pairs or the two "
                     "sides. Write it as scipy.optimize.Bounds(lower, upper)."
                 )
-            for side in (0, 1):
-                self._read_side(side, spec[side], part, f"{place}[{side}]")
+            self._read_sides(spec[0], spec[1], part, place)
         else:
             raise ValueError(f"{place} is {_describe(spec)}, which does not fit x0. {_FORMS}")
+
+    def _is_two(self, index: int | None) -> bool:
+        """Whether SciPy's form for that tensor, or else for all of x0, would be two pairs."""
+        return (self._variables.layout.size if index is None else _length(self._span(index))) == 2
+
+    def _read_sides(self, lower: Any, upper: Any, part: Any, place: str) -> None:
+        for side, limit in enumerate((lower, upper)):
+            self._read_side(side, limit, part, f"{place}[{side}]")
 
     def _read_side(self, side: int, spec: Any, part: Any, place: str) -> None:
         if spec is None:

@@ -1,6 +1,7 @@
 """Jacobians and Hessians, from the autograd graph of one forward pass."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,9 +35,20 @@ def differentiable_gradient(
 ) -> torch.Tensor:
     """The gradient of the weighted sum of `output`, with a graph of its own."""
     seed = torch.from_numpy(weights).to(output).view_as(output).requires_grad_()
-    result = layout.join(_pull_back(output, leaves, seed, create_graph=True))
-    # A gradient is linear in its seed. One that lost track of it lost the parameters too.
-    if _has_barrier(result) or (not result.requires_grad and result.any()):
+    cuts: list[bool] = []
+
+    def watch(results: Sequence[Any], cotangents: Sequence[Any]) -> None:
+        # A backward is linear in its cotangents. One that loses track of them has left autograd.
+        if any(c is not None and c.requires_grad for c in cotangents):
+            cuts.extend(_is_cut_off(result) for result in results if result is not None)
+
+    hooks = [node.register_hook(watch) for node in _custom_nodes(output)]
+    try:
+        result = layout.join(_pull_back(output, leaves, seed, create_graph=True))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if any(cuts):
         raise RuntimeError(
             "fn has no second derivative: it uses an autograd.Function whose backward is not "
             "differentiable. Wrap that step in torchferry.numpy_op, or use a first-order method."
@@ -133,14 +145,19 @@ def _by_columns(
     return None
 
 
-def _has_barrier(tensor: torch.Tensor) -> bool:
-    """Whether the graph holds the mark of `once_differentiable`, which autograd.grad skips."""
+def _custom_nodes(tensor: torch.Tensor) -> list[Any]:
+    """The nodes of autograd.Functions in the graph of `tensor`."""
     pending, seen = [tensor.grad_fn], set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
-            if node.name().endswith("::Error"):
-                return True
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-    return False
+    return [node for node in seen if isinstance(node, torch.autograd.function.FunctionCtx)]
+
+
+def _is_cut_off(gradient: torch.Tensor) -> bool:
+    if gradient.grad_fn is None:
+        return not gradient.requires_grad and bool(gradient.any())
+    # The mark of once_differentiable. It would raise, but autograd.grad never gets to it.
+    return gradient.grad_fn.name().endswith("::Error")

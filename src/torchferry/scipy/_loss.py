@@ -38,7 +38,7 @@ class Loss:
         self._has_varied = False
 
     def _split_pair(self) -> None:
-        """With ``jac=True``, SciPy expects the gradient beside the loss. If it is not, derive it."""
+        """``jac=True`` promises the gradient beside the loss. If there is none, derive it."""
         fn = self._fn
         with recording():
             binding = self._variables.bind(self._start)

@@ -33,7 +33,7 @@ class RefinedLoss:
         if not (np.isfinite(value) and np.isfinite(slope).all()):
             return value, slope
         for old_value, old_x, old_slope in self._known:
-            estimate = old_value + (slope + old_slope) @ (x - old_x) / 2
+            estimate = old_value + float((slope + old_slope) @ (x - old_x)) / 2
             if abs(estimate - value) <= self._tolerance * abs(value):
                 value = estimate
                 break
