@@ -68,18 +68,21 @@ def scalars():
 
 
 def images():
-    # Batches of 64 do not divide the blocks, so some have to be joined.
+    def total(batch):
+        return batch["data"].sum()
+
     block = RNG.random((200, 3, 224, 224), np.float32)
     dataset = ray.data.from_numpy([block] * 5)
-    for work, use in {"iterate": len, "sum": lambda batch: batch["data"].sum()}.items():
+    # No batch of 50 has to be joined from two blocks, some of 64 do, and all of 256.
+    for size, use in ((50, len), (64, len), (64, total), (256, len)):
         compare_epochs(
-            f"1000 3x224x224 images, batch 64, {work}",
-            lambda: iter_torch_batches(dataset, batch_size=64),
+            f"1000 3x224x224 images, batch {size}" + (", sum" if use is total else ""),
+            functools.partial(iter_torch_batches, dataset, batch_size=size),
             "Ray iter_torch_batches",
-            lambda: dataset.iter_torch_batches(batch_size=64),
+            functools.partial(dataset.iter_torch_batches, batch_size=size),
             target=0.95,
             use=use,
-            rounds=15,
+            rounds=31,
         )
 
 
@@ -111,8 +114,8 @@ def private_megabytes():
 
 
 def memory():
-    # The first pass warms up the allocators. The last is three times the object store.
-    for blocks, shown in ((20, False), (20, True), (200, True)):
+    # The first pass warms up the allocators. The last is larger than the object store.
+    for blocks, shown in ((10, False), (10, True), (100, True)):
         dataset = ray.data.range_tensor(blocks * 1000, shape=(2048,), override_num_blocks=blocks)
         peak = 0.0
         for batch in iter_torch_batches(dataset):

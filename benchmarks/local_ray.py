@@ -29,7 +29,11 @@ def local_ray(num_cpus: int = 2, store_megabytes: int = 200) -> Iterator[Cluster
         stack.callback(cluster.shutdown)
         stack.callback(ray.shutdown)
         cluster.add_node(
-            num_cpus=num_cpus, object_store_memory=store_megabytes << 20, **NODE_OPTIONS
+            num_cpus=num_cpus,
+            object_store_memory=store_megabytes << 20,
+            # Notice a dead node sooner. A busy one still has the default time to answer.
+            _system_config={"health_check_period_ms": 500},
+            **NODE_OPTIONS,
         )
         ray.init(address=cluster.address, logging_level="ERROR", log_to_driver=False)
         yield cluster

@@ -44,5 +44,5 @@ def model_folder():
 def cluster(model_folder):  # the download comes first, since the cluster changes HOME
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ResourceWarning)
-        with local_ray(num_cpus=3) as started:
+        with local_ray() as started:
             yield started

@@ -174,6 +174,7 @@ def test_an_empty_table_keeps_its_columns():
         ([1, None], {"fill_value": NAN}, ValueError, "cannot hold fill_value=nan.*dtypes="),
         ([[1], [2, 3]], {}, ValueError, r"\[1\] has shape \(2,\).*pad=0\.$"),
         ([[1], [2, 3]], {"pad": 0.5}, ValueError, "pad"),
+        ([1, 300], {"dtypes": "uint8"}, OverflowError, "is 300.*dtypes="),
         (["a"], {"dtypes": {"x": "int64"}}, TypeError, "does not hold numbers"),
         ([[1], [2, 3]], {"pad": 0, "copy": False}, ValueError, "copy=None"),
         ([1, None], {"fill_value": 0, "copy": False}, ValueError, "missing values.*copy=None"),
@@ -185,6 +186,11 @@ def test_an_empty_table_keeps_its_columns():
 def test_a_bad_column_is_named(column, options, kind, message):
     with pytest.raises(kind, match=rf'^Collate: batch\["x"\].*{message}'):
         Collate(**options)(pa.table({"x": column}))
+
+
+def test_two_columns_of_one_name_are_refused():
+    with pytest.raises(ValueError, match="2 columns named 'x'"):
+        Collate()(pa.table([[1], [2]], names=["x", "x"]))
 
 
 @pytest.mark.parametrize("argument", ["dtypes", "pad", "fill_value"])

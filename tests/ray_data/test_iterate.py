@@ -179,6 +179,8 @@ def test_blocks_with_different_schemas():
         list(iter_torch_batches(dataset))
     with pytest.raises(ValueError, match=r'batch\["x"\] holds floats in one block'):
         list(iter_torch_batches(from_blocks({"x": [2**53 + 1]}, {"x": [2.5]})))
+    with pytest.raises(TypeError, match=r'batch\["x"\] holds numbers in one block'):
+        list(iter_torch_batches(from_blocks({"x": [1]}, {"x": ["a"]})))
 
 
 @pytest.mark.filterwarnings("ignore:The inplace keyword")  # Ray's use of pandas

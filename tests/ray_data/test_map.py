@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import os
 import time
 import uuid
 
@@ -51,14 +50,14 @@ def test_a_module_runs_in_eval_mode_and_the_drivers_is_untouched():
     torch.testing.assert_close(batch["output"], model[0](torch.tensor(x).float())[batch["id"]])
 
 
-def test_a_class_is_loaded_once_on_each_worker():
+def test_a_class_is_loaded_once_on_its_worker():
     class Scale:
         def __init__(self, factor, *, offset):
             self.factor, self.offset, self.load = factor, offset, uuid.uuid4().hex
 
         def __call__(self, batch, a, *, b):
             y = batch["id"] * self.factor + self.offset + a + b
-            return {"y": y, "load": self.load, "pid": os.getpid(), "grad": torch.is_grad_enabled()}
+            return {"y": y, "load": self.load, "grad": torch.is_grad_enabled()}
 
     rows = map_batches(
         ray.data.range(64, override_num_blocks=8),
@@ -68,9 +67,10 @@ def test_a_class_is_loaded_once_on_each_worker():
         fn_constructor_kwargs={"offset": 100},
         fn_args=[10],
         fn_kwargs={"b": 1},
+        compute=ActorPoolStrategy(size=1),
     ).take_all()
     assert sorted(row["y"] for row in rows) == [2 * i + 111 for i in range(64)]
-    assert len({row["load"] for row in rows}) == len({row["pid"] for row in rows})
+    assert len({row["load"] for row in rows}) == 1
     assert not any(row["grad"] for row in rows)
 
 
@@ -101,6 +101,7 @@ def structures():
         "tuple": (lambda x: (x, -x), {"output_0": 3, "output_1": -3}),
         "list of columns": (lambda x: [x, -x], {"output_0": 3, "output_1": -3}),
         "named tuple": (lambda x: Pair(x, x.numpy()), {"a": 3, "b": 3}),
+        "torch result": (lambda x: torch.eye(3).max(dim=1), {"values": 1, "indices": 2}),
         "dataclass": (lambda x: Record(x, None), {"a": 3}),
         "nested": (
             lambda x: {"a": {"b": x, "c": (torch.eye(3), "k")}},
@@ -135,15 +136,22 @@ def test_output_structures(case):
 
 def test_every_dtype_comes_back_exactly():
     names = "bool uint8 uint64 int16 float16 bfloat16 float8_e4m3fn float64 complex64 complex128"
-    values = torch.tensor([[0.1, 1], [2, 0], [3, 5]], dtype=torch.float64)
-    expected = {}
-    for name in names.split():
-        expected[name] = values.to(getattr(torch, name))
-        expected[f"{name} scalar"] = values[:, 0].to(getattr(torch, name))
-    (batch,) = iter_torch_batches(run(lambda _: expected))
-    for name, tensor in expected.items():
+
+    def columns(_):
+        values = torch.tensor([[0.1, 1], [2, 0], [3, 5]], dtype=torch.float64)
+        rows = {name: values.to(getattr(torch, name)) for name in names.split()}
+        return rows | {f"{name} scalar": tensor[:, 0] for name, tensor in rows.items()}
+
+    (batch,) = iter_torch_batches(run(columns))
+    for name, tensor in columns(None).items():
         stored = tensor.float() if name.startswith(("bfloat", "float8")) else tensor
         torch.testing.assert_close(batch[name], stored, rtol=0, atol=0)
+
+
+def test_outputs_may_differ_in_shape_between_batches():
+    result = run(lambda x: {"s": {"t": torch.ones(1, x.item())}}, inputs="x", batch_size=1)
+    (batch,) = iter_torch_batches(result, pad=0)
+    assert torch.equal(batch["s"]["t"], torch.ones(3, 3).tril())
 
 
 def test_inputs_are_padded_and_filled():

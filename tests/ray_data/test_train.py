@@ -14,7 +14,6 @@ def test_shards_cover_the_dataset_and_checkpoints_lose_no_row(tmp_path):
     import ray.data
     import ray.train
     import ray.train.torch
-    from ray.data.checkpoint import DatasetCheckpointConfig
 
     def loop():
         def ids(batches):
@@ -40,13 +39,13 @@ def test_shards_cover_the_dataset_and_checkpoints_lose_no_row(tmp_path):
         (tmp_path / f"{rank}.json").write_text(json.dumps(report))
         ids(resumable)
 
-    config = DatasetCheckpointConfig("id", checkpoint_path=str(tmp_path / "rows"))
-    dataset = ray.data.range(200, override_num_blocks=4)
+    config = ray.train.DatasetCheckpointConfig("id", checkpoint_path=str(tmp_path / "rows"))
+    dataset = ray.data.range(200, override_num_blocks=4).materialize()
     ray.train.torch.TorchTrainer(
         loop,
         datasets={"plain": dataset, "resumable": dataset},
         dataset_config=ray.train.DataConfig(dataset_checkpoint_configs={"resumable": config}),
-        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        scaling_config=ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5}),
         run_config=ray.train.RunConfig(storage_path=str(tmp_path)),
     ).fit()
 

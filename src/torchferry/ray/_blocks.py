@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from ray.data.extensions import TensorDtype
+from ray.data.extensions import ArrowTensorType, ArrowTensorTypeV2, TensorDtype
 
+from torchferry._convert.sources import arrow
 from torchferry.ray import _to_arrow
 
-# Consecutive rows of one column: a read-only NumPy view if they are plain numbers, else an
-# Arrow array.
+# Consecutive rows of one column: a read-only NumPy view if they are numbers or tensors of one
+# shape, else an Arrow array.
 Piece = Any
 
+_ONE_SHAPE = (ArrowTensorType, ArrowTensorTypeV2, pa.FixedShapeTensorType, pa.FixedSizeListType)
 _LISTS = (pa.ListType, pa.LargeListType)
 
 
@@ -46,25 +48,33 @@ def read_table(table: pa.Table, types: Mapping[str, pa.DataType]) -> list[Span]:
     A block with only None or empty lists in some column does not know that column's type.
     It is taken from `types`.
     """
-    names = table.column_names
-    return [
-        Span(
-            {
-                name: _piece(with_type(array, types.get(name)))
-                for name, array in zip(names, chunk.columns, strict=True)
-            },
-            0,
-            chunk.num_rows,
-            chunk.nbytes // chunk.num_rows,
-        )
-        for chunk in table.to_batches()
-        if chunk.num_rows
-    ]
+    spans = []
+    for chunk in table.to_batches():
+        if chunk.num_rows:
+            arrays = zip(table.column_names, chunk.columns, strict=True)
+            columns = {name: _piece(array, types.get(name)) for name, array in arrays}
+            size = sum(piece.nbytes for piece in columns.values())
+            spans.append(Span(columns, 0, chunk.num_rows, size // chunk.num_rows))
+    return spans
 
 
-def _piece(array: pa.Array) -> Piece:
-    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-    return array.to_numpy() if is_number and not array.null_count else array
+def _piece(array: pa.Array, known: pa.DataType | None) -> Piece:
+    if isinstance(array, (pa.IntegerArray, pa.FloatingPointArray)) and not array.null_count:
+        return array.to_numpy()
+    if isinstance(array.type, _ONE_SHAPE) and holds_numbers(array.type):
+        source = arrow.read(array)
+        if isinstance(source, np.ndarray):
+            return source
+    return with_type(array, known)
+
+
+def holds_numbers(kind: pa.DataType) -> bool:
+    """Whether the elements of `kind` are of a type that a tensor can have."""
+    while hasattr(kind, "value_type"):  # a list, a tensor or an encoding
+        kind = kind.value_type
+    types = pa.types
+    is_bool = types.is_boolean(kind) or getattr(kind, "extension_name", "") == "arrow.bool8"
+    return bool(is_bool or types.is_integer(kind) or types.is_floating(kind))
 
 
 def is_untyped(kind: pa.DataType) -> bool:

@@ -45,7 +45,7 @@ class Collate(ArrowBatchCollateFn):
         options = make_options("Collate", dtypes, pad, fill_value, copy, device, pin_memory)
         self._converter = Converter("Collate", options)
 
-    def __call__(self, batch: pa.Table) -> dict[str, Any]:
+    def __call__(self, batch: pa.Table) -> dict[str, Any]:  # type: ignore[override]
         if not isinstance(batch, pa.Table):
             raise TypeError(f"Collate: batch must be a pyarrow.Table, not {type(batch).__name__}.")
         return self._converter.convert_table(batch)

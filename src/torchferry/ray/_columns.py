@@ -63,15 +63,7 @@ def _kind(piece: Piece) -> str:
         return "structs"
     if _blocks.is_untyped(piece.type):
         return "nothing"
-    return "numbers" if _holds_numbers(piece.type) else "other values"
-
-
-def _holds_numbers(kind: pa.DataType) -> bool:
-    while hasattr(kind, "value_type"):  # a list, a tensor or an encoding
-        kind = kind.value_type
-    types = pa.types
-    is_bool = types.is_boolean(kind) or getattr(kind, "extension_name", "") == "arrow.bool8"
-    return bool(is_bool or types.is_integer(kind) or types.is_floating(kind))
+    return "numbers" if _blocks.holds_numbers(piece.type) else "other values"
 
 
 def _convert_structs(pieces: list[pa.Array], options: Options) -> dict[str, Any]:

@@ -145,7 +145,7 @@ def _convert_ahead(
     converter: Converter, batches: Iterable[list[_blocks.Span]], depth: int
 ) -> Iterator[Batch]:
     """The converted `batches`. A thread works on costly ones while the loop runs."""
-    moves = converter.options.pin_memory or converter.options.device is not None
+    moves = converter.options.moves
     pending: deque[Future[Batch]] = deque()
     pool = ThreadPoolExecutor(1, thread_name_prefix="torchferry")
     try:
@@ -195,7 +195,10 @@ def _is_checkpointed(data: Dataset | DataIterator) -> bool:
 
 def _known_types(data: Dataset | DataIterator) -> dict[str, pa.DataType]:
     """The column types, if they can be had without running the dataset."""
-    schema = data.schema(fetch_if_missing=False) if isinstance(data, Dataset) else None
+    try:
+        schema = data.schema(fetch_if_missing=False) if isinstance(data, Dataset) else None
+    except pa.ArrowException:  # the blocks disagree, which matters only within a batch
+        return {}
     if schema is None or not isinstance(schema.base_schema, pa.Schema):
         return {}
     return {field.name: field.type for field in schema.base_schema}

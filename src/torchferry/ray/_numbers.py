@@ -21,6 +21,7 @@ from torchferry.ray._blocks import Piece, is_untyped
 from torchferry.ray._options import Options
 
 _CPU = torch.device("cpu")
+_SPLIT = "lies in several blocks"
 
 
 def to_tensor(pieces: list[Piece], options: Options) -> torch.Tensor | None:
@@ -35,10 +36,9 @@ def to_tensor(pieces: list[Piece], options: Options) -> torch.Tensor | None:
     dtype = _choose_dtype(present, found, options)
     if dtype not in _dtypes.TO_TORCH:
         return None
-    # What is pinned or moved is copied on the way.
-    copy = None if options.pin_memory or options.device is not None else options.copy
+    copy = None if options.moves else options.copy
     convert = ConvertOptions("to_torch", dtype, copy, options.fill_value)
-    result = _join(found, dtype, convert, options.pad)
+    result: torch.Tensor = _join(found, dtype, convert, options.pad)
     if missing is not None:
         result = _insert_missing(result, missing, convert)
     if options.pin_memory:
@@ -121,6 +121,12 @@ def _join(found: list[Any], dtype: np.dtype[Any], convert: ConvertOptions, pad: 
         return build.build(rows, BuildOptions(_dtypes.TO_TORCH[dtype], _CPU, pad))
     if len(found) == 1:
         return arrays.source_to_torch(found[0], convert)
+    shape = (sum(source.shape[0] for source in found), *found[0].shape[1:])
+    if all(type(source) is np.ndarray and source.dtype == dtype for source in found):
+        convert.allow_copy(_SPLIT)
+        # Arrow's allocator reuses large buffers, where malloc faults in new pages each time.
+        memory = pa.allocate_buffer(sum(source.nbytes for source in found))
+        return _dtypes.view_as_tensor(np.concatenate(found, out=np.ndarray(shape, dtype, memory)))
 
     def blocks() -> Iterator[Block]:
         for source in found:
@@ -129,8 +135,7 @@ def _join(found: list[Any], dtype: np.dtype[Any], convert: ConvertOptions, pad: 
                 _dense(source, dtype, convert.fill_value) if is_permuted else source
             )
 
-    shape = (sum(source.shape[0] for source in found), *found[0].shape[1:])
-    return arrays.source_to_torch(Pieces(shape, dtype, "lies in several blocks", blocks), convert)
+    return arrays.source_to_torch(Pieces(shape, dtype, _SPLIT, blocks), convert)
 
 
 def _dense(source: Any, dtype: np.dtype[Any], fill_value: Any) -> Any:

@@ -25,6 +25,11 @@ class Options(NamedTuple):
     pin_memory: bool
     named: bool = False  # whether `dtype` was asked for this very column
 
+    @property
+    def moves(self) -> bool:
+        """Whether tensors are pinned or sent to a device, either of which copies them."""
+        return self.pin_memory or self.device is not None
+
     def for_column(self, name: str) -> "Options":
         return Options(
             _pick(self.dtype, name),

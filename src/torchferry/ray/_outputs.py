@@ -38,6 +38,9 @@ def to_table(result: Any, kept: Mapping[str, pa.ChunkedArray], input_rows: int) 
 
 def _open_record(value: Any) -> Node | None:
     """The fields of a mapping, tuple or dataclass. A list holds rows instead."""
+    if isinstance(value, tuple) and hasattr(value, "n_sequence_fields"):  # as from torch.topk
+        names = type(value).__match_args__  # type: ignore[attr-defined]
+        return Node([Attribute(name) for name in names], value, tuple)
     return None if isinstance(value, list) else open_node(value)
 
 
