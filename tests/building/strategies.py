@@ -69,6 +69,8 @@ def outcome(function, *args, **kwargs):
 
 def assert_identical(ours, theirs):
     """The same structure, types, dtypes and values. NaN equals NaN."""
+    if ours is theirs:
+        return
     assert type(ours) is type(theirs), (ours, theirs)
     if isinstance(ours, torch.Tensor):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)

@@ -11,6 +11,10 @@ _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SIGNED_HOLDER = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
 def promote(a: torch.dtype, b: torch.dtype) -> torch.dtype | None:
     """torch's promotion, extended where that refuses a pair that one dtype does hold."""
     if a == b:

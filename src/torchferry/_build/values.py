@@ -8,6 +8,7 @@ import torch
 
 from torchferry import _dtypes
 from torchferry._build.numbers import NUMBERS, is_symbol, number_types, symbol_positions
+from torchferry._build.promotion import is_integer
 from torchferry._errors import Refusal
 from torchferry._torch_internals import core as internals
 
@@ -39,12 +40,13 @@ def check_values(x: Any, dtype: torch.dtype, seen: set[int]) -> None:
 
 def check_pad(pad: Any, dtype: torch.dtype) -> None:
     """Refuse a pad value that would not be stored as itself."""
-    if pad is None or is_symbol(pad) or dtype.is_complex:
+    if pad is None or is_symbol(pad):
         return
-    if isinstance(pad, complex):
+    if isinstance(pad, complex) and not dtype.is_complex:
         fits = False
-    elif dtype.is_floating_point:
-        fits = not isinstance(pad, int) or abs(pad) < _LARGEST_FLOAT
+    elif dtype.is_floating_point or dtype.is_complex:
+        parts = [pad.real, pad.imag] if isinstance(pad, complex) else [pad]
+        fits = not any(torch.finfo(dtype).max < abs(part) < math.inf for part in parts)
     else:
         low, high = (0, 1) if dtype == torch.bool else _limits(dtype)
         fits = low <= pad <= high and pad == int(pad)
@@ -61,15 +63,11 @@ def _plainly_fits(row: list[Any], dtype: torch.dtype) -> bool:
     classes = number_types(row)
     if not classes or complex in classes:
         return False
-    low, high = _limits(dtype if _is_integer(dtype) else torch.int64)
+    low, high = _limits(dtype if is_integer(dtype) else torch.int64)
     symbols = set(symbol_positions(row))
-    risky = (int, float) if _is_integer(dtype) else (int,)
+    risky = (int, float) if is_integer(dtype) else (int,)
     values = [x for i, x in enumerate(row) if type(x) in risky and i not in symbols]
     return not [x for x in values if not low <= x <= high]
-
-
-def _is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
 def _limits(dtype: torch.dtype) -> tuple[int, int]:
@@ -88,7 +86,7 @@ def _check_complex(dtype: torch.dtype) -> None:
 def _check_number(x: Any, dtype: torch.dtype) -> None:
     if isinstance(x, complex):
         _check_complex(dtype)
-    elif not _is_integer(dtype):
+    elif not is_integer(dtype):
         if isinstance(x, int) and abs(x) >= _LARGEST_FLOAT:
             raise Refusal(OverflowError, "is an int too large for any dtype. Scale it first.")
     elif isinstance(x, float) and not math.isfinite(x):
@@ -106,14 +104,14 @@ def _check_number(x: Any, dtype: torch.dtype) -> None:
 def _check_array(array: np.ndarray[Any, Any], dtype: torch.dtype) -> None:
     if array.dtype.kind == "c":
         _check_complex(dtype)
-    elif _is_integer(dtype):
+    elif is_integer(dtype):
         _dtypes.check_cast(array, _dtypes.TO_NUMPY[dtype])
 
 
 def _check_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> None:
     if tensor.is_complex():
         _check_complex(dtype)
-    elif _is_integer(dtype) and tensor.dtype != dtype and _is_readable(tensor):
+    elif is_integer(dtype) and tensor.dtype != dtype and _is_readable(tensor):
         narrow = tensor.is_floating_point() and tensor.itemsize < 4
         _check_array((tensor.float() if narrow else tensor).numpy(force=True), dtype)
 

@@ -1,11 +1,24 @@
 /* build(): measure, allocate, fill; and start again if an element needs a wider kind. */
 #include "number.h"
 
+#include <float.h>
+
+static bool becomes_infinite(double value, Kind kind)
+{
+    double largest = kind == K_F16                    ? 65504
+                     : kind == K_BF16                 ? 0x1.FEp127
+                     : kind == K_F32 || kind == K_C64 ? FLT_MAX
+                                                      : DBL_MAX;
+    return isfinite(value) && fabs(value) > largest;
+}
+
+/* Data may be truncated or overflow to infinity on request. A pad value is never meant to. */
 static bool set_pad(Job *job, PyObject *value)
 {
     Number n;
     if (read_number(job, value, &n) == K_NONE || !store(job->kind, job->pad, n)) return false;
-    /* Data may be truncated to an integer dtype on request. A pad value is never meant to be. */
+    if (becomes_infinite(real_part(n), job->kind) || becomes_infinite(n.im, job->kind))
+        return false;
     bool integer = job->kind <= K_I64;
     if (integer && (n.form == COMPLEX || real_part(load(job->kind, job->pad)) != real_part(n))) {
         return false;

@@ -97,11 +97,23 @@ static Status fill_numbers(Job *job, PyObject *row, Py_ssize_t length, char *out
     return status;
 }
 
+static bool may_be_short(const Job *job, int depth)
+{
+    return job->mode == PADDED || (job->mode == JAGGED && depth == 1);
+}
+
 /* Whether `length` items suit the dimension. A jagged row is checked by fill_jagged(). */
 static bool length_suits(const Job *job, int depth, Py_ssize_t length)
 {
-    bool may_be_short = job->mode == PADDED || (job->mode == JAGGED && depth == 1);
-    return may_be_short ? length <= job->shape[depth] : length == job->shape[depth];
+    return may_be_short(job, depth) ? length <= job->shape[depth] : length == job->shape[depth];
+}
+
+/* An empty list among ragged rows stands for any shape and has no kind. Any other has one
+ * dimension and, as in torch.tensor, counts as a float unless rows may be ragged. */
+static Status admit_empty_row(Job *job, int depth)
+{
+    if (!may_be_short(job, depth) && depth != job->ndim - 1) return DECLINED;
+    return job->mode == RECTANGULAR ? admit(job, job->real_kind) : DONE;
 }
 
 static Status fill_row(Job *job, PyObject *row, int depth, char *out)
@@ -109,8 +121,7 @@ static Status fill_row(Job *job, PyObject *row, int depth, char *out)
     Py_ssize_t length = Py_SIZE(row);
     if (depth >= job->ndim || !length_suits(job, depth, length)) return DECLINED;
     Py_ssize_t stride = job->strides[depth];
-    /* In torch.tensor an empty list counts as a float. Among ragged rows it counts as nothing. */
-    Status status = length == 0 && job->mode == RECTANGULAR ? admit(job, job->real_kind) : DONE;
+    Status status = length == 0 ? admit_empty_row(job, depth) : DONE;
     if (status != DONE) return status;
     Py_INCREF(row); /* Python code may drop it from its parent */
     if (depth == job->ndim - 1) {
