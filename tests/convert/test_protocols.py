@@ -167,8 +167,7 @@ def test_a_jax_random_key_passes_through():
 
 
 def test_an_xarray_is_an_array_though_it_can_export_a_table():
-    import xarray
-
+    xarray = pytest.importorskip("xarray")
     values = np.arange(6.0).reshape(2, 3)
     assert_tensor(to_torch(xarray.DataArray(values)), values.tolist(), torch.float64)
     assert np.shares_memory(to_numpy(xarray.DataArray(values), copy=False), values)

@@ -99,6 +99,23 @@ def test_a_column_is_viewed_read_only_and_no_write_reaches_it(make, size):
     assert values.sum() == size
 
 
+@pytest.mark.parametrize("make", [lambda d: pd.DataFrame(d, copy=False), pl.DataFrame, pa.table])
+def test_the_columns_of_a_table_are_viewed_read_only(make):
+    values = np.ones(100_000)
+    table = make({"a": values, "b": np.arange(100_000)})
+    array = to_numpy(table, copy=False)["a"]
+    assert type(array) is np.ndarray
+    assert np.shares_memory(array, values)
+    assert not array.flags.writeable
+    assert to_torch(table)["a"].mul_(2).sum() == 2 * values.sum() == 200_000
+
+
+def test_a_frame_is_read_without_the_private_shortcut_of_pandas(monkeypatch):
+    frame = pd.DataFrame(DATA)
+    monkeypatch.delattr(pd.DataFrame, "_iter_column_arrays")
+    assert_tensor(to_torch(frame)["id"], DATA["id"], torch.int64)
+
+
 @pytest.mark.skipif(pd.__version__ < "3", reason="needs copy on write")
 @pytest.mark.parametrize("size", [4, 100_000])
 def test_a_later_write_to_a_frame_does_not_reach_the_result(size):

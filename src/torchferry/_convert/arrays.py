@@ -79,14 +79,20 @@ def source_to_torch(source: Source, options: Options) -> Any:
 
 def array_to_tensor(array: np.ndarray, target: np.dtype[Any], options: Options) -> torch.Tensor:
     """A tensor of dtype `target` for an array of numbers, on its memory where that is safe."""
-    if native(array.dtype) != target:
+    if array.dtype != target and native(array.dtype) != target:
         options.allow_cast(array.dtype, target)
-    elif not options.copy or _only_in_transit(options):
+    elif _may_share(array, options):
         shared = _share(array, options)
         if not isinstance(shared, str):
             return shared
         options.allow_copy(shared)
     return _dtypes.view_as_tensor(gather.copy_array(array, target))
+
+
+def _may_share(array: np.ndarray, options: Options) -> bool:
+    if options.copy is False or _only_in_transit(options):
+        return True
+    return not options.copy and (layout.is_writable(array) or readonly.worth_sharing(array))
 
 
 def _only_in_transit(options: Options) -> bool:
@@ -101,8 +107,6 @@ def _share(array: np.ndarray, options: Options) -> torch.Tensor | str:
         return _dtypes.view_as_tensor(view)
     if _only_in_transit(options):
         return layout.borrow(view)
-    if options.copy is None and not readonly.worth_sharing(view):
-        return "is small"
     shared = readonly.share(layout.read_only(view))
     return f"is read-only, and {shared}" if isinstance(shared, str) else shared
 

@@ -101,7 +101,11 @@ def _array_like_to_numpy(leaf: Any, options: Options, transfer: Transfer | None)
 def _torch_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
     if type(leaf) is np.ndarray and leaf.dtype in _dtypes.TO_TORCH:
         tensor = arrays.array_to_tensor(leaf, options.target(leaf.dtype), options)
-        return tensor if options.device is CPU else _deliver(tensor, options, transfer)
+        return (
+            tensor
+            if transfer is None or options.device is CPU
+            else _deliver(tensor, options, transfer)
+        )
     if isinstance(leaf, torch.Tensor):
         moves = transfer is not None and not devices.is_on(leaf, transfer.device)
         return _deliver(casts.tensor_to_torch(leaf, options, moves), options, transfer)

@@ -48,28 +48,38 @@ def _without_idle_strides(array: np.ndarray) -> np.ndarray | str:
     return holdable(array.squeeze()[(*(None if n == 1 else slice(None) for n in array.shape), ...)])
 
 
-class _Alias:
-    """Offers the memory of an array, and keeps `owner` alive for as long as that is in use."""
+class _Held(np.ndarray):
+    """A link in a chain of bases, which keeps one more object alive."""
 
-    def __init__(self, array: np.ndarray, writable: bool, owner: object) -> None:
+    __slots__ = ("owner",)
+    owner: object
+
+
+def tied_to(array: np.ndarray, owner: object) -> np.ndarray:
+    """A read-only view of `array` that keeps `owner` alive."""
+    held = array.view(_Held)
+    held.owner = owner
+    held.setflags(write=False)
+    # A view skips a base whose own base has the view's class, so it takes two links.
+    return np.asarray(held.view())
+
+
+class _Unguarded:
+    """Offers the memory of a read-only array as writable, about which torch does not warn."""
+
+    def __init__(self, array: np.ndarray) -> None:
         self.base = array
-        self.owner = owner
         self.__array_interface__ = {
             "version": 3,
             "shape": array.shape,
             "strides": array.strides,
             "typestr": f"|V{array.itemsize}",  # the ml_dtypes types have no string of their own
-            "data": (array.ctypes.data, not writable),
+            "data": (array.ctypes.data, False),
         }
-
-
-def tied_to(array: np.ndarray, owner: object) -> np.ndarray:
-    """A read-only view of an array of numbers, which keeps `owner` alive."""
-    return np.asarray(_Alias(array, False, owner)).view(array.dtype)
 
 
 def borrow(array: np.ndarray) -> torch.Tensor:
     """A tensor on a holdable array that may be read-only. Only read it, and never hand it out."""
     if not is_writable(array):
-        array = np.asarray(_Alias(array, True, None)).view(array.dtype)
+        array = np.asarray(_Unguarded(array)).view(array.dtype)
     return _dtypes.view_as_tensor(array)

@@ -68,7 +68,7 @@ def is_array_like(x: Any) -> bool:
 
 
 def table_columns(x: Any) -> dict[Any, Any] | None:
-    """The columns of a table, still unread, or None if `x` is not a table."""
+    """The columns of a table, none of them copied, or None if `x` is not a table."""
     family = family_of(x)
     if family is arrow:
         return columns_of(arrow, arrow.load(x))
@@ -80,6 +80,8 @@ def columns_of(family: ModuleType, x: Any) -> dict[Any, Any] | None:
     pairs = family.columns(x) if family in _TABULAR else None
     if pairs is None:
         return None
+    if family is arrow:
+        pairs = [(k, v if (view := arrow.plain_view(v)) is None else view) for k, v in pairs]
     columns = dict(pairs)
     if len(columns) < len(pairs):
         ((name, count),) = Counter(name for name, _ in pairs).most_common(1)

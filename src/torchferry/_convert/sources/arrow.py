@@ -48,12 +48,21 @@ def columns(x: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
+def plain_view(x: Any) -> np.ndarray | None:
+    """A view of the usual column, of numbers in one chunk with no nulls. None for any other."""
+    if x.null_count or getattr(x, "num_chunks", 1) != 1 or x.type.id not in _plain_dtypes():
+        return None
+    view: np.ndarray = x.to_numpy()
+    view.setflags(write=False)
+    return view
+
+
 def read(x: Any) -> Source:
     """The elements of an array or a chunked array."""
+    if (plain := plain_view(x)) is not None:
+        return plain
     chunks = x.chunks if isinstance(x, _pyarrow().ChunkedArray) else [x]
     chunks = [chunk for chunk in chunks if len(chunk)]
-    if len(chunks) == 1 and not x.null_count and x.type.id in (plain := _plain_dtypes()):
-        return _numbers(chunks[0], plain[x.type.id])
     if _is_ragged_tensor(x.type):
         return [row for chunk in chunks for row in _tensor_rows(chunk)]
     dtype = _element_dtype(x.type)

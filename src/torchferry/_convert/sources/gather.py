@@ -8,12 +8,14 @@ import numpy as np
 
 from torchferry import _dtypes
 from torchferry._convert.sources.casting import cast_into
-from torchferry._convert.sources.model import Block, Pieces, tiles
+from torchferry._convert.sources.model import BLOCK, Block, Pieces, tiles
 from torchferry._errors import Refusal
 
 
 def copy_array(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """A copy of an array of numbers, with its axes in the same order in memory."""
+    if array.size <= BLOCK and array.dtype == dtype:
+        return array.copy("K")
     try:
         out = np.empty_like(array, dtype)
     except (MemoryError, ValueError):

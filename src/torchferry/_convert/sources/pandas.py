@@ -24,8 +24,29 @@ def columns(x: Any) -> list[tuple[Any, Any]] | None:
     """The columns of a frame, without its index, or the fields of Arrow structs."""
     pd = sys.modules["pandas"]
     if isinstance(x, pd.DataFrame):
-        return list(x.items())
+        return _frame_columns(x)
     return arrow.columns(_arrow_data(x)) if isinstance(x.dtype, pd.ArrowDtype) else None
+
+
+def _frame_columns(frame: Any) -> list[tuple[Any, Any]]:
+    # Making a series takes longer than converting a short column. Pandas has no public way
+    # around it, so the public way remains for any version that lacks the private one.
+    if not hasattr(type(frame), "_iter_column_arrays"):
+        return list(frame.items())
+    owner = _snapshot(frame)
+    pairs: list[tuple[Any, Any]] = []
+    for name, array in zip(frame.columns.tolist(), frame._iter_column_arrays(), strict=True):
+        is_plain = type(array) is np.ndarray and array.dtype.kind in "biufc"
+        pairs.append((name, tied_to(array, owner) if is_plain else frame.iloc[:, len(pairs)]))
+    return pairs
+
+
+def _snapshot(x: Any) -> Any:
+    """While this lives, pandas copies the data of `x` before it writes to it.
+
+    So a later change to `x` reaches no result of ours, be that a view or a copy.
+    """
+    return x.copy(deep=False)
 
 
 def read(x: Any) -> Source:
@@ -40,9 +61,7 @@ def read(x: Any) -> Source:
     if not isinstance(source, np.ndarray):
         return source
     if isinstance(x, pd.Series) and _dtypes.number_kind(source.dtype):
-        # While another series shares the data, pandas copies it before a write. So a later
-        # change to the frame reaches no result of ours, be that a view or a copy.
-        return tied_to(source, x.copy(deep=False))
+        return tied_to(source, _snapshot(x))
     return read_only(source)
 
 

@@ -11,6 +11,11 @@ from torchferry._convert.layout import read_only
 from torchferry._convert.sources import arrow
 from torchferry._convert.sources.model import MISSING, Block, Fresh, Pieces, Source, spans
 
+# The types that polars stores as NumPy does.
+_PLAIN = frozenset(
+    [f"{kind}{bits}" for kind in ("Int", "UInt", "Float") for bits in (8, 16, 32, 64)]
+)
+
 
 def owns(cls: type) -> bool:
     """Whether `cls` is a polars frame or series."""
@@ -25,7 +30,15 @@ def columns(x: Any) -> list[tuple[Any, Any]] | None:
         if x.dtype != pl.Struct:
             return None
         x = x.struct.unnest()
-    return [(column.name, column) for column in x.get_columns()]
+    return [(column.name, _view_if_plain(column)) for column in x.get_columns()]
+
+
+def _view_if_plain(series: Any) -> Any:
+    if type(series.dtype).__name__ not in _PLAIN or series.null_count() or series.n_chunks() > 1:
+        return series
+    view = series.to_numpy()
+    view.setflags(write=False)
+    return view
 
 
 def read(series: Any) -> Source:
@@ -50,8 +63,7 @@ def read(series: Any) -> Source:
 
 
 def _fits_numpy(kind: Any) -> bool:
-    is_boolean = kind == sys.modules["polars"].Boolean
-    return bool(is_boolean or kind.is_float() or (kind.is_integer() and "128" not in str(kind)))
+    return type(kind).__name__ in _PLAIN or type(kind).__name__ == "Boolean"
 
 
 def _read_lists(series: Any) -> Source:
