@@ -113,9 +113,9 @@ def test_compiled_code_reads_each_input(read, is_inside):
 
     torch.compiler.reset()
     if is_inside:
-        fast = torch.compile(allow_numpy()(f), backend="aot_eager")
+        fast = torch.compile(allow_numpy()(f), backend="eager")
     else:
-        fast = allow_numpy()(torch.compile(f, backend="aot_eager"))
+        fast = allow_numpy()(torch.compile(f, backend="eager"))
     for value in (1.0, 3.0):
         x = torch.tensor([value], requires_grad=True)
         assert fast(x).item() == 2 * value**2

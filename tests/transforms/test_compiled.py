@@ -27,7 +27,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def compiled(fn, backend="aot_eager", **options):
+def compiled(fn, backend="eager", **options):
     return torch.compile(fn, backend=backend, **options)
 
 
@@ -64,7 +64,7 @@ def test_the_array_of_a_parameter_is_usable_and_cannot_change_it():
         return w * to_torch(array)
 
     w = torch.tensor([1.0, 2.0], requires_grad=True)
-    compiled(f)(w).sum().backward()
+    compiled(f, "aot_eager")(w).sum().backward()
     assert w.tolist() == [1, 2]
     assert w.grad.tolist() == [2, 4]
     with pytest.raises(ValueError, match="copy=False"):
@@ -138,7 +138,7 @@ def test_a_dtype_argument_is_not_baked_in(specs, make):
 def test_structures_keep_their_type_in_one_graph(make):
     fast = compiled(lambda batch: to_torch(batch), fullgraph=True)
     for value in (1.0, 2.0):
-        batch = make(np.array([value]), "n")
+        batch = make(np.frombuffer(np.array([value]).tobytes()), "n")
         result = fast(batch)
         assert type(result) is type(batch)
         assert (result["x"] if isinstance(result, dict) else result.x).tolist() == [value]

@@ -4,8 +4,10 @@ Dynamo traces this module. What a graph can hold goes into it. For the rest the 
 the ordinary code runs out of Dynamo's sight.
 """
 
+import dataclasses
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +18,6 @@ from torch.compiler import is_dynamo_compiling
 from torchferry import _dtypes, _tree
 from torchferry._convert import general, layout, transforms
 from torchferry._errors import Refusal
-from torchferry._nodes import open_traced
 from torchferry._torch_internals import transforms as internals
 
 # After a graph break, Dynamo compiles whatever eager code calls. Callers ask this to know.
@@ -133,15 +134,45 @@ def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth
         return _traced_tensor(x, casts, device, copy)
     if x is None or isinstance(x, (str, bytes, int, float, complex, torch.Size)):
         return x
-    node = open_traced(x)
-    if node is None:
+    keys, children = _opened(x)
+    if children is None:
         return _NO_GRAPH
     converted = []
-    for child in node.children:
+    for child in children:
         converted.append(_traced(child, casts, device, copy, depth + 1))
         if converted[-1] is _NO_GRAPH:
             return _NO_GRAPH
-    return node.rebuild(converted)
+    return _rebuilt(type(x), keys, converted)
+
+
+def _opened(x: Any) -> tuple[list[Any], Any]:
+    """The keys and children of a container that Dynamo can rebuild. Others have None.
+
+    This is no Node, since Dynamo reads a constructor's arguments before we could screen them.
+    """
+    cls = type(x)
+    if cls is dict or cls is OrderedDict:
+        return list(x), x.values()
+    if cls is list or cls is tuple or (isinstance(x, tuple) and hasattr(cls, "_fields")):
+        return [], x
+    if dataclasses.is_dataclass(cls) and not isinstance(x, dict):
+        names = [field.name for field in dataclasses.fields(x)]
+        if not hasattr(x, "__dict__") or len(x.__dict__) == len(names):
+            return names, [getattr(x, name) for name in names]
+    return [], None
+
+
+def _rebuilt(cls: Any, keys: list[Any], children: list[Any]) -> Any:
+    if cls is dict or cls is OrderedDict:
+        return cls(zip(keys, children, strict=True))
+    if cls is list or cls is tuple:
+        return cls(children)
+    if issubclass(cls, tuple):
+        return cls(*children)
+    made = object.__new__(cls)
+    for key, child in zip(keys, children, strict=True):
+        object.__setattr__(made, key, child)
+    return made
 
 
 def _traced_tensor(x: torch.Tensor, casts: dict[Any, Any], device: Any, copy: bool | None) -> Any:
