@@ -38,10 +38,12 @@ def main():
 
     per_sample_gradients = torch.compile(vmap(grad(loss), (None, 0, 0)), fullgraph=True)
     modes = torch.tensor([[0.8, 0.8], [2.0, 5.0]])
-    for _ in range(1500):
+    optimizer = torch.optim.SGD([modes], lr=0.8, momentum=0.9)
+    for _ in range(2000):
         gradients = per_sample_gradients(modes, radii, measured)
         norms = gradients.norm(dim=(1, 2), keepdim=True)
-        modes = modes - 0.8 * (gradients / norms.clamp(min=1)).mean(0)
+        modes.grad = (gradients / norms.clamp(min=1)).mean(0)
+        optimizer.step()
 
     print("true modes:  ", true_modes.tolist())
     print("fitted modes:", modes.tolist())

@@ -164,8 +164,8 @@ def test_dynamo_runs_constant_functions_and_hands_over_real_objects():
     target = []
 
     @internals.constant_under_dynamo
-    def ask(index):
-        return internals.is_inside_torch_compile() and internals.DYNAMO_CAPTURES[index] is target
+    def ask(name):
+        return internals.is_inside_torch_compile() and internals.DYNAMO_CAPTURES[name] is target
 
     def f(x):
         return x + ask(internals.capture_from_dynamo(target))

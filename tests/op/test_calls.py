@@ -215,6 +215,26 @@ def test_keywords_reach_the_function(run, value):
     assert run(lambda x: op(x, option=value), torch.zeros(())) == 1
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_arrays_as_keywords_in_compiled_code(fullgraph):
+    op = numpy_op(lambda x, weights: x * weights)
+    f = torch.compile(lambda x, w: op(x, weights=w), backend="aot_eager", fullgraph=fullgraph)
+    for weights in (np.arange(3.0), np.ones(3), np.float64(5)):
+        assert f(torch.ones(3), weights).tolist() == (np.ones(3) * weights).tolist()
+
+
+def test_static_arguments_survive_graph_breaks():
+    op = numpy_op(lambda x, weights, f: f(x * weights))
+
+    def model(x):
+        shift = x + 1
+        return op(x, weights=np.arange(3.0) + 2, f=lambda y: y + shift.numpy())
+
+    f = torch.compile(model, backend="aot_eager")
+    assert f(torch.ones(3)).tolist() == [4, 5, 6]
+    assert f(torch.zeros(3)).tolist() == [1, 1, 1]
+
+
 def _unique_out(x):
     size = torch.library.get_ctx().new_dynamic_size()
     return x.new_empty(size), x.new_empty(size + 1, dtype=torch.int64)
@@ -236,8 +256,9 @@ def runs(x):
 )
 def test_sizes_may_depend_on_the_data(trace):
     f = trace(lambda x: runs(x), torch.ones(3))
-    assert [r.tolist() for r in f(torch.tensor([2.0, 1.0, 2.0]))] == [[1, 2], [0, 1, 3]]
-    assert [r.tolist() for r in f(torch.ones(3))] == [[1], [0, 3]]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):  # for torch 2.9
+        assert [r.tolist() for r in f(torch.tensor([2.0, 1.0, 2.0]))] == [[1, 2], [0, 1, 3]]
+        assert [r.tolist() for r in f(torch.ones(3))] == [[1], [0, 3]]
 
 
 def test_data_dependent_sizes_are_checked():
@@ -269,6 +290,13 @@ def test_vmap_keeps_batches_apart_from_loop_dimensions():
     assert_close(torch.vmap(jv, (0, None))(orders, x), jv(orders[:, None], x))
     with pytest.raises(ValueError, match="at least 2 dimensions"):
         torch.vmap(expm)(torch.ones(3, 3))
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_op_with_no_declaration_broadcasts_within_each_example(vectorized):
+    op = numpy_op(lambda x, scale: x * scale, vectorized=vectorized)
+    x, scale = sample(0), sample(1, 3)
+    assert_close(torch.vmap(op)(x, scale), x * scale[:, None])
 
 
 def test_numba_function():

@@ -124,6 +124,21 @@ def test_rule_that_vmap_cannot_run_is_looped():
     assert x.grad.tolist() == [-1, 1]
 
 
+def test_one_graph_differentiates_all_sizes():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    f = torch.compile(lambda a: expm(a), backend=backend, fullgraph=True, dynamic=True)
+    for batch, n in [(2, 3), (4, 5), (5, 2)]:
+        a = sample(0, batch, n, n).requires_grad_()
+        gradients = [torch.autograd.grad(g(a).sin().sum(), a) for g in (f, torch.matrix_exp)]
+        assert_close(*gradients)
+    assert len(graphs) == 1
+
+
 def test_keywords_and_their_defaults_reach_the_rules():
     op = numpy_op(lambda x, *, power=3: x**power)
     op.register_vjp(lambda x, y, g, *, power: g * power * x[0] ** (power - 1))

@@ -102,8 +102,8 @@ def test_redefinition_and_new_rules_never_run_a_stale_graph():
         assert expected is None or value_and_slope(model) == expected
 
 
-def test_compiled_exported_program_follows_a_new_rule(monkeypatch):
-    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "")
+@torch.compiler.config.patch(cache_key_tag="")
+def test_compiled_exported_program_follows_a_new_rule():
     op = scaler(2, name="recompiled")
     model = torch.compile(export(op).module())
     assert value_and_slope(model) == (2, 2)

@@ -4,22 +4,21 @@ import copy
 import copyreg
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
 
 from torchferry import _dtypes
-from torchferry._convert.api import to_torch
 from torchferry._errors import type_name
+from torchferry._op import arguments, dispatch, layout, pickling
 from torchferry._op import call as calls
 from torchferry._op import definition as definitions
-from torchferry._op import dispatch, layout, pickling
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 from torchferry._op.fingerprint import is_importable
-from torchferry._op.outputs import NUMBER_DTYPES
 from torchferry._op.signature import parse
 from torchferry._torch_internals import op as internals
 
@@ -31,47 +30,21 @@ class NumpyOp:
 
     def __init__(self, definition: Definition) -> None:
         dispatch.install(definition)
+        arguments.hide_from_dynamo()
         self._definition = definition
         count = len(definition.signature.inputs) if definition.signature else -1
         self._tensors_only = Call(definition, ("tuple", *[layout.TENSOR] * count))
         self._count = count
-        self.__name__ = self.__qualname__ = definition.name
+        self.__qualname__ = definition.name
         functools.update_wrapper(self, definition.function, updated=())
+        self.__name__ = definition.name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        compiling = torch.compiler.is_dynamo_compiling()
-        usual = not compiling and not kwargs and len(args) == self._count
-        if usual and not internals.needs_dispatcher(args):
+        if torch.compiler.is_dynamo_compiling():
+            return arguments.call_under_dynamo(self._definition, args, kwargs)
+        if len(args) == self._count and not kwargs and not internals.needs_dispatcher(args):
             return dispatch.invoke_directly(self._tensors_only, args)
-        definition = self._definition
-        splitter = layout.Splitter()
-        positional = self._split_arguments(splitter, args)
-        keywords = _split_keywords(definition.name, splitter, kwargs)
-        tensors, objects = splitter.tensors, tuple(splitter.objects)
-        if not compiling:
-            return dispatch.invoke(Call(definition, positional, keywords, objects), tensors)
-        # Dynamo guards on the revision, so a new op or a new rule gets a new graph.
-        key = calls.key_for_dynamo(definition.revision, positional, keywords, objects)
-        outputs = definition.overload(tensors, key)
-        description, objects = _result_layout(key, len(outputs))
-        return layout.join(description, iter(outputs), objects)
-
-    def _split_arguments(self, splitter: layout.Splitter, args: Sequence[Any]) -> layout.Layout:
-        if self._count < 0:
-            return splitter.split(args, arrays_as_tensors=True)
-        if len(args) != self._count:
-            raise TypeError(
-                f"{self._definition.name}: the signature has {self._count} inputs, but "
-                f"{len(args)} positional arguments were given. Pass arrays by position, and "
-                "static options by keyword."
-            )
-        parts: list[layout.Layout] = []
-        for position, arg in enumerate(args):
-            tensor = _as_operand(self._definition.name, position, arg)
-            splitter.tensors.append(tensor)
-            scalar = not isinstance(arg, torch.Tensor) and tensor.ndim == 0
-            parts.append(layout.SCALAR if scalar else layout.TENSOR)
-        return ("tuple", *parts)
+        return arguments.call(self._definition, args, kwargs)
 
     def register_vjp(self, rule: _Rule, /) -> _Rule:
         """Set the rule for reverse mode. Forward mode follows from it.
@@ -159,51 +132,7 @@ class _Method(NumpyOp):
 
 
 def _is_plain_function(x: Any) -> bool:
-    return isinstance(x, (np.ufunc, type(lambda: None))) or is_importable(x)
-
-
-def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
-    if isinstance(arg, torch.Tensor):
-        return arg
-    if isinstance(arg, (np.ndarray, np.generic)):
-        return layout.array_as_tensor(arg)
-    for kinds, dtype in NUMBER_DTYPES:
-        if isinstance(arg, kinds):
-            return torch.scalar_tensor(arg, dtype=dtype, device="cpu")  # type: ignore[arg-type]
-    if isinstance(arg, (list, tuple)) and arg:
-        items = [_as_operand(name, position, item) for item in arg]
-        return torch.stack(items)
-    converted = None if isinstance(arg, (list, tuple)) else to_torch(arg)
-    if not isinstance(converted, torch.Tensor):
-        raise TypeError(
-            f"{name}: argument {position} is a {type_name(arg)}, but the signature calls for a "
-            "tensor, an array or a number. Pass static options by keyword, or use out=."
-        )
-    return converted
-
-
-def _split_keywords(name: str, splitter: layout.Splitter, kwargs: dict[str, Any]) -> layout.Layout:
-    if not kwargs:
-        return calls.NO_KEYWORDS
-    count = len(splitter.tensors)
-    items = []
-    for key, value in kwargs.items():
-        if key == calls.RECEIVER:
-            items.append((key, splitter.refer(value)))
-        else:
-            items.append((key, splitter.split(value, arrays_as_tensors=False)))
-        if len(splitter.tensors) > count:
-            raise TypeError(
-                f"{name}: {key}= holds a tensor, or an array in compiled code, but keyword "
-                "arguments are static and get no gradient. Pass it by position."
-            )
-    return ("dict", *items)
-
-
-@internals.constant_under_dynamo
-def _result_layout(key: str, count: int) -> tuple[layout.Layout, Any]:
-    description, objects = calls.lookup(key).result_layout(count)
-    return description, tuple(objects)
+    return isinstance(x, (np.ufunc, types.FunctionType)) or is_importable(x)
 
 
 def _require_callable(what: str, value: Any) -> Any:

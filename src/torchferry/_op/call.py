@@ -134,9 +134,10 @@ def intern(call: Call, exporting: bool = False, keep: bool = False) -> Call:
 
 
 @internals.constant_under_dynamo
-def key_for_dynamo(revision: str, args: Layout, kwargs: Layout, captures: Sequence[int]) -> str:
+def key_for_dynamo(revision: str, args: Layout, kwargs: Layout, objects: Sequence[Any]) -> str:
     """Dynamo runs this as it traces, and puts the result in the graph."""
-    objects = [internals.DYNAMO_CAPTURES[index] for index in captures]
+    # A string is never an object of a layout, so it is the name of a capture.
+    objects = [internals.DYNAMO_CAPTURES[x] if type(x) is str else x for x in objects]
     call = Call(definitions.with_revision(revision), args, kwargs, objects)
     return intern(call, torch.compiler.is_exporting(), keep=True).key
 

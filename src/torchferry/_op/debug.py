@@ -40,9 +40,21 @@ def debug_callback(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None
     x is [1 2]
     x is [3 4]
     """
-    compiling = torch.compiler.is_dynamo_compiling()
-    if not compiling and not callable(fn):
+    if torch.compiler.is_dynamo_compiling():
+        description, splitter = _describe(fn, args, kwargs)
+        objects = tuple(splitter.objects)
+        key = calls.key_for_dynamo(_revision(), description, calls.NO_KEYWORDS, objects)
+        torch.ops.torchferry.debug_callback.default(splitter.tensors, key)
+    elif callable(fn):
+        _hide_from_dynamo()
+        _invoke(fn, args, kwargs)
+    else:
         raise TypeError(f"debug_callback: fn must be callable, but it is a {type_name(fn)}.")
+
+
+def _describe(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[layout.Layout, layout.Splitter]:
     splitter = layout.Splitter()
     description = (
         "tuple",
@@ -50,36 +62,34 @@ def debug_callback(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None
         ("tuple", *[_split(splitter, arg) for arg in args]),
         ("dict", *[(key, _split(splitter, value)) for key, value in kwargs.items()]),
     )
-    tensors, objects = splitter.tensors, tuple(splitter.objects)
-    if compiling:
-        key = calls.key_for_dynamo(_revision(), description, calls.NO_KEYWORDS, objects)
-        torch.ops.torchferry.debug_callback.default(tensors, key)
-    else:
-        _invoke(description, objects, tensors)
+    return description, splitter
 
 
 def _split(splitter: layout.Splitter, x: Any) -> layout.Layout:
     # The callback may write to a list or a dict, so it must get that one and not a copy.
     if isinstance(x, (list, dict)) and not _holds_tensor(x):
         return splitter.refer(x)
-    return splitter.split(x, arrays_as_tensors=False)
+    # Dynamo turns NumPy code into torch code, so an array may exist only as a tensor.
+    return splitter.split(x, arrays_as_tensors=torch.compiler.is_dynamo_compiling())
 
 
 def _holds_tensor(x: Any) -> bool:
     if isinstance(x, (list, tuple, dict)):
-        return any(_holds_tensor(item) for item in (x.values() if isinstance(x, dict) else x))
+        return True in [_holds_tensor(item) for item in (x.values() if isinstance(x, dict) else x)]
     splitter = layout.Splitter()
     if not isinstance(x, (np.ndarray, np.generic)):
         splitter.split(x, arrays_as_tensors=False)
     return bool(splitter.tensors)
 
 
-def _invoke(description: layout.Layout, objects: Any, tensors: Sequence[torch.Tensor]) -> None:
-    if internals.needs_dispatcher(tensors):
-        call = Call(_definition(), description, objects=objects)
-        calls.intern(call, torch.compiler.is_exporting()).dispatch(tensors)
+def _invoke(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    description, splitter = _describe(fn, args, kwargs)
+    if internals.needs_dispatcher(splitter.tensors):
+        call = Call(_definition(), description, objects=splitter.objects)
+        call = calls.intern(call, torch.compiler.is_exporting())
+        call.dispatch(splitter.tensors)
     else:
-        _run(description, objects, 0, tensors)
+        _run(description, splitter.objects, 0, splitter.tensors)
 
 
 def _run(
@@ -112,7 +122,18 @@ def _revision() -> str:
 
 
 @functools.cache
+def _hide_from_dynamo() -> None:
+    for function in (_invoke, _real_kernel, _revision, calls.key_for_dynamo):
+        internals.hide_from_dynamo(function)
+
+
 def _definition() -> Definition:
+    with dispatch.lock:
+        return _define()
+
+
+@functools.cache
+def _define() -> Definition:
     name = "debug_callback"
     library = dispatch.library()
     # Tracers run an op at once if its inputs are constants, unless it is nondeterministic.
@@ -122,7 +143,7 @@ def _definition() -> Definition:
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl(name, _transform_kernel, "FuncTorchDynamicLayerFrontMode")
     torch.library.register_fake(f"torchferry::{name}", lambda tensors, key: None, lib=library)
-    internals.hide_from_dynamo(_run)
+    _hide_from_dynamo()
     definition = Definition(name, debug_callback, version="1", has_outputs=False)
     definition.overload = torch.ops.torchferry.debug_callback.default
     internals.register_ordered_effect(definition.overload)

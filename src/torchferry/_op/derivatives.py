@@ -8,8 +8,9 @@ import torch
 
 from torchferry._op import rules
 from torchferry._op.call import Call
+from torchferry._op.rows import Vectors, map_rows
 from torchferry._op.rules import Point, conform, is_differentiable
-from torchferry._op.transpose import Vectors, map_rows, transpose
+from torchferry._op.transpose import transpose
 
 SliceRule = Callable[[Point, Vectors], Vectors]
 

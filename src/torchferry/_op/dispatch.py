@@ -14,12 +14,12 @@ from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 from torchferry._torch_internals import op as internals
 
-_lock = threading.RLock()
+lock = threading.RLock()  # an operator can be defined only once
 
 
 def install(definition: Definition) -> None:
     """Make `definition` callable through the dispatcher."""
-    with _lock:
+    with lock:
         definition.overload = _overload(definition.operator_name)
     definitions.register(definition)
     calls.forget_loaded()
@@ -62,7 +62,6 @@ def library() -> torch.library.Library:
     # If Dynamo gives up on a caller, it would go on to compile the user's NumPy code.
     for function in (
         internals.needs_dispatcher,
-        invoke,
         invoke_directly,
         _real_kernel,
         _autograd_kernel,

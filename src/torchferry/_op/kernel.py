@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from torchferry import _dtypes
 from torchferry._convert import readonly
@@ -21,10 +20,9 @@ from torchferry._convert.api import to_numpy
 from torchferry._errors import Refusal, type_name
 from torchferry._op import differences, layout, outputs
 from torchferry._op.call import NO_KEYWORDS, Call
+from torchferry._op.differences import Array
 from torchferry._op.outputs import Plan
 from torchferry._op.signature import Shape
-
-Array = NDArray[Any]
 
 _MAX_PLANS = 256
 _KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
@@ -145,6 +143,13 @@ def _compute(call: Call, plan: Plan, loop: Shape, arrays: Sequence[Array]) -> li
 def _apply(call: Call, arrays: Sequence[Array]) -> Any:
     if call.kwargs is NO_KEYWORDS and call.definition.signature:
         return call.definition.function(*arrays)
+    if call.batch and call.definition.vectorized and not call.definition.out:
+        # The arguments broadcast against each other, so their batch dimensions must line up.
+        ndim = max(array.ndim for array in arrays)
+        arrays = [
+            np.expand_dims(array, tuple(range(call.batch, call.batch + ndim - array.ndim)))
+            for array in arrays
+        ]
     return call.bind(call.definition.function)(*call.arguments(arrays))
 
 

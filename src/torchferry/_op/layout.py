@@ -45,8 +45,7 @@ class Splitter:
             self.tensors.append(x)
             return TENSOR
         if isinstance(x, (np.ndarray, np.generic)):
-            # Dynamo traces arrays as tensors, so it cannot hold one constant.
-            if torch.compiler.is_dynamo_compiling() or (arrays_as_tensors and _is_numeric(x)):
+            if arrays_as_tensors and (torch.compiler.is_dynamo_compiling() or _is_numeric(x)):
                 self.tensors.append(array_as_tensor(x))
                 return TENSOR
             return self.refer(x)
@@ -80,7 +79,7 @@ class Splitter:
         return ("node", empty, *[self.split(v, arrays, depth) for v in node.children])
 
     def refer(self, x: Any) -> Layout:
-        """The layout that stands for `x` itself. Under Dynamo, `objects` gets a capture's index."""
+        """The layout that stands for `x` itself. Under Dynamo, `objects` gets a capture's name."""
         if torch.compiler.is_dynamo_compiling():
             x = internals.capture_from_dynamo(x)
         self.objects.append(x)
@@ -108,12 +107,12 @@ def _specialize(number: Any) -> Any:
 
 
 def _field_names(x: Any) -> Sequence[str] | None:
-    if isinstance(x, tuple) and hasattr(type(x), "_make"):
-        return type(x)._fields  # type: ignore[attr-defined, no-any-return]
+    if isinstance(x, tuple) and hasattr(x, "_fields"):
+        return list(x._fields)
     if isinstance(x, Mapping) or not dataclasses.is_dataclass(x):
         return None
-    if hasattr(x, "__dict__"):
-        return list(x.__dict__)
+    if not torch.compiler.is_dynamo_compiling() and hasattr(x, "__dict__"):
+        return list(vars(x))  # with whatever __post_init__ added
     return [field.name for field in dataclasses.fields(x)]
 
 

@@ -114,7 +114,14 @@ def _ask_out(
     splitter = layout.Splitter()
     with torch.device("meta"):
         metas = [torch.empty(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True)]
-        result = out(*call.arguments(metas))
+        try:
+            result = out(*call.arguments(metas))
+        except RuntimeError as error:
+            error.add_note(
+                f"{call.definition.name}: out= is given meta tensors, which have no values. Get a "
+                "size that depends on the data from torch.library.get_ctx().new_dynamic_size()."
+            )
+            raise
     description = splitter.split(result, arrays_as_tensors=False)
     if not splitter.tensors:
         raise TypeError(

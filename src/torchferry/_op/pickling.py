@@ -1,5 +1,6 @@
 """Pickles the functions of an op that no worker could import: lambdas, closures and rules."""
 
+import functools
 import importlib.util
 import pickle
 import threading
@@ -17,10 +18,12 @@ def can_pickle_by_value() -> bool:
 
 def portable(value: Any) -> Any:
     """`value`, or a stand-in that unpickles as `value` even under the standard pickle."""
-    if not isinstance(value, types.FunctionType) or getattr(_state, "inside", False):
+    if not isinstance(value, (types.FunctionType, functools.partial)) or getattr(
+        _state, "inside", False
+    ):
         return value
     if not can_pickle_by_value():
-        if is_importable(value):
+        if isinstance(value, functools.partial) or is_importable(value):
             return value
         raise pickle.PicklingError(
             f"A numpy_op uses {value.__qualname__}, which cannot be imported by that name. "
@@ -30,7 +33,7 @@ def portable(value: Any) -> Any:
 
 
 class _ByValue:
-    def __init__(self, function: types.FunctionType) -> None:
+    def __init__(self, function: object) -> None:
         self.function = function
 
     def __reduce__(self) -> tuple[Any, ...]:

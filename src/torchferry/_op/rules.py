@@ -14,7 +14,7 @@ from torchferry._errors import Refusal, type_name
 from torchferry._op import layout
 from torchferry._op.call import Call, parameters
 from torchferry._op.definition import Definition
-from torchferry._op.transpose import Vectors
+from torchferry._op.rows import Vectors
 
 _running = threading.local()
 

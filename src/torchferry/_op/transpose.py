@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 import torch
 
+from torchferry._op.rows import Vectors, map_rows
 from torchferry._torch_internals import op as internals
 
-# Tensors by the index of the input or output that they belong to.
-Vectors = dict[int, torch.Tensor]
 Linear = Callable[[Vectors], Vectors]
 
 _probing = threading.local()
@@ -82,19 +81,3 @@ def _by_columns(
         return map_rows(column, [basis.reshape(size, *like.shape)], [0])[0].reshape(like.shape)
 
     return component(1) + 1j * component(1j) if like.is_complex() else component(1)
-
-
-def map_rows(
-    function: Callable[..., Vectors], tensors: list[torch.Tensor], dims: list[int | None]
-) -> Vectors:
-    """``vmap(function, dims)(*tensors)``, or a loop if vmap cannot run the function."""
-    try:
-        mapped: Vectors = torch.vmap(function, tuple(dims))(*tensors)
-        return mapped
-    except RuntimeError:
-        pass  # A fault of the function itself comes up again below.
-    pairs = list(zip(tensors, dims, strict=True))
-    size = next(len(tensor) for tensor, dim in pairs if dim == 0)
-    rows = [function(*[t if dim is None else t[row] for t, dim in pairs]) for row in range(size)]
-    shared = [index for index in rows[0] if all(index in row for row in rows)]
-    return {index: torch.stack([row[index] for row in rows]) for index in shared}

@@ -205,26 +205,32 @@ def is_inside_torch_compile() -> bool:
     return _op_name("torch._guards:CompileContext").try_get() is not None
 
 
-# The objects that `capture_from_dynamo` found. Compiled graphs refer to them.
-DYNAMO_CAPTURES: list[Any] = []
+# The objects that `capture_from_dynamo` found, by name. Compiled graphs refer to them.
+DYNAMO_CAPTURES: dict[str, Any] = {}
+_unclaimed: list[str] = []
 
 
-def capture_from_dynamo(value: Any) -> int:
-    """In code that Dynamo traces: keep the real `value`, and return its index as a capture."""
+def capture_from_dynamo(value: Any) -> Any:
+    """In code that Dynamo traces: keep the real `value`, and return its name as a capture.
+
+    After a graph break the rest may run uncompiled. The result is then `value` itself.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_capture_value)
-    return _last_capture()
+    return _claim_capture() or value
 
 
 @constant_under_dynamo
-def _last_capture() -> int:
-    return len(DYNAMO_CAPTURES) - 1
+def _claim_capture() -> str:
+    return _unclaimed.pop() if _unclaimed else ""
 
 
 def _capture_value(ctx: Any) -> None:
     tracer = ctx._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    DYNAMO_CAPTURES.append(_real_object(tracer, tracer.symbolic_locals["value"]))
+    value = _real_object(tracer, tracer.symbolic_locals["value"])
+    DYNAMO_CAPTURES[str(id(value))] = value
+    _unclaimed[:] = [str(id(value))]
 
 
 def _real_object(tracer: Any, variable: Any) -> Any:
@@ -235,10 +241,13 @@ def _real_object(tracer: Any, variable: Any) -> Any:
         return types.MethodType(variable.fn, real(variable.obj))
     if kind == "GetAttrVariable":
         return getattr(real(variable.obj), variable.name)
-    if variable.source is not None:
+    source = variable.source
+    if source is not None:
+        if type(source).__name__ == "NumpyTensorSource":  # the array, not Dynamo's tensor of it
+            source = source.base
         guards = _op_name("torch._dynamo.guards")
-        guards.install_guard(variable.source.make_guard(guards.GuardBuilder.ID_MATCH))
-        name = variable.source.name
+        guards.install_guard(source.make_guard(guards.GuardBuilder.ID_MATCH))
+        name = source.name
         scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
         return eval(name() if callable(name) else name, {**guards._get_closure_vars(), **scope})
     if kind == "FunctoolsPartialVariable":
@@ -257,8 +266,8 @@ def _real_object(tracer: Any, variable: Any) -> Any:
     if kind == "NestedUserFunctionVariable" or not variable.is_python_constant():
         tracer_error = _op_name("torch._dynamo.exc:Unsupported")
         raise tracer_error(
-            "torchferry cannot call back into an object that exists only inside compiled code. "
-            "Pass tensors as arguments, and make other objects outside."
+            "torchferry cannot pass on an object that exists only inside compiled code. "
+            "Pass tensors and arrays by position, and make other objects outside."
         )
     return variable.as_python_constant()
 
