@@ -10,8 +10,9 @@ import pytest
 import torch
 from pytensor.raise_op import Assert
 
+from tests.linker import test_linalg, test_tensor_ops
 from tests.linker.ops import Cbrt
-from tests.linker.oracle import normal
+from tests.linker.oracle import check, normal, plain, table
 from torchferry.pytensor import _segment, mode, register_lowering
 
 X, INDEX = pt.dvector("x"), pt.lvector("index")
@@ -24,12 +25,16 @@ def versions(f):
 @pytest.fixture(scope="module")
 def linked():
     total = pytensor.shared(0.0)
-    result = pt.expm1(Assert("too large")(X, X[0] < 100))[INDEX] / X.size
+    # The first part of the split is an output that nothing uses.
+    _, x = pt.split(Assert("too large")(X, X[0] < 100), [0, X.size], n_splits=2)
+    result = pt.expm1(x)[INDEX] / X.size
     f = pytensor.function(
         [X, INDEX], [result, X, X], updates={total: total + 1}, mode=mode(compile=True)
     )
     f(np.ones(20), [0, 1])
     assert versions(f) == 1
+    with torch.inference_mode():
+        f(torch.ones(20, dtype=torch.float64, requires_grad=True), [0, 1])
     return f, total
 
 
@@ -119,3 +124,19 @@ def test_a_failed_compile_warns_once_and_runs_eagerly():
     assert [(w.category, "compile=False" in str(w.message)) for w in caught] == [
         (RuntimeWarning, True)
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", **table(test_tensor_ops.CASES | test_linalg.CASES))
+def test_every_lowering_compiles(case):
+    check(*case, mode=plain(compile=True), rtol=2e-5)
+
+
+@pytest.mark.slow
+def test_every_kind_of_index_compiles():
+    def build(x, *parts):
+        views = [x[index(*parts)] for index in tables.INDICES.values()]
+        return [y for view in views for y in (view, view.set(-view), view.inc(1))]
+
+    tables = test_tensor_ops
+    check(build, tables.T, -2, tables.ROWS, tables.MASK, mode=plain(compile=True))

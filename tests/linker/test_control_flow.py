@@ -101,6 +101,7 @@ def test_op_from_graph():
     check(lambda x, k: [*inner(x, k), outer(x), pytensor.grad(outer(x).sum(), x)], V, 3)
 
 
+@pytest.mark.filterwarnings("ignore:The `mode` argument")
 def test_as_the_inner_mode_of_a_scan_in_another_backend():
     x = pt.dvector()
     with pytensor.config.change_flags(cxx=""):

@@ -17,9 +17,9 @@ from torchferry.pytensor import mode
 EDGES = [0, 1e-12, 1e-3, 0.3, 0.5, 1, 1.5, 2, 2.5, 7.3, 21, 40, 800, np.inf]
 FLOATS = np.array([*EDGES, *(-x for x in EDGES[1:]), np.nan])
 UNARY = """abs neg sign sqr sqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin
-    arccos arctan sinh cosh tanh arcsinh arccosh arctanh deg2rad rad2deg ceil floor trunc isnan isinf
+    arccos arctan sinh cosh tanh arcsinh arccosh arctanh deg2rad rad2deg ceil floor trunc isnan
     erf erfc erfcx erfinv erfcinv sigmoid softplus log1mexp gamma gammaln psi tri_gamma i0 i1 j0 j1
-    real imag angle conj identity""".split()  # noqa: SIM905
+    isinf real imag angle conj identity""".split()  # noqa: SIM905
 BINARY = """add sub mul true_div int_div mod maximum minimum arctan2 lt le gt ge eq neq
     second""".split()  # noqa: SIM905
 DTYPES = ["bool", "int8", "uint8", "int32", "uint32", "int64", "float32", "float64"]

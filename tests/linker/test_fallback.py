@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.op import Op
-from pytensor.scalar.basic import UnaryScalarOp, upgrade_to_float
+from pytensor.scalar.basic import UnaryScalarOp
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
 
@@ -66,6 +66,7 @@ def test_a_subclass_that_computes_something_else_gets_no_lowering():
     assert pytensor.function([X], Backwards(0)(X), mode=mode())([1, 2]).tolist() == [2, 3]
 
 
+@pytest.mark.filterwarnings("ignore:RandomStream is deprecated")
 def test_draws_follow_the_seed():
     def draws(backend):
         stream = pt.random.RandomStream(5)
@@ -89,11 +90,17 @@ def test_a_registered_lowering_is_used():
 
 def test_a_lowering_of_a_scalar_op_serves_elemwise():
     class Cube(UnaryScalarOp):
+        def __init__(self):
+            self.name = "cube"
+
+        def output_types(self, types):
+            return types
+
         def impl(self, x):
             return x**3
 
     register_lowering(Cube)(lambda node, context: lambda x: x * x * x)
-    check(Elemwise(Cube(upgrade_to_float)), [[1, 2], [3, 4]])
+    check(Elemwise(Cube()), [[1, 2], [3, 4]])
 
 
 @pytest.mark.parametrize(

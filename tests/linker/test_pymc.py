@@ -141,7 +141,11 @@ pytensor.config.mode = mode(compile={compile})
 torch.set_num_threads(2)
 torch.ones(1_000_000).exp().sum()
 with logistic(40_000, 1):
-    trace = pm.sample(5, tune=5, chains=2, cores=2, mp_ctx={method!r}, step=pm.NUTS(max_treedepth=3, early_max_treedepth=3), blas_cores=None, progressbar=False, compute_convergence_checks=False)
+    trace = pm.sample(
+        5, tune=5, chains=2, cores=2, mp_ctx={method!r}, blas_cores=None,
+        step=pm.NUTS(max_treedepth=3, early_max_treedepth=3),
+        progressbar=False, compute_convergence_checks=False,
+    )
 assert trace.posterior["a"].shape == (2, 5)
 """
 

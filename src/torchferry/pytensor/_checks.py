@@ -44,7 +44,3 @@ def deferred() -> Iterator[list[Check]]:
         yield pending
     finally:
         _put_off.reset(token)
-
-
-def are_deferred() -> bool:
-    return _put_off.get() is not None

@@ -19,7 +19,8 @@ def fold_constants(
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     given = dict(zip(inputs[len(inputs) - len(constants) :], constants, strict=True))
-    fixed, slow = set(given), set()
+    fixed = set(given)
+    slow: set[torch.fx.Node] = set()
     for node in graph.nodes:
         if node.op == "call_function" and fixed.issuperset(node.all_input_nodes):
             fixed.add(node)

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import pytensor
 import torch
-from pytensor.gradient import NullTypeGradError
+from pytensor.gradient import NullTypeGradError, grad
 from pytensor.graph.basic import Constant
 from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor.random.type import RandomType
@@ -37,7 +36,7 @@ class SymbolicGradient:
             return self.run(*values)
         if self._drops_gradient and any(map(_values.carries_gradient, values)):
             raise self._no_gradient("its result is not a real, dense tensor")
-        results: Sequence[Any] = _Apply.apply(self, *values)
+        results: Sequence[Any] = _Apply.apply(self, *values)  # type: ignore[no-untyped-call]
         return results
 
     def _make_pullback(self, build: Build, wanted: tuple[int, ...]) -> Any:
@@ -52,7 +51,7 @@ class SymbolicGradient:
         if not all(_is_float(inputs[i]) for i in wanted):
             raise self._no_gradient("PyTensor has no complex gradients")
         try:
-            gradients: Any = pytensor.grad(
+            gradients: Any = grad(
                 None,
                 [inputs[i] for i in wanted],
                 known_grads=cotangents,

@@ -9,12 +9,12 @@ import torch
 
 from torchferry._torch_internals import fx as internals
 from torchferry.pytensor import _checks, _values
+from torchferry.pytensor._decompositions import decompositions
 from torchferry.pytensor._folding import fold_constants
 from torchferry.pytensor._steps import Step, run_steps
 
 # With fewer elements than this in every tensor, waking threads costs more than they save.
 _PARALLEL_SIZE = 32768
-_SHORT_CUMSUM = 16
 
 
 class Compiled:
@@ -84,11 +84,8 @@ def _compile(
     """Code for ``fn(*examples, *constants)``, and the constants that it takes in their place."""
 
     def trace(fn: Callable[..., Any], inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
-        decompositions = internals.inductor_decompositions()
-        decompositions[torch.ops.aten.expm1.default] = _expm1
-        decompositions[torch.ops.aten.cumsum.default] = _short_cumsum
         # New objects, since one tensor given twice would be traced as one input.
-        module = internals.trace_without_data(fn, [x.detach() for x in inputs], decompositions)
+        module = internals.trace_without_data(fn, [x.detach() for x in inputs], decompositions())
         module.graph.eliminate_dead_code()
         module.recompile()
         return module
@@ -118,22 +115,6 @@ def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:
         # Its patterns are for neural networks, and take seconds to load.
         "pattern_matcher": False,
     }
-
-
-def _expm1(x: torch.Tensor) -> torch.Tensor:
-    # Inductor's vector code is exp(x) - 1, which loses every digit near 0. Kahan's
-    # correction cancels the rounding of exp against that of log.
-    u = torch.exp(x)
-    near_zero = torch.where(u == 1, x, (u - 1) * (x / torch.log(u)))
-    return torch.where(x.abs() < 1, near_zero, u - 1)
-
-
-def _short_cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
-    # Inductor would call ATen. A short one is cheaper as a masked sum inside the kernel.
-    if x.ndim != 1 or len(x) > _SHORT_CUMSUM:
-        return NotImplemented
-    position = torch.arange(len(x), device=x.device)
-    return torch.where(position <= position[:, None], x, x.new_zeros(())).sum(1, dtype=dtype)
 
 
 def _verify(results: Sequence[Any] | None, expected: Sequence[Any]) -> None:

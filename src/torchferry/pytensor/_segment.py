@@ -12,7 +12,8 @@ from torchferry.pytensor import _inductor, _values
 from torchferry.pytensor._registry import Context
 from torchferry.pytensor._steps import Step, run_steps
 
-# "auto" compiles once eager runs have cost about as much as compiling will.
+# "auto" compiles once eager runs have cost about as much as compiling will: this long, and
+# as long again for every hundred steps.
 COMPILE_SECONDS = 3.0
 # Shapes that keep changing would otherwise compile for ever.
 MOST_VERSIONS = 8
@@ -75,7 +76,7 @@ class Segment:
             self._eager_seconds[key] = 0.0
             return False
         self._eager_seconds[key] += seconds
-        return self._eager_seconds[key] >= COMPILE_SECONDS
+        return self._eager_seconds[key] >= COMPILE_SECONDS * (1 + len(self.steps) / 100)
 
     def _compile(self, key: Hashable, values: Sequence[Any], expected: Sequence[Any]) -> None:
         try:

@@ -30,15 +30,15 @@ class Shortcut:
         self._count = compiled.tensor_count
         self._staged = []
         self._shared = []
-        arguments = list(examples)
+        arguments: list[Any] = [example.detach() for example in examples]
         for i, (cell, example) in enumerate(zip(cells, examples, strict=True)):
             if example.is_contiguous() and example.nbytes <= _STANDING_BYTES:
-                arguments[i] = example.clone()
+                arguments[i] = arguments[i].clone()
                 array = arguments[i].numpy()
                 self._staged.append((cell, array, array.shape, array.dtype))
             else:
                 self._shared.append((cell, i, example.dtype, example.shape, example.stride()))
-        self._arguments: list[Any] = arguments + compiled.bound
+        self._arguments = arguments + compiled.bound
         self._code = _with_standing_buffers(compiled.code, self._arguments)
         for _, i, *_ in self._shared:
             self._arguments[i] = None

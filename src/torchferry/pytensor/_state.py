@@ -66,7 +66,7 @@ class DeviceContainer(Container):
         """The cell, brought up to date. The caller may change it, so the tensor is dropped."""
         if self._cell_is_stale:
             assert self._tensor is not None
-            self._held[0][0] = download(self._tensor, self.type.dtype)  # type: ignore[attr-defined]
+            self._held[0][0] = download(self._tensor, self.type.dtype)
         self._tensor, self._cell_is_stale = None, False
         return self._held[0]
 
@@ -95,7 +95,7 @@ class DeviceContainer(Container):
     def prepare(self, tensor: torch.Tensor) -> Any:
         """The part of an update that can fail. Pass the result to `commit`."""
         if self._others_hold_cell():
-            return download(tensor, self.type.dtype)  # type: ignore[attr-defined]
+            return download(tensor, self.type.dtype)
         return tensor
 
     def commit(self, value: Any) -> None:

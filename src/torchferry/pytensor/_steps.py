@@ -21,7 +21,7 @@ def prune(steps: Sequence[Step], results: Collection[int]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         if needed.intersection(step.outputs):
-            kept.append(step._replace(last_uses=tuple(set(step.inputs) - needed)))
+            kept.append(step._replace(last_uses=tuple({*step.inputs, *step.outputs} - needed)))
             needed.update(step.inputs)
     return kept[::-1]
 

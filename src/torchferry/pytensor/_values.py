@@ -56,11 +56,11 @@ def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Ten
 
 
 def literal(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor for a small host value, made so that a trace keeps it as a constant."""
+    """A tensor for a host value, made so that a trace keeps it as a constant."""
     array = np.asarray(value)
     if array.size == 1 and dtype is not torch.uint64:
         return torch.full(array.shape, array.item(), dtype=dtype, device=device)
-    return torch.tensor(array.tolist(), dtype=dtype, device=device).reshape(array.shape)
+    return torch.tensor(np.array(array, _dtypes.TO_NUMPY[dtype], order="C"), device=device)
 
 
 def as_host(value: Any, variable: Any) -> Any:

@@ -33,7 +33,7 @@ class _Cell:
         self.dtype = _values.dtype_of(variable) if _values.is_dense(variable) else None
         self.container = Container(variable, cell)
         if self.dtype is not None and not isinstance(variable, SharedVariable):
-            self.container.type = AcceptsTensors(variable.type)  # type: ignore[assignment]
+            self.container.type = AcceptsTensors(variable.type)
 
     def read(self, device: torch.device) -> Any:
         value = self.cell[0]
@@ -146,7 +146,9 @@ class VM:
         if compiled not in self._shortcuts:
             used = [self.program.inputs.index(slot) for slot in segment.inputs]
             cells = [self.input_containers[i].storage for i in used]
-            self._shortcuts[compiled] = Shortcut(compiled, cells, [values[i] for i in used])
+            # Buffers made in inference mode could not be written to outside it.
+            with torch.inference_mode(False):
+                self._shortcuts[compiled] = Shortcut(compiled, cells, [values[i] for i in used])
         self._shortcut = self._shortcuts[compiled]
 
     def _kept_for_backward(self, values: list[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from torchferry.pytensor._registry import Context, Kernel, lowers
 def _blockwise(node: Any, context: Context) -> Kernel:
     ndim = node.op.batch_ndim(node)
     if type(node.op.core_op) is Dot:
-        multiply = products.lower_matmul(node, context)
+        multiply = common.in_output_dtype(node, products.matmul)
 
         def product(*inputs: torch.Tensor) -> Any:
             _batch_shape(node, inputs, ndim)
@@ -70,7 +70,7 @@ def _batch_shape(node: Any, inputs: Sequence[torch.Tensor], ndim: int) -> tuple[
 def _vectorised(
     core: Program, inputs: Sequence[torch.Tensor], batched: Sequence[bool]
 ) -> list[torch.Tensor]:
-    errors = []
+    errors: list[Callable[[], Exception]] = []
 
     def call(*values: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         with _checks.deferred() as checks:

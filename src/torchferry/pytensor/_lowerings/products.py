@@ -5,28 +5,23 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _checks, _values
+from torchferry.pytensor import _values
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._registry import Context, Kernel, lowers
-
-# In compiled code, a product with fewer multiplications is cheaper as a loop than as a BLAS call.
-_SMALL_PRODUCT = 16384
 
 
 def matmul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """``x @ y`` for matrices or stacks of them, of one dtype."""
     if x.shape[-1] != y.shape[-2]:
         raise ValueError(f"Shape mismatch: cannot multiply {tuple(x.shape)} by {tuple(y.shape)}.")
-    exact = not (x.is_floating_point() or x.is_complex())
-    small = max(x.numel() * y.shape[-1], y.numel() * x.shape[-2]) <= _SMALL_PRODUCT
     # Only the CPU has a matmul for integers.
-    if (small and _checks.are_deferred()) or (exact and x.device.type != "cpu"):
+    if not (x.is_floating_point() or x.is_complex()) and x.device.type != "cpu":
         return (x.unsqueeze(-1) * y.unsqueeze(-3)).sum(-2, dtype=x.dtype)
     return x.long() @ y.long() != 0 if x.dtype is torch.bool else x @ y
 
 
 @lowers("tensor.Dot", "tensor.Dot22", "tensor.BatchedDot")
-def lower_matmul(node: Any, context: Context) -> Callable[..., Any]:
+def _dot(node: Any, context: Context) -> Callable[..., Any]:
     return common.in_output_dtype(node, matmul)
 
 

@@ -36,7 +36,7 @@ def _gammaln(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x == -math.inf, x, torch.lgamma(x))
 
 
-def _trigamma(x: torch.Tensor) -> torch.Tensor:
+def _trigamma(x: torch.Tensor) -> Any:
     # torch.polygamma(1, x) has nine digits.
     return special.zeta(torch.full_like(x, 2), x)
 

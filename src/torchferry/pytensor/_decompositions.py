@@ -1,0 +1,43 @@
+"""Rewrites of ATen ops that Inductor would compile inexactly, or slowly for small tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry._torch_internals import fx as internals
+
+# Up to these sizes, a loop inside the kernel is cheaper than a call out to ATen.
+_SHORT_CUMSUM = 16
+_SMALL_PRODUCT = 16384
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    aten = torch.ops.aten
+    return internals.inductor_decompositions() | {
+        aten.expm1.default: _expm1,
+        aten.cumsum.default: _short_cumsum,
+        aten.mm.default: _small_product,
+        aten.bmm.default: _small_product,
+    }
+
+
+def _expm1(x: torch.Tensor) -> torch.Tensor:
+    # Inductor's vector code is exp(x) - 1, which loses every digit near 0. Kahan's
+    # correction cancels the rounding of exp against that of log.
+    u = torch.exp(x)
+    near_zero = torch.where(u == 1, x, (u - 1) * (x / torch.log(u)))
+    return torch.where(x.abs() < 1, near_zero, u - 1)
+
+
+def _short_cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    if x.ndim != 1 or len(x) > _SHORT_CUMSUM:
+        return NotImplemented
+    position = torch.arange(len(x), device=x.device)
+    return torch.where(position <= position[:, None], x, x.new_zeros(())).sum(1, dtype=dtype)
+
+
+def _small_product(x: torch.Tensor, y: torch.Tensor) -> Any:
+    if x.numel() * y.shape[-1] > _SMALL_PRODUCT:
+        return NotImplemented
+    return (x.unsqueeze(-1) * y.unsqueeze(-3)).sum(-2, dtype=x.dtype)
