@@ -7,6 +7,7 @@ from torch.func import functionalize, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.transforms.versions import needs_lazy_inputs
 from torchferry._torch_internals import transforms as internals
 
 
@@ -124,6 +125,7 @@ def example(array):
     return torch.from_numpy(array)
 
 
+@needs_lazy_inputs
 def test_a_screened_array_becomes_an_input_of_the_graph():
     fast = torch.compile(lambda a: internals.screened_input(a, example) + 1, backend="eager")
     assert [fast(np.array([value])).item() for value in (1.0, 2.0)] == [2, 3]

@@ -11,6 +11,7 @@ import scipy.special
 import torch
 from torch.func import grad, vmap
 
+from tests.transforms.versions import needs_lazy_inputs
 from torchferry import to_numpy, to_torch
 
 Pair = namedtuple("Pair", "x name")
@@ -71,6 +72,7 @@ def test_the_array_of_a_parameter_is_usable_and_cannot_change_it():
         compiled(lambda w: to_numpy(w, copy=False))(w)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from Dynamo, at any graph break
 def test_to_numpy_inside_compiled_transforms():
     def f(x):
         return (x * to_torch(to_numpy(x).copy())).sum()
@@ -86,6 +88,7 @@ def test_to_numpy_names_the_remedy_where_one_graph_is_required():
         compiled(lambda x: to_numpy(x + 1), fullgraph=True)(torch.ones(2))
 
 
+@needs_lazy_inputs
 def test_many_kinds_of_input_do_not_exhaust_the_compiler():
     def run(x):
         return to_torch([to_numpy(x), pd.Series([1])])[0]
@@ -135,10 +138,18 @@ def test_a_dtype_argument_is_not_baked_in(specs, make):
 
 
 @pytest.mark.parametrize("make", [Pair, Batch, lambda x, name: OrderedDict(x=x, name=name)])
-def test_structures_keep_their_type_in_one_graph(make):
+@pytest.mark.parametrize(
+    "source",
+    [
+        np.array,
+        pytest.param(lambda v: np.frombuffer(np.array(v).tobytes()), marks=needs_lazy_inputs),
+    ],
+    ids=["writable", "read-only"],
+)
+def test_structures_keep_their_type_in_one_graph(make, source):
     fast = compiled(lambda batch: to_torch(batch), fullgraph=True)
     for value in (1.0, 2.0):
-        batch = make(np.frombuffer(np.array([value]).tobytes()), "n")
+        batch = make(source([value]), "n")
         result = fast(batch)
         assert type(result) is type(batch)
         assert (result["x"] if isinstance(result, dict) else result.x).tolist() == [value]
@@ -154,6 +165,7 @@ def test_to_torch_keeps_gradients_and_dynamic_sizes():
         assert torch.equal(x.grad, 2 * x)
 
 
+@needs_lazy_inputs
 def test_a_closed_over_array_is_read_afresh_inside_compiled_transforms():
     weights = np.array([1.0, 2.0])
     fast = compiled(vmap(grad(lambda x: (x * to_torch(weights)).sum())), fullgraph=True)
@@ -186,7 +198,9 @@ AWKWARD = {
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")  # from Dynamo's guard
 @pytest.mark.parametrize("after_plain", [False, True])
-@pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=needs_lazy_inputs if k == "bytes" else ()) for k in AWKWARD]
+)
 def test_awkward_sources_convert_as_in_eager_mode(kind, after_plain):
     fast = compiled(lambda x: to_torch(x, fill_value=7) + 1)
     if after_plain:
@@ -198,6 +212,7 @@ def test_awkward_sources_convert_as_in_eager_mode(kind, after_plain):
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("after_plain", [False, True])
 @pytest.mark.parametrize("kind", ["bytes", "read-only"])
+@needs_lazy_inputs
 def test_a_write_never_reaches_read_only_memory(kind, after_plain):
     fast = compiled(lambda batch: to_torch(batch)["x"].mul_(2))
     if after_plain:

@@ -10,6 +10,7 @@ from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp, v
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.transforms.versions import HAS_OLD_DYNAMO
 from torchferry import allow_numpy, to_numpy
 
 REMEDY = "numpy_op.*debug_callback"
@@ -212,12 +213,13 @@ FOLLOWED = [
     [pair for pair in itertools.product(TRACERS, READERS) if pair not in FOLLOWED],
 )
 def test_tracers_refuse_rather_than_bake_values_in(tracer, reader):
-    with pytest.raises(RuntimeError, match=REMEDY):
+    is_torchs_error = HAS_OLD_DYNAMO and tracer == "strict export" and reader.startswith(".")
+    with pytest.raises(RuntimeError, match=None if is_torchs_error else REMEDY):
         TRACERS[tracer](lambda x: x.sum() * float(READERS[reader](x * 2)[0]), torch.ones(2))
     assert to_numpy(torch.ones(1)).flags.writeable  # nothing was left switched on
 
 
-@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+@pytest.mark.filterwarnings("ignore:While .*, we found certain side effects")
 @pytest.mark.parametrize(("tracer", "reader"), FOLLOWED)
 def test_a_read_that_the_graph_follows_sees_the_next_input(tracer, reader):
     def f(x):

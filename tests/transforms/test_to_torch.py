@@ -7,6 +7,7 @@ import torch
 from torch.func import functionalize, grad, hessian, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.transforms.versions import needs_lazy_inputs
 from torchferry import to_torch
 
 VALUES = [1.0, 2.0]
@@ -57,6 +58,7 @@ def test_arrays_are_constants_and_tensors_stay_traced(name, source):
     torch.testing.assert_close(ours(torch.tensor(VALUES)), theirs(torch.tensor(VALUES)))
 
 
+@needs_lazy_inputs
 def test_strict_export_keeps_the_values_of_an_array():
     array = np.array([3.0, 4.0])
     module = Calls(lambda x: to_torch(x, dtype="int64") * to_torch(array))

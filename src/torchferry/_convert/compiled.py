@@ -123,7 +123,8 @@ def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth
     if depth > _MAX_DEPTH:
         return _NO_GRAPH
     tensor = internals.screened_input(x, _stand_in)
-    if tensor is None and type(x) is np.ndarray:
+    # By name, since older Dynamos do not know the type of an array made in the graph as ndarray.
+    if tensor is None and isinstance(x, np.ndarray) and type(x).__name__ == "ndarray":
         tensor = torch.from_numpy(x)
     if tensor is not None:
         if tensor.is_complex():  # Complex kernels crash on memory that is not aligned for them.

@@ -1,0 +1,9 @@
+"""Marks for what older versions of Dynamo cannot do."""
+
+import pytest
+import torch
+
+HAS_OLD_DYNAMO = torch.__version__ < "2.13"
+needs_lazy_inputs = pytest.mark.skipif(
+    HAS_OLD_DYNAMO, reason="this Dynamo reads an array as soon as it is passed to a function"
+)
