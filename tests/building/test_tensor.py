@@ -50,6 +50,7 @@ def objects(*items):
         ([torch.ones(2), torch.ones(2)], [[1, 1], [1, 1]], f32),
         ([torch.ones(1), torch.ones(1)], [[1], [1]], f32),
         ([torch.tensor([1, 2]), np.array([3.0, 4]), (5, True)], [[1, 2], [3, 4], [5, 1]], f64),
+        ([torch.ones(1), torch.ones(1).to_sparse()], [[1], [1]], f32),
         ([torch.tensor([1j]).conj()], [[-1j]], torch.complex64),
         ([torch.eye(2).to_sparse()], [[[1, 0], [0, 1]]], f32),
         ([np.arange(3)[::-1]], [[2, 1, 0]], i64),
@@ -136,6 +137,7 @@ def test_a_typed_storage_keeps_its_dtype():
         ([[[1]], [[2, 3]]], {"layout": torch.jagged}, ValueError, r"data\[1\]"),
         ([1], {"layout": torch.sparse_coo}, ValueError, "layout"),
         ([1], {"requires_grad": True}, TypeError, "dtype="),
+        ([1], {"dtype": torch.qint8}, TypeError, "qint8"),
         ([1], {"dtype": "text"}, TypeError, "dtype='text'"),
     ],
 )
@@ -189,6 +191,19 @@ class TestTables:
     def test_a_text_column_is_named(self, make):
         with pytest.raises(TypeError, match=r'data\["name"\]'):
             tensor(make({"x": [1], "name": ["a"]}))
+
+
+def test_a_fill_value_need_only_suit_the_common_dtype():
+    frame = pd.DataFrame({"n": pd.array([1, None], "Int64"), "x": [0.5, 1.5]})
+    assert tensor(frame, fill_value=0.25).tolist() == [[1, 0.5], [0.25, 1.5]]
+    with pytest.raises(ValueError, match="fill_value=0.25"):
+        tensor(frame[["n"]], fill_value=0.25)
+
+
+def test_rows_of_a_memory_map(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(6).reshape(3, 2))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    assert tensor([mapped[2], mapped[0]]).tolist() == [[4, 5], [0, 1]]
 
 
 def test_a_long_table_matches_numpy():
@@ -262,6 +277,8 @@ def test_requires_grad_gives_a_fresh_leaf():
         ([np.ones(3, np.float32)[::2], np.arange(2)], {"dtype": torch.bfloat16}),
         ([[1], np.arange(2)], {"pad": -1}),
         ([[1], [2, 3]], {"layout": torch.jagged}),
+        ([[torch.ones(2)] * 2] * 3, {}),
+        ([torch.ones(2), torch.ones(1)], {"pad": 0}),
         ([1.0], {"device": "cpu", "requires_grad": True, "dtype": "float64"}),
     ],
 )

@@ -60,6 +60,13 @@ def test_shared_storage():
     assert storage.is_shared() and storage.nbytes() == 24
 
 
+def test_jagged_view():
+    made = internals.jagged_view()(
+        torch.arange(3), torch.tensor([0, 1, 3]), min_seqlen=1, max_seqlen=2
+    )
+    assert [row.tolist() for row in made.unbind()] == [[0], [1, 2]]
+
+
 def test_a_missing_name_is_reported_with_its_feature():
     with pytest.raises(RuntimeError, match="torch._C._gone for this feature"):
         lookup.private("torch._C._gone", "this feature")

@@ -21,7 +21,7 @@ from torchferry._torch_internals import core as internals
 
 # Real samples are shallower than this. Below it, parts that samples share are collated once.
 _REMEMBER_BELOW = 8
-_COMMON = frozenset({np.ndarray, int, float, bool, np.float64, np.float32, np.int64})
+_COMMON = frozenset({np.ndarray, np.memmap, int, float, bool, np.float64, np.float32, np.int64})
 
 
 def collate(samples: Sequence[Any], /, *, pad: Any = None) -> Any:
@@ -126,11 +126,6 @@ class _Collator:
 
     def _leaves(self, column: Sequence[Any], pad: Any) -> Any:
         first = column[0]
-        if self._use_core and pad is None and self._empty is None and _are_tensors(column):
-            try:
-                return torch.stack(tuple(column))
-            except RuntimeError:
-                pass  # the general path says which sample is at fault
         is_float = isinstance(first, float) and not isinstance(first, np.generic)
         try:
             return self._tensor(column, Options(torch.float64 if is_float else None, pad=pad))
@@ -144,12 +139,6 @@ class _Collator:
 
     def _tensor(self, column: Sequence[Any], options: Options) -> torch.Tensor:
         return general.build(column, options._replace(empty=self._empty), use_core=self._use_core)
-
-
-def _are_tensors(column: Sequence[Any]) -> bool:
-    first = column[0]
-    is_dense = type(first) is torch.Tensor and first.layout == torch.strided and not first.is_nested
-    return is_dense and set(map(type, column)) == {torch.Tensor}
 
 
 def _empty_shared(*size: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

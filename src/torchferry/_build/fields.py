@@ -1,6 +1,9 @@
 """Turns a column of containers into a container of columns."""
 
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from torchferry._convert import sources
 from torchferry._errors import Refusal, format_path, type_name
 from torchferry._native import core as native
 from torchferry._nodes import Node, open_node, open_traced
+from torchferry._torch_internals import core as internals
 
 
 def split(column: Sequence[Any], use_core: bool) -> Node | None:
@@ -19,11 +23,12 @@ def split(column: Sequence[Any], use_core: bool) -> Node | None:
     columns = native.columns(column) if use_core else None
     if columns is not None:
         return open_node(columns)
-    if use_core and _are_rows(column):
-        return Node(range(len(column[0])), list(zip(*column, strict=True)), list)
     first = _open(column[0])
     if first is None:
         return None
+    children = _split_alike(column, first) if use_core else None
+    if children is not None:
+        return Node(first.keys, children, first.rebuild)
     rows = [first.children]
     for index in range(1, len(column)):
         try:
@@ -37,10 +42,24 @@ def split(column: Sequence[Any], use_core: bool) -> Node | None:
     return Node(first.keys, children, first.rebuild)
 
 
-def _are_rows(column: Sequence[Any]) -> bool:
-    if type(column[0]) is not tuple and type(column[0]) is not list:
-        return False
-    return set(map(type, column)) <= {tuple, list} and len(set(map(len, column))) == 1
+def _split_alike(column: Sequence[Any], first: Node) -> list[Any] | None:
+    """The columns of samples that plainly have one type and the same fields, else None."""
+    model = column[0]
+    cls = type(model)
+    if len(set(map(type, column))) > 1:
+        return None
+    if cls is list or isinstance(model, tuple):
+        return list(zip(*column, strict=True)) if len(set(map(len, column))) == 1 else None
+    if isinstance(model, Mapping) and list(model) == first.keys:
+        keys = set(first.keys)
+        if all(sample.keys() == keys for sample in column):
+            return [[sample[key] for sample in column] for key in first.keys]
+    elif dataclasses.is_dataclass(cls) and internals.pytree_node(cls) is None:
+        names = [field.name for field in dataclasses.fields(cls)]
+        if len(names) == len(first.keys):
+            with contextlib.suppress(AttributeError):
+                return [list(map(attrgetter(name), column)) for name in names]
+    return None
 
 
 def _open(x: Any) -> Node | None:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry._build import jagged, whole
-from torchferry._build.assemble import Assembly, Constant, is_plain, row_length, torch_constant
+from torchferry._build import jagged, stacking, whole
+from torchferry._build.assemble import Assembly, Constant, row_length, torch_constant
 from torchferry._build.limits import check_size
 from torchferry._build.numbers import NUMBERS, SYMBOLS, number_types
 from torchferry._build.options import Options
@@ -45,7 +45,11 @@ def build(data: Any, options: Options, *, use_core: bool = True) -> torch.Tensor
 
 def _without_survey(data: Any, options: Options) -> torch.Tensor | None:
     made = _with_core(data, options)
-    return whole.copy_whole(data, options) if made is None else made
+    if made is not None:
+        return made
+    if type(data) is list or type(data) is tuple:
+        return stacking.stack_tensors(data, options)
+    return whole.copy_whole(data, options)
 
 
 def _dense(survey: Survey, options: Options, dtype: torch.dtype, use_core: bool) -> torch.Tensor:
@@ -59,9 +63,6 @@ def _dense(survey: Survey, options: Options, dtype: torch.dtype, use_core: bool)
         return survey.data.to(device=options.device, dtype=dtype, copy=True)
     if is_constant and not options.jagged and 0 in survey.shape:
         return torch.empty(survey.shape, dtype=dtype, device=options.device)
-    if use_core and _are_plain_sequences(survey, options):
-        rows = survey.data
-        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=options.pad)
     constant: Constant = _core_constant if use_core else torch_constant
     return Assembly(options, constant).build(survey.data, survey.shape)
 
@@ -84,22 +85,6 @@ def _with_core(data: Any, options: Options) -> torch.Tensor | None:
 def _core_constant(data: Any, dtype: torch.dtype) -> torch.Tensor:
     made = _with_core(data, Options(dtype))
     return torch_constant(data, dtype) if made is None else made
-
-
-def _are_plain_sequences(survey: Survey, options: Options) -> bool:
-    """Whether pad_sequence, which is one call for all rows, gives the right result."""
-    pad, rows = options.pad, survey.data
-    if type(pad) not in (int, float) or (type(pad) is int and abs(pad) > 2**24):
-        return False
-    if options.empty is not None or survey.dtypes != [options.dtype] or len(survey.shape) < 2:
-        return False
-    if survey.devices != [options.device] or internals.is_intercepted():
-        return False
-    trailing = survey.shape[2:]
-    return all(
-        isinstance(row, torch.Tensor) and is_plain(row) and row.shape[1:] == trailing
-        for row in rows
-    )
 
 
 def _device(asked: torch.device | None, found: list[torch.device]) -> torch.device:

@@ -8,6 +8,7 @@ import torch
 from torchferry._build.assemble import Assembly, row_length, torch_constant
 from torchferry._build.numbers import is_symbol
 from torchferry._build.options import Options
+from torchferry._torch_internals import core as internals
 
 
 def from_values(values: torch.Tensor, rows: Any) -> torch.Tensor:
@@ -19,7 +20,8 @@ def from_values(values: torch.Tensor, rows: Any) -> torch.Tensor:
         offsets = Assembly(options, torch_constant).build(ends, (len(ends),))
         return torch.nested.nested_tensor_from_jagged(values, offsets)
     offsets = torch.tensor(ends, device=values.device)
+    # Torch's public function logs a warning about its own use of torch.fx.
+    compiling = torch.compiler.is_dynamo_compiling()
+    wrap = torch.nested.nested_tensor_from_jagged if compiling else internals.jagged_view()
     # Given the extremes, attention kernels need not read them back from the device.
-    return torch.nested.nested_tensor_from_jagged(
-        values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths)
-    )
+    return wrap(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))

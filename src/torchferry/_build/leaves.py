@@ -78,7 +78,7 @@ def _fill(x: Any, options: Options) -> Any:
         raise Refusal(
             TypeError,
             f"is {x}, and a tensor cannot hold a missing value. "
-            'Pass fill_value= to tensor, for example fill_value=float("nan").',
+            'Replace it, or let tensor do so with fill_value=, for example fill_value=float("nan").',
         )
     return simplify(options.fill_value, options._replace(fill_value=None))
 

@@ -20,11 +20,16 @@ def matrix(columns: dict[Any, Any], options: Options) -> Array:
     """A new C-contiguous array of shape (rows, columns)."""
     if not columns:
         raise Refusal(ValueError, "is a table with no columns. Select at least one.")
-    arrays = sources.each(columns, lambda column: _read(column, options))
     if options.dtype is None:
+        # The fill value has to suit the common dtype, not that of its column.
+        zeroed = options._replace(fill_value=None if options.fill_value is None else 0)
+        arrays = _read_all(columns, zeroed)
         dtype = _common_dtype(list(arrays.values()))
         sources.each(arrays, lambda array: _check_exact(array, dtype))
+        if options.fill_value is not None:
+            arrays = _read_all(columns, options._replace(dtype=_dtypes.TO_TORCH[dtype]))
     else:
+        arrays = _read_all(columns, options)
         dtype = _dtypes.TO_NUMPY[options.dtype]
         sources.each(arrays, lambda array: _dtypes.check_cast(array, dtype))
 
@@ -37,6 +42,11 @@ def matrix(columns: dict[Any, Any], options: Options) -> Array:
             for index, array in enumerate(arrays.values()):
                 out[start : start + step, index] = array[start : start + step]
     return out
+
+
+def _read_all(columns: dict[Any, Any], options: Options) -> dict[Any, Array]:
+    arrays: dict[Any, Array] = sources.each(columns, lambda column: _read(column, options))
+    return arrays
 
 
 def _read(column: Any, options: Options) -> Array:

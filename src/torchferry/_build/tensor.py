@@ -81,14 +81,11 @@ def tensor(
     tensor(6.)
     """
     compiling = is_dynamo_compiling()
-    if (
-        device is None
-        and layout is torch.strided
-        and not (compiling or requires_grad or pin_memory)
-    ):
+    if layout is torch.strided and not (compiling or pin_memory):
         made = native.build(data, dtype, pad, False, None, None)
         if made is not None:
-            return made
+            made = made if device is None else made.to(device=device)
+            return _new_leaf(made) if requires_grad else made
     hide = not general.is_traceable(data) if compiling else is_watched()
     build = torch.compiler.disable(_checked) if hide else _checked
     return build(data, dtype, device, requires_grad, pin_memory, pad, layout, fill_value)
@@ -126,7 +123,11 @@ def _checked(
 
 
 def _checked_dtype(dtype: Any) -> torch.dtype | None:
-    if dtype is None or isinstance(dtype, torch.dtype):
+    if dtype is None:
+        return None
+    if isinstance(dtype, torch.dtype):
+        if not (dtype.is_floating_point or dtype.is_complex or dtype in native.DTYPES):
+            raise TypeError(f"tensor: dtype={dtype} does not hold plain numbers. Pass another.")
         return dtype
     if is_dynamo_compiling() and (known := compiled.constant_dtype(dtype)) is not None:
         return known
@@ -142,4 +143,4 @@ def _new_leaf(made: torch.Tensor) -> torch.Tensor:
             f"tensor: data has dtype {made.dtype}, which cannot require gradients. "
             "Pass a floating-point dtype=."
         )
-    return made.detach().requires_grad_()
+    return (made.detach() if made.requires_grad else made).requires_grad_()

@@ -85,6 +85,11 @@ static Status set_kinds(Job *job, PyObject *dtype, PyObject *real)
     return job->real_kind == K_NONE ? DECLINED : DONE;
 }
 
+static bool is_transposed(PyArrayObject *array)
+{
+    return PyArray_IS_F_CONTIGUOUS(array) && !PyArray_IS_C_CONTIGUOUS(array);
+}
+
 FASTCALL(py_build)
 {
     if (!check_call(nargs, 6)) return NULL;
@@ -96,6 +101,10 @@ FASTCALL(py_build)
     int first = job.mode == JAGGED, seen = intercepted();
 
     Status status = seen < 0 ? FAILED : seen ? DECLINED : set_kinds(&job, args[1], args[5]);
+    /* Python copies a lone transposed array in its own order, which is faster. */
+    if (status == DONE && job.mode == RECTANGULAR && is_array(data) &&
+        is_transposed((PyArrayObject *)data))
+        status = DECLINED;
     if (status == DONE) status = measure(&job, data);
     if (status == DONE) {
         if (job.kind == K_NONE) job.kind = job.real_kind; /* no element seen, so far or at all */

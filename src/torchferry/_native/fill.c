@@ -172,7 +172,7 @@ static Status fill_array(Job *job, PyArrayObject *array, int depth, char *out)
 
 static Status fill_item(Job *job, PyObject *x, int depth, char *out)
 {
-    if (PyArray_CheckExact(x)) return fill_array(job, (PyArrayObject *)x, depth, out);
+    if (is_array(x)) return fill_array(job, (PyArrayObject *)x, depth, out);
     if (is_row(x)) return fill_row(job, x, depth, out);
     return depth == job->ndim ? fill_number(job, x, out) : DECLINED;
 }

@@ -41,7 +41,7 @@ static Status visit_row(Job *job, PyObject *row, int depth)
     if (status != DONE || length == 0) return status;
 
     PyObject *first = PySequence_Fast_ITEMS(row)[0];
-    if (job->mode == RECTANGULAR || !(is_row(first) || PyArray_CheckExact(first))) {
+    if (job->mode == RECTANGULAR || !(is_row(first) || is_array(first))) {
         return visit(job, first, depth + 1);
     }
     Py_INCREF(row); /* a signal handler may drop it from its parent, or shorten it */
@@ -56,7 +56,7 @@ static Status visit_row(Job *job, PyObject *row, int depth)
 static Status visit(Job *job, PyObject *x, int depth)
 {
     if (is_row(x)) return visit_row(job, x, depth);
-    if (!PyArray_CheckExact(x)) {
+    if (!is_array(x)) {
         Number n;
         return note_kind(job, read_number(job, x, &n));
     }

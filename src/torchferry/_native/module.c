@@ -51,18 +51,21 @@ static bool load_names(void)
            (rt.force_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("force")));
 }
 
-static bool load_torch(void)
+static bool load_libraries(void)
 {
 #define GET(field, owner, name) (rt.field = PyObject_GetAttrString(owner, name))
 #define GET_DTYPE(kind, name, size) loaded = loaded && GET(dtypes[kind], torch, name);
     PyObject *torch = PyImport_ImportModule("torch");
     PyObject *nn = torch ? PyImport_ImportModule("torch.nn") : NULL;
-    bool loaded = nn && GET(parameter_type, nn, "Parameter") && GET(tensor_type, torch, "Tensor") &&
+    PyObject *numpy = nn ? PyImport_ImportModule("numpy") : NULL;
+    bool loaded = numpy && GET(memmap_type, numpy, "memmap") &&
+                  GET(parameter_type, nn, "Parameter") && GET(tensor_type, torch, "Tensor") &&
                   GET(numpy_method, rt.tensor_type, "numpy") && GET(empty, torch, "empty") &&
                   GET(from_numpy, torch, "from_numpy") &&
                   GET(default_dtype, torch, "get_default_dtype") &&
                   (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"));
     FOR_EACH_KIND(GET_DTYPE)
+    Py_XDECREF(numpy);
     Py_XDECREF(nn);
     Py_XDECREF(torch);
     return loaded;
@@ -87,7 +90,7 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit_core(void)
 {
-    if (_import_array() < 0 || !load_names() || !load_torch()) return NULL;
+    if (_import_array() < 0 || !load_names() || !load_libraries()) return NULL;
     PyObject *module = PyModule_Create(&definition);
     PyObject *dtypes = module ? PyTuple_New(KIND_COUNT) : NULL;
     for (int kind = 0; dtypes && kind < KIND_COUNT; kind++) {

@@ -58,7 +58,7 @@ typedef enum {
 /* Python objects that the core calls. They live as long as the process. */
 typedef struct {
     PyObject *tensor_type, *parameter_type, *empty, *from_numpy, *numpy_method;
-    PyObject *default_dtype, *cpu;
+    PyObject *default_dtype, *cpu, *memmap_type;
     PyObject *dtypes[KIND_COUNT];
     PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_requires_grad, *s_storage_offset,
         *s_view;
@@ -86,11 +86,17 @@ typedef struct {
 
 static inline bool is_row(PyObject *x) { return PyList_CheckExact(x) || PyTuple_CheckExact(x); }
 
+/* Other subclasses may mean more than their bytes, as a masked array does. */
+static inline bool is_array(PyObject *x)
+{
+    return PyArray_CheckExact(x) || (PyObject *)Py_TYPE(x) == rt.memmap_type;
+}
+
 /* The length of a row or of an array's first dimension, or -1 if `x` is neither. */
 static inline Py_ssize_t row_length(PyObject *x)
 {
     if (is_row(x)) return Py_SIZE(x);
-    bool has_rows = PyArray_CheckExact(x) && PyArray_NDIM((PyArrayObject *)x) > 0;
+    bool has_rows = is_array(x) && PyArray_NDIM((PyArrayObject *)x) > 0;
     return has_rows ? PyArray_DIM((PyArrayObject *)x, 0) : -1;
 }
 

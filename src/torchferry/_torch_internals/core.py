@@ -54,3 +54,10 @@ def new_shared_storage(size: int) -> torch.UntypedStorage:
     new = private("torch.UntypedStorage._new_shared", "collating into shared memory")
     storage: torch.UntypedStorage = new(size)
     return storage
+
+
+def jagged_view() -> Callable[..., torch.Tensor]:
+    """What ``torch.nested.nested_tensor_from_jagged`` calls for values and offsets."""
+    name = "torch.nested._internal.nested_tensor:nested_view_from_values_offsets"
+    view: Callable[..., torch.Tensor] = private(name, "layout=torch.jagged")
+    return view
