@@ -59,6 +59,7 @@ def test_half_precision_gets_a_warning(dtype):
         assert minimize(bowl, torch.zeros(2, dtype=dtype)).x.dtype == dtype
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:scipy")
 @pytest.mark.parametrize(
     ("fn", "options", "message"),
     [

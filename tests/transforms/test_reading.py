@@ -10,6 +10,7 @@ from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp, v
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.transforms.modules import Calls
 from tests.transforms.versions import HAS_OLD_DYNAMO
 from torchferry import allow_numpy, to_numpy
 
@@ -176,15 +177,6 @@ def test_an_unbatched_tensor_converts_inside_vmap(read):
 
     batch = torch.arange(6.0).view(3, 2)
     assert torch.equal(vmap(grad(f), (None, 0))(torch.tensor([1.0, 2.0]), batch), batch)
-
-
-class Calls(torch.nn.Module):
-    def __init__(self, f):
-        super().__init__()
-        self.f = f
-
-    def forward(self, x):
-        return self.f(x)
 
 
 TRACERS = {

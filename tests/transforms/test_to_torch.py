@@ -7,6 +7,7 @@ import torch
 from torch.func import functionalize, grad, hessian, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.transforms.modules import Calls
 from tests.transforms.versions import needs_lazy_inputs
 from torchferry import to_torch
 
@@ -18,15 +19,6 @@ SOURCES = {
     "large read-only": lambda: np.frombuffer(np.resize(VALUES, 1 << 16).tobytes()),
     "column": lambda: pd.Series(VALUES),
 }
-
-
-class Calls(torch.nn.Module):
-    def __init__(self, f):
-        super().__init__()
-        self.f = f
-
-    def forward(self, x):
-        return self.f(x)
 
 
 EXAMPLE = torch.tensor([5.0, 6.0])
