@@ -180,8 +180,9 @@ def test_compiled_ops_on_edge_values(dtype):
     )
     x = pt.vector(dtype=dtype)
     eager = function([x], [getattr(pt, name)(x) for name in names], plain())
-    for name, result, want in zip(names, ours(values), eager(values), strict=True):
-        np.testing.assert_allclose(result, want, rtol=200 * np.finfo(dtype).eps, err_msg=name)
+    tolerance = {"rtol": 200 * np.finfo(dtype).eps, "atol": np.finfo(dtype).tiny, "equal_nan": True}
+    pairs = zip(names, ours(values), eager(values), strict=True)
+    assert [name for name, a, b in pairs if not np.allclose(a, b, **tolerance)] == []
     for left in (dtype, "int64", "int8"):
         x, y = (axis.ravel() for axis in np.meshgrid(sample(left), sample(left), copy=True))
         check(

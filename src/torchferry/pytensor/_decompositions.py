@@ -16,6 +16,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     return internals.inductor_decompositions() | {
         aten.expm1.default: _expm1,
+        aten.atanh.default: _atanh,
+        aten.erf.default: _erf,
         aten.cumsum.default: _short_cumsum,
         aten.mm.default: _small_product,
         aten.bmm.default: _small_product,
@@ -28,6 +30,18 @@ def _expm1(x: torch.Tensor) -> torch.Tensor:
     u = torch.exp(x)
     near_zero = torch.where(u == 1, x, (u - 1) * (x / torch.log(u)))
     return torch.where(x.abs() < 1, near_zero, u - 1)
+
+
+def _atanh(x: torch.Tensor) -> torch.Tensor:
+    # Its vector code takes the log of a ratio, with the same loss.
+    return (torch.log1p(x) - torch.log1p(-x)) / 2
+
+
+def _erf(x: torch.Tensor) -> Any:
+    # In float32, its vector code is a polynomial that is right only in absolute terms.
+    if x.dtype is torch.float64 or x.device.type != "cpu":
+        return NotImplemented
+    return torch.erf(x.double()).to(x.dtype)
 
 
 def _short_cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Doing once the index arithmetic that a traced graph would repeat on every call."""
+"""Simplifying the parts of a traced graph that depend on constants alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,22 @@ import torch
 
 # Inductor calls out to ATen for these, which ends one kernel and starts another.
 _SLOW = ("scatter", "index_put", "cumsum", "sort")
+
+
+def inline_numbers(module: torch.fx.GraphModule) -> None:
+    """Make each constant tensor of one element with `full`, which Inductor can fuse and reshape."""
+    graph = module.graph
+    for node in graph.find_nodes(op="get_attr"):
+        value = getattr(module, node.target)
+        if value.numel() == 1:
+            with graph.inserting_before(node):
+                full = graph.call_function(
+                    torch.ops.aten.full.default,
+                    (list(value.shape), value.item()),
+                    {"dtype": value.dtype, "device": value.device},
+                )
+            node.replace_all_uses_with(full)
+            graph.erase_node(node)
 
 
 def fold_constants(
@@ -40,7 +56,7 @@ def fold_constants(
         if node in slow and not fixed.issuperset(node.users):
             with graph.inserting_after(last):
                 last = graph.placeholder(f"folded_{node.name}")
-            given[last] = evaluate(node)
+            given[last] = values[last] = evaluate(node)
             node.replace_all_uses_with(last)
     graph.eliminate_dead_code()
     module.recompile()

@@ -10,7 +10,7 @@ import torch
 from torchferry._torch_internals import fx as internals
 from torchferry.pytensor import _checks, _values
 from torchferry.pytensor._decompositions import decompositions
-from torchferry.pytensor._folding import fold_constants
+from torchferry.pytensor._folding import fold_constants, inline_numbers
 from torchferry.pytensor._steps import Step, run_steps
 
 # With fewer elements than this in every tensor, waking threads costs more than they save.
@@ -36,14 +36,10 @@ class Compiled:
         fed = _tensor_slots(inputs)
         # Data goes in as arguments, so that it is neither hashed nor copied into the code.
         bound = [slot for slot in _tensor_slots(constants) if constants[slot].numel() != 1]
-        numbers = {slot: known[slot].item() for slot in _tensor_slots(constants, but=bound)}
         produced = _tensor_slots(outputs)
 
         def traced(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
             slots = {**known, **dict(zip(fed + bound, tensors, strict=False))}
-            for slot, number in numbers.items():
-                like = constants[slot]
-                slots[slot] = _values.literal(number, like.dtype, device).reshape(like.shape)
             with _checks.deferred() as checks:
                 run_steps(steps, slots)
             results = [_values.copy_of(slots[slot]) for slot in produced]
@@ -74,8 +70,8 @@ class Compiled:
         return results
 
 
-def _tensor_slots(values: Mapping[int, Any], but: Sequence[int] = ()) -> list[int]:
-    return [s for s, value in values.items() if isinstance(value, torch.Tensor) and s not in but]
+def _tensor_slots(values: Mapping[int, Any]) -> list[int]:
+    return [slot for slot, value in values.items() if isinstance(value, torch.Tensor)]
 
 
 def _compile(
@@ -94,9 +90,10 @@ def _compile(
         # The compiler's own deprecations are nothing that our caller can act on.
         warnings.simplefilter("ignore")
         module = trace(fn, examples + constants)
+        inline_numbers(module)
         folded = fold_constants(module, constants)
-        if len(folded) > len(constants):
-            module = trace(module, examples + folded)
+        # Again, since Inductor reads what tracing notes on each node.
+        module = trace(module, examples + folded)
         return internals.inductor_compile(module, _options(module)), folded
 
 
