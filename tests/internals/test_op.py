@@ -115,23 +115,17 @@ def test_forward_mode_flags():
     assert internals.is_forward_grad_enabled()
 
 
-class Probe(torch.autograd.Function):
-    """Its gradient says whether the backward pass reaches the second input."""
-
-    @staticmethod
-    def forward(ctx, a, b):
-        return a.clone()
-
-    @staticmethod
+def test_functions_apply_and_know_what_backward_wants():
     def backward(ctx, gradient):
         return gradient * internals.backward_will_reach(ctx.next_functions[1][0]), gradient
 
-
-def test_functions_apply_and_know_what_backward_wants():
+    probe = internals.single_level_function(
+        "Probe", forward=lambda ctx, a, b: a.clone(), backward=backward
+    )
     a, b = (torch.ones((), requires_grad=True) for _ in range(2))
-    assert torch.autograd.grad(internals.apply_directly(Probe, a, b), [a])[0] == 0
-    assert torch.autograd.grad(internals.apply_directly(Probe, a, b), [a, b])[0] == 1
-    assert grad(lambda x: internals.apply_at_one_level(Probe, x, x))(torch.ones(())) == 2
+    assert torch.autograd.grad(probe.apply(a, b), [a])[0] == 0
+    assert torch.autograd.grad(probe.apply(a, b), [a, b])[0] == 1
+    assert grad(lambda x: internals.apply_at_one_level(probe, x, x))(torch.ones(())) == 2
 
 
 def test_redispatch_and_effects():

@@ -402,6 +402,7 @@ def test_bad_arguments_raise(call, error, message):
         call(sample(0))
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from opcheck itself, in torch 2.14
 @pytest.mark.parametrize(
     "f", [lambda x: jv(1, x), expm, assignment, lambda x: solve({"a": x, "b": x[0]}, shift=1.0)]
 )

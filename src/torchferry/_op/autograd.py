@@ -24,46 +24,51 @@ def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
-class NumpyOp(torch.autograd.Function):
-    """Records a call whose outputs `compute` gives. Its name shows in ``grad_fn``."""
+@functools.cache
+def function() -> Any:
+    """``function().apply(call, compute, *inputs)`` records a call whose outputs `compute` gives."""
+    internals.hide_from_dynamo(_backward)
+    return internals.single_level_function(
+        "NumpyOp", forward=_forward, backward=_backward, jvp=_jvp
+    )
 
-    @staticmethod
-    def forward(ctx: Any, call: Call, compute: Compute, *inputs: torch.Tensor) -> Any:
-        outputs = compute(call, inputs)
-        ctx.call = call
-        ctx.count = len(inputs)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *outputs)
-        ctx.save_for_forward(*inputs, *outputs)
-        return tuple(outputs)
 
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Any:
-        grads = {index: grad for index, grad in enumerate(grad_outputs) if grad is not None}
-        results: list[torch.Tensor | None] = [None] * ctx.count
-        wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        if len(wanted) > 1 or not (ctx.call.definition.vjp or ctx.call.definition.jvp):
-            # An input may require grad although this pass does not ask for its gradient.
-            wanted = [i for i in wanted if internals.backward_will_reach(ctx.next_functions[i][0])]
-        if grads and wanted:
-            saved = ctx.saved_tensors
-            point = Point(ctx.call, saved[: ctx.count], saved[ctx.count :])
-            found = derivatives.pull_back(point, grads, wanted)
-            for index in wanted:
-                results[index] = found[index] if index in found else _refuse(point, index, grads)
-        return None, None, *results
+def _forward(ctx: Any, call: Call, compute: Compute, *inputs: torch.Tensor) -> Any:
+    outputs = compute(call, inputs)
+    ctx.call = call
+    ctx.count = len(inputs)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs, *outputs)
+    ctx.save_for_forward(*inputs, *outputs)
+    return tuple(outputs)
 
-    @staticmethod
-    def jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Any:
-        tangents = {i: tangent for i, tangent in enumerate(all_tangents[2:]) if tangent is not None}
-        # torch turns forward mode off here, which would hide the rule from an outer jvp.
-        # With it on, the rule must not see the tangents of this level.
-        with internals.forward_grad_mode(True):
-            saved = ctx.saved_tensors
-            inputs = [forward_ad.unpack_dual(x, level=0).primal for x in saved[: ctx.count]]
-            outputs = saved[ctx.count :]
-            found = derivatives.push_forward(Point(ctx.call, inputs, outputs), tangents)
-        return tuple(found.get(index) for index in range(len(outputs)))
+
+def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Any:
+    grads = {index: grad for index, grad in enumerate(grad_outputs) if grad is not None}
+    results: list[torch.Tensor | None] = [None] * ctx.count
+    wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+    if len(wanted) > 1 or not (ctx.call.definition.vjp or ctx.call.definition.jvp):
+        # An input may require grad although this pass does not ask for its gradient.
+        wanted = [i for i in wanted if internals.backward_will_reach(ctx.next_functions[i][0])]
+    if grads and wanted:
+        saved = ctx.saved_tensors
+        point = Point(ctx.call, saved[: ctx.count], saved[ctx.count :])
+        found = derivatives.pull_back(point, grads, wanted)
+        for index in wanted:
+            results[index] = found[index] if index in found else _refuse(point, index, grads)
+    return None, None, *results
+
+
+def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Any:
+    tangents = {i: tangent for i, tangent in enumerate(all_tangents[2:]) if tangent is not None}
+    # torch turns forward mode off here, which would hide the rule from an outer jvp.
+    # With it on, the rule must not see the tangents of this level.
+    with internals.forward_grad_mode(True):
+        saved = ctx.saved_tensors
+        inputs = [forward_ad.unpack_dual(x, level=0).primal for x in saved[: ctx.count]]
+        outputs = saved[ctx.count :]
+        found = derivatives.push_forward(Point(ctx.call, inputs, outputs), tangents)
+    return tuple(found.get(index) for index in range(len(outputs)))
 
 
 def _refuse(point: Point, index: int, grads: dict[int, torch.Tensor]) -> torch.Tensor:

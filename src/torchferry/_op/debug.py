@@ -75,11 +75,12 @@ def _split(splitter: layout.Splitter, x: Any) -> layout.Layout:
 
 def _holds_tensor(x: Any) -> bool:
     if isinstance(x, (list, tuple, dict)):
-        return True in [_holds_tensor(item) for item in (x.values() if isinstance(x, dict) else x)]
+        # Not any(), which the Dynamo of torch 2.9 cannot trace under vmap.
+        return sum([_holds_tensor(v) for v in (x.values() if isinstance(x, dict) else x)]) > 0
     splitter = layout.Splitter()
     if not isinstance(x, (np.ndarray, np.generic)):
         splitter.split(x, arrays_as_tensors=False)
-    return bool(splitter.tensors)
+    return len(splitter.tensors) > 0
 
 
 def _invoke(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -35,7 +35,7 @@ def invoke_directly(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
         if tensor.requires_grad and torch.is_grad_enabled():
             tracked = True
     if tracked:
-        return call.result(internals.apply_directly(autograd.NumpyOp, call, kernel.run, *tensors))
+        return call.result(autograd.function().apply(call, kernel.run, *tensors))
     return call.result(kernel.run(call, tensors))
 
 
@@ -66,7 +66,6 @@ def library() -> torch.library.Library:
         _real_kernel,
         _autograd_kernel,
         transforms.through_transform,
-        autograd.NumpyOp.backward,
     ):
         internals.hide_from_dynamo(function)
     return torch.library.Library("torchferry", "FRAGMENT")
@@ -99,7 +98,7 @@ def _autograd_kernel(keyset: Any, tensors: Sequence[torch.Tensor], key: str) -> 
 
     call = calls.lookup(key)
     if autograd.is_needed(tensors):
-        return list(internals.apply_directly(autograd.NumpyOp, call, compute, *tensors))
+        return list(autograd.function().apply(call, compute, *tensors))
     return compute(call, tensors)
 
 

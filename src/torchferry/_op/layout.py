@@ -137,7 +137,9 @@ def join(layout: Layout, leaves: Iterator[Any], objects: Sequence[Any]) -> Any:
         return node.rebuild([join(part, leaves, objects) for part in parts[1:]])
     fields = {name: join(part, leaves, objects) for name, part in parts[1:]}
     if issubclass(kind, tuple):
-        return kind._make(list(fields.values()))
+        if torch.compiler.is_dynamo_compiling():
+            return kind(*fields.values())
+        return tuple.__new__(kind, fields.values())
     record = object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(record, name, value)

@@ -47,7 +47,7 @@ def _through_autodiff(transform: Any, call: Call, tensors: Tensors) -> list[torc
     if transpose.is_being_transposed(level) and not definition.vjp:
         # Such as a jvp rule that calls its own op on the tangent, which would never end.
         raise RuntimeError(f"{definition.name} has no vjp rule to transpose with.")
-    return list(internals.apply_at_one_level(autograd.NumpyOp, call, compute, *tensors))
+    return list(internals.apply_at_one_level(autograd.function(), call, compute, *tensors))
 
 
 def _through_functionalize(transform: Any, call: Call, tensors: Tensors) -> list[torch.Tensor]:

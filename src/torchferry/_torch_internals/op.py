@@ -102,15 +102,18 @@ def forward_grad_mode(enabled: bool) -> AbstractContextManager[None]:
     return manager
 
 
-def apply_directly(function: Any, *args: Any) -> Any:
-    """Apply an autograd.Function, without the Python that hands it to torch.func."""
-    return super(torch.autograd.Function, function).apply(*args)
+def single_level_function(name: str, **methods: Callable[..., Any]) -> Any:
+    """Like a subclass of autograd.Function, but one that torch.func does not take over."""
+    base = _op_name("torch.autograd.function:_SingleLevelFunction")
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    key = torch.autograd.Function._compiled_autograd_key
+    return type(name, (base,), {**members, "_compiled_autograd_key": staticmethod(key)})
 
 
 def apply_at_one_level(function: Any, *args: Any) -> Any:
-    """Apply an autograd.Function to the innermost transform's wrappers as they are."""
+    """Apply a `single_level_function` to the innermost transform's wrappers as they are."""
     with _op_name("torch._functorch.utils:enable_single_level_autograd_function")():
-        return apply_directly(function, *args)
+        return function.apply(*args)
 
 
 def backward_will_reach(node: Any) -> bool:
@@ -241,15 +244,8 @@ def _real_object(tracer: Any, variable: Any) -> Any:
         return types.MethodType(variable.fn, real(variable.obj))
     if kind == "GetAttrVariable":
         return getattr(real(variable.obj), variable.name)
-    source = variable.source
-    if source is not None:
-        if type(source).__name__ == "NumpyTensorSource":  # the array, not Dynamo's tensor of it
-            source = source.base
-        guards = _op_name("torch._dynamo.guards")
-        guards.install_guard(source.make_guard(guards.GuardBuilder.ID_MATCH))
-        name = source.name
-        scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
-        return eval(name() if callable(name) else name, {**guards._get_closure_vars(), **scope})
+    if variable.source is not None:
+        return _guarded_value(tracer, variable.source)
     if kind == "FunctoolsPartialVariable":
         keywords = {key: real(value) for key, value in variable.keywords.items()}
         return functools.partial(real(variable.func), *map(real, variable.args), **keywords)
@@ -270,6 +266,21 @@ def _real_object(tracer: Any, variable: Any) -> Any:
             "Pass tensors and arrays by position, and make other objects outside."
         )
     return variable.as_python_constant()
+
+
+def _guarded_value(tracer: Any, source: Any) -> Any:
+    if type(source).__name__ == "NumpyTensorSource":  # the array, not Dynamo's tensor of it
+        source = source.base
+    guards = _op_name("torch._dynamo.guards")
+    scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+    expression = source.name() if callable(source.name) else source.name
+    value = eval(expression, {**guards._get_closure_vars(), **scope})
+    if getattr(value, "__self__", None) is not None and hasattr(source, "member"):
+        owner = _guarded_value(tracer, source.base)
+        if value.__self__ is owner:  # a bound method, which is a new object at every access
+            return value
+    guards.install_guard(source.make_guard(guards.GuardBuilder.ID_MATCH))
+    return value
 
 
 def _assigns_nonlocal(code: types.CodeType) -> bool:
