@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _tree, to_numpy
+from torchferry import _tree
+from torchferry._convert.api import to_numpy
 from torchferry._errors import type_name
 from torchferry.scipy._layout import Vector, real_entries
 from torchferry.scipy._variables import Variables

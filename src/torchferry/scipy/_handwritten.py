@@ -8,7 +8,8 @@ import scipy.sparse
 import torch
 from scipy.sparse.linalg import LinearOperator
 
-from torchferry import _tree, to_numpy
+from torchferry import _tree
+from torchferry._convert.api import to_numpy
 from torchferry.scipy._layout import Vector
 from torchferry.scipy._objective import Objective
 from torchferry.scipy._variables import Variables, recording

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry import _tree, to_torch
+from torchferry import _tree
+from torchferry._convert.api import to_torch
 from torchferry._errors import Refusal, format_path, type_name
 from torchferry.scipy._layout import Layout, Vector
 
