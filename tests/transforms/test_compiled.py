@@ -11,7 +11,7 @@ import scipy.special
 import torch
 from torch.func import grad, vmap
 
-from tests.transforms.versions import needs_lazy_inputs
+from tests.transforms.versions import HAS_OLD_DYNAMO, needs_lazy_inputs
 from torchferry import to_numpy, to_torch
 
 Pair = namedtuple("Pair", "x name")
@@ -73,6 +73,7 @@ def test_the_array_of_a_parameter_is_usable_and_cannot_change_it():
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # from Dynamo, at any graph break
+@pytest.mark.skipif(HAS_OLD_DYNAMO, reason="this Dynamo fails after a break inside a transform")
 def test_to_numpy_inside_compiled_transforms():
     def f(x):
         return (x * to_torch(to_numpy(x).copy())).sum()
@@ -147,6 +148,8 @@ def test_a_dtype_argument_is_not_baked_in(specs, make):
     ids=["writable", "read-only"],
 )
 def test_structures_keep_their_type_in_one_graph(make, source):
+    if make is Batch and HAS_OLD_DYNAMO:
+        pytest.skip("this Dynamo cannot count the attributes of a dataclass")
     fast = compiled(lambda batch: to_torch(batch), fullgraph=True)
     for value in (1.0, 2.0):
         batch = make(source([value]), "n")
