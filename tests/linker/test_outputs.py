@@ -160,6 +160,22 @@ def test_a_duplicate_keeps_its_options(duplicate):
     assert torch.autograd.grad(f(x), x)[0].tolist() == [2, 4]
 
 
+@pytest.mark.filterwarnings("ignore:xtensor module is experimental")
+def test_named_axes():
+    from pytensor.xtensor import xtensor
+
+    x = xtensor("x", dims=("row", "column"))
+    f = pytensor.function([x], x.sum("row"), mode=mode(False, fallback="raise"))
+    assert f(torch.ones(2, 3)).tolist() == [2, 2, 2]
+
+
+def test_autocast_does_not_lower_the_precision():
+    x = pt.fmatrix()
+    f = pytensor.function([x], x @ x, mode=TENSORS)
+    with torch.autocast("cpu"):
+        assert f(torch.tensor([[1001.0]])) == 1001**2
+
+
 def test_as_the_default_mode():
     with pytensor.config.change_flags(mode=TENSORS):
         assert (X + 1).eval({X: [1.0]}) == torch.tensor([2.0])

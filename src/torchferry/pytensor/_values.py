@@ -21,7 +21,15 @@ _SIMPLE = {np.dtype(name): getattr(torch, name) for name in ("float64", "float32
 
 def is_dense(variable: Any) -> bool:
     """Whether a tensor can hold `variable`. Slices, generators and sparse matrices stay on host."""
-    return isinstance(variable.type, (DenseTensorType, ScalarType))
+    return isinstance(variable.type, ScalarType) or is_array(variable)
+
+
+def is_array(variable: Any) -> bool:
+    """Whether the host form of `variable` is a NumPy array."""
+    # Importing the type of arrays with named axes would warn that it is experimental.
+    return (
+        isinstance(variable.type, DenseTensorType) or type(variable.type).__name__ == "XTensorType"
+    )
 
 
 def is_compilable(variable: Any) -> bool:

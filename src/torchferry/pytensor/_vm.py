@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.link.basic import Container
-from pytensor.tensor.type import DenseTensorType
 
 from torchferry._convert.api import to_numpy
 from torchferry.pytensor import _state, _values
@@ -18,10 +17,16 @@ from torchferry.pytensor._registry import Context
 from torchferry.pytensor._segment import Segment
 from torchferry.pytensor._shortcut import Shortcut
 
-# Not empty in a forked child that has yet to run a function.
+# Not empty in a forked child that has yet to make or run a function.
 _just_forked: list[bool] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _just_forked.append(True))
+
+
+def _settle_after_fork() -> None:
+    # The parent's OpenMP threads are not here, and waiting for them would hang.
+    torch.set_num_threads(1)
+    _just_forked.clear()
 
 
 class _Cell:
@@ -60,7 +65,11 @@ class VM:
         output_cells: Sequence[list[Any]] | None,
         context: Context,
     ) -> None:
+        if _just_forked:
+            _settle_after_fork()
         self.context = context
+        self._device_type = context.device.type
+        self._may_autocast = torch.amp.autocast_mode.is_autocast_available(self._device_type)
         self.storage_map: dict[Any, Any] = {}
         self.program = plan(graph.inputs, graph.outputs, context, copy_outputs=True)
         self._inputs: list[_Cell | _state.DeviceContainer] = []
@@ -98,9 +107,11 @@ class VM:
 
     def __call__(self, output_subset: object = None) -> list[Any]:
         if _just_forked:
-            # The parent's OpenMP threads are not here, and waiting for them would hang.
-            torch.set_num_threads(1)
-            _just_forked.clear()
+            _settle_after_fork()
+        if self._may_autocast and torch.is_autocast_enabled(self._device_type):
+            # The graph declares its dtypes, and compiled code counts on them.
+            with torch.autocast(self._device_type, enabled=False):
+                return self()
         outputs = None if self._shortcut is None else self._shortcut()
         if outputs is None:
             outputs = self._run()
@@ -136,7 +147,7 @@ class VM:
         if (
             self.context.differentiable
             or not _state.shares_host_memory(self.context.device)
-            or not all(isinstance(v.type, DenseTensorType) for v in graph.inputs + graph.outputs)
+            or not all(map(_values.is_array, graph.inputs + graph.outputs))
             or not (self.program.traceable and self.program.segments)
         ):
             return None

@@ -20,7 +20,9 @@ from torchferry.pytensor._registry import Context, Kernel, lowers
     "tensor.ScalarFromTensor",
     "tensor.TensorFromScalar",
 )
-def _identity(node: Any, context: Context) -> Callable[..., Any]:
+def _identity(node: Any, context: Context) -> Callable[..., Any] | None:
+    if _values.is_dense(node.inputs[0]) != _values.is_dense(node.outputs[0]):
+        return None
     return lambda x: x
 
 
