@@ -42,12 +42,13 @@ def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             array = tensor.numpy() if on_cpu and not readonly.ACTIVE else to_numpy(tensor)
         except (TypeError, RuntimeError):
             array = to_numpy(tensor)
-        if array.itemsize < 4 and tensor.is_floating_point():
+        dtype = tensor.dtype
+        if array.itemsize < 4 and dtype.is_floating_point:
             # SciPy and Numba refuse these types, and NumPy would accumulate in them.
             array = array.astype(np.float32)
         array.setflags(False)
         arrays.append(array)
-        traits += array.shape, tensor.dtype
+        traits += array.shape, dtype
 
     if definition.signature:
         plan = definition.plans.get(traits)
@@ -79,18 +80,21 @@ def _run_with_out(
 
 
 def _run_planned(call: Call, plan: Plan, arrays: list[Array]) -> list[torch.Tensor]:
-    loop = plan.loop
+    definition, loop = call.definition, plan.loop
     for index in plan.broadcast:
         arrays[index] = _broadcast_to(arrays[index], loop + plan.inputs[index])
-    if loop and (0 in loop or not call.definition.vectorized):
+    if loop and (0 in loop or not definition.vectorized):
         results = _run_slices(call, plan, arrays)
     elif call.wrt:
         results = _store(call, plan, _compute(call, plan, loop, arrays))
     else:
-        returned = _apply(call, arrays)
+        plain = call.kwargs is NO_KEYWORDS and definition.signature
+        returned = definition.function(*arrays) if plain else _apply(call, arrays)
         if plan.sole_output and type(returned) is np.ndarray:
             # The usual case, in which the steps below would find nothing to do but copy.
             shape, dtype = plan.sole_output
+            if returned.shape == shape and returned.dtype is dtype:
+                return [torch.from_numpy(returned.copy())]
             if returned.shape == shape and returned.dtype.kind == "f":
                 return [torch.from_numpy(returned.astype(dtype, "C"))]
         results = _split(call, len(plan.dtypes), returned)
@@ -141,8 +145,6 @@ def _compute(call: Call, plan: Plan, loop: Shape, arrays: Sequence[Array]) -> li
 
 
 def _apply(call: Call, arrays: Sequence[Array]) -> Any:
-    if call.kwargs is NO_KEYWORDS and call.definition.signature:
-        return call.definition.function(*arrays)
     if call.batch and call.definition.vectorized and not call.definition.out:
         # The arguments broadcast against each other, so their batch dimensions must line up.
         ndim = max(array.ndim for array in arrays)

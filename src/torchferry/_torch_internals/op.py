@@ -4,7 +4,6 @@ import dis
 import functools
 import types
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -74,11 +73,9 @@ def register_ordered_effect(overload: Any) -> None:
     _op_name("torch._higher_order_ops.effects:_register_effectful_op")(overload, ordered)
 
 
-def serving_library_ctx(ctx: object) -> AbstractContextManager[None]:
+def serving_library_ctx(ctx: object) -> Any:
     """Make ``torch.library.get_ctx()`` return `ctx`, in every thread."""
-    manager: AbstractContextManager[None]
-    manager = _op_name("torch._library.fake_impl:set_ctx_getter")(lambda: ctx)
-    return manager
+    return _op_name("torch._library.fake_impl:set_ctx_getter")(lambda: ctx)
 
 
 def require_equal_sizes(a: Any, b: Any, message: str) -> None:
@@ -97,9 +94,8 @@ def is_forward_grad_enabled() -> bool:
     return torch._C._is_fwd_grad_enabled()
 
 
-def forward_grad_mode(enabled: bool) -> AbstractContextManager[None]:
-    manager: AbstractContextManager[None] = torch.autograd.forward_ad._set_fwd_grad_enabled(enabled)
-    return manager
+def forward_grad_mode(enabled: bool) -> Any:
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(enabled)
 
 
 def single_level_function(name: str, **methods: Callable[..., Any]) -> Any:
