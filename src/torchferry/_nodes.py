@@ -48,30 +48,6 @@ def open_node(x: Any) -> Node | None:
     return None
 
 
-def open_traced(x: Any) -> Node | None:
-    """`open_node` for the containers that Dynamo can rebuild. None for everything else."""
-    cls = type(x)
-    if cls is dict or cls is OrderedDict:
-        keys = list(x)
-        return Node(keys, list(x.values()), lambda new: cls(zip(keys, new, strict=True)))
-    if cls is list or cls is tuple:
-        return Node(range(len(x)), x, cls)
-    if isinstance(x, tuple) and hasattr(cls, "_fields"):
-        return Node([Attribute(name) for name in cls._fields], x, lambda new: cls(*new))
-    if not dataclasses.is_dataclass(cls) or isinstance(x, dict):
-        return None
-    names = [field.name for field in dataclasses.fields(x)]
-    if hasattr(x, "__dict__") and len(x.__dict__) != len(names):
-        return None
-
-    def rebuild(new: list[Any]) -> Any:
-        made = object.__new__(cls)
-        _set_state(made, dict(zip(names, new, strict=True)))
-        return made
-
-    return Node([Attribute(name) for name in names], [getattr(x, name) for name in names], rebuild)
-
-
 def _is_sparse_matrix(x: Any) -> bool:
     # SciPy's dok_array is a dict.
     sparse = sys.modules.get("scipy.sparse")

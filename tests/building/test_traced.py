@@ -13,6 +13,7 @@ from tests.building.strategies import assert_identical
 from torchferry import collate, tensor
 
 Pair = collections.namedtuple("Pair", "x y", defaults=[1])
+OUTSIDE = np.array([1.5, 2.5])
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +69,8 @@ FUNCTIONS = {
     "mixed": lambda x: tensor([[x.shape[0], 0.5], x[:2], (x.sum(), True)]),
     "rows": lambda x: tensor([x, x * 2]),
     "array": lambda x: tensor([np.array([1.0, 2.0]), x[:2]]),
+    "outside array": lambda x: tensor([OUTSIDE, x[:2]]),
+    "numpy scalar": lambda x: tensor([np.float64(0.1), x.shape[0]]),
     "constants": lambda x: tensor([[1, 2], [3, 4]]) + x[0],
     "unbacked": lambda x: tensor([(x > 1).sum().item(), x.sum().item(), 2]),
     "unbacked bool": lambda x: tensor([(x > 1).sum().item() > 3, False]),
@@ -184,3 +187,14 @@ def test_compiled_code_takes_numpy_dtypes_and_number_arguments(dtype):
         lambda n, x: tensor([n, x], dtype=dtype), fullgraph=True, dynamic=True, backend="aot_eager"
     )
     assert [function(3, 0.1).tolist(), function(5, 0.3).tolist()] == [[3, 0.1], [5, 0.3]]
+
+
+@pytest.mark.parametrize(
+    "build", [lambda a: tensor([a, a]), lambda a: collate([{"x": a}, {"x": a}])["x"]]
+)
+def test_compiled_code_leaves_a_read_only_array_read_only(build):
+    function = torch.compile(build, fullgraph=True, backend="aot_eager")
+    for text in (b"ab", b"cd"):
+        array = np.frombuffer(text, np.uint8)
+        assert function(array).tolist() == [list(text)] * 2
+        assert not array.flags.writeable

@@ -10,11 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
 from torchferry import _tree
-from torchferry._build import fields, general
+from torchferry._build import dynamo, fields, general
 from torchferry._build.options import Options
 from torchferry._build.padding import Padding, is_data
 from torchferry._convert import sources
-from torchferry._convert.compiled import is_watched
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
 from torchferry._torch_internals import core as internals
@@ -52,8 +51,7 @@ def collate(samples: Sequence[Any], /, *, pad: Any = None) -> Any:
     {'tokens': tensor([[7, 8, 9],
             [5, 0, 0]]), 'label': tensor([1, 0])}
     """
-    hide = not fields.is_traceable(samples) if is_dynamo_compiling() else is_watched()
-    return (torch.compiler.disable(_collate) if hide else _collate)(samples, pad)
+    return dynamo.call(_collate, "collate", samples, pad)
 
 
 def _collate(samples: Sequence[Any], pad: Any, use_core: bool = True) -> Any:

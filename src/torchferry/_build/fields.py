@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes
-from torchferry._build import general
-from torchferry._convert import sources
+from torchferry._convert import compiled, sources
 from torchferry._errors import Refusal, format_path, type_name
 from torchferry._native import core as native
-from torchferry._nodes import Node, open_node, open_traced
+from torchferry._nodes import Node, open_node
 from torchferry._torch_internals import core as internals
 
 
@@ -69,7 +68,7 @@ def _open(x: Any) -> Node | None:
     if isinstance(x, tuple) and not hasattr(x, "_fields"):
         return Node(range(len(x)), x, list)
     if torch.compiler.is_dynamo_compiling():
-        return open_traced(x)
+        return compiled.open_node(x)
     node = open_node(x)
     if node is not None:
         return node
@@ -124,13 +123,3 @@ def stack_formless(column: Sequence[Any]) -> np.ndarray[Any, Any] | None:
                 f"has {arrays[0].shape} and {arrays[0].dtype}. Make them alike first.",
             ).inside(index)
     return np.stack(arrays)
-
-
-def is_traceable(x: Any, depth: int = 0) -> bool:
-    """Whether Dynamo can follow collate through `x`."""
-    if depth > general.MAX_TRACED_DEPTH:
-        return False
-    node = open_traced(x)
-    if node is not None:
-        return all(is_traceable(child, depth + 1) for child in node.children)
-    return isinstance(x, (str, bytes)) or general.is_traceable(x)

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchferry._build import jagged, stacking, whole
 from torchferry._build.assemble import Assembly, Constant, row_length, torch_constant
 from torchferry._build.limits import check_size
-from torchferry._build.numbers import NUMBERS, SYMBOLS, number_types
 from torchferry._build.options import Options
 from torchferry._build.promotion import common_dtype
 from torchferry._build.survey import Survey
@@ -17,9 +15,6 @@ from torchferry._convert import transforms
 from torchferry._errors import Refusal
 from torchferry._native import core as native
 from torchferry._torch_internals import core as internals
-
-# Dynamo spends several Python frames on each of ours, so deeper data is built outside the graph.
-MAX_TRACED_DEPTH = 12
 
 
 def build(data: Any, options: Options, *, use_core: bool = True) -> torch.Tensor:
@@ -121,12 +116,3 @@ def _check_shape(survey: Survey, options: Options, dtype: torch.dtype) -> None:
     on_host = options.device is not None and options.device.type == "cpu"
     if on_host or not survey.devices:
         check_size(shape, dtype.itemsize)
-
-
-def is_traceable(x: Any, depth: int = 0) -> bool:
-    """Whether Dynamo can follow `build` through `x`."""
-    if isinstance(x, (list, tuple)):
-        if depth >= MAX_TRACED_DEPTH:
-            return False
-        return bool(number_types(x)) or all(is_traceable(item, depth + 1) for item in x)
-    return type(x) in NUMBERS or isinstance(x, (torch.Tensor, np.ndarray, range, *SYMBOLS))

@@ -30,8 +30,8 @@ def simplify(x: Any, options: Options) -> Any:
         return x
     if isinstance(x, torch.Tensor):
         return _dense(x)
-    if torch.compiler.is_dynamo_compiling():  # then these two are all that is left
-        return list(x) if isinstance(x, range) else torch.as_tensor(x)
+    if torch.compiler.is_dynamo_compiling():
+        return list(x) if isinstance(x, range) else _traced_other(x, options)
     if (type(x) is np.ndarray or isinstance(x, np.generic)) and x.dtype.names is None:
         return _array(np.asarray(x), options)
     if isinstance(x, NUMBERS):
@@ -39,6 +39,12 @@ def simplify(x: Any, options: Options) -> Any:
     if x is None or x is getattr(sys.modules.get("pandas"), "NA", None):
         return _fill(x, options)
     return _foreign(x, options)
+
+
+def _traced_other(x: Any, options: Options) -> Any:
+    if x is None:
+        return _fill(x, options)
+    raise _not_numeric(x)
 
 
 def _dense(tensor: torch.Tensor) -> Any:
@@ -78,7 +84,7 @@ def _fill(x: Any, options: Options) -> Any:
         raise Refusal(
             TypeError,
             f"is {x}, and a tensor cannot hold a missing value. "
-            'Replace it, or let tensor do so with fill_value=, for example fill_value=float("nan").',
+            "Replace it, or let tensor do so with fill_value=, for example fill_value=0.",
         )
     return simplify(options.fill_value, options._replace(fill_value=None))
 
@@ -100,7 +106,11 @@ def _foreign(x: Any, options: Options) -> Any:
             return list(islice(x, len(x)))
         if any(hasattr(x, name) for name in ("__index__", "__float__", "__complex__")):
             return _number_like(x, options.dtype)
-    raise Refusal(
+    raise _not_numeric(x)
+
+
+def _not_numeric(x: Any) -> Refusal:
+    return Refusal(
         TypeError,
         f"is a {type_name(x)}, not a number, an array or a sequence of those. Convert it first.",
     )

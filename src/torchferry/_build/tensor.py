@@ -7,10 +7,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _dtypes
-from torchferry._build import general
+from torchferry._build import dynamo, general
 from torchferry._build.options import Options, checked_pad
 from torchferry._convert import compiled
-from torchferry._convert.compiled import is_watched
 from torchferry._errors import Refusal
 from torchferry._native import core as native
 
@@ -80,15 +79,13 @@ def tensor(
     >>> x.grad
     tensor(6.)
     """
-    compiling = is_dynamo_compiling()
-    if layout is torch.strided and not (compiling or pin_memory):
+    if layout is torch.strided and not (is_dynamo_compiling() or pin_memory):
         made = native.build(data, dtype, pad, False, None, None)
         if made is not None:
             made = made if device is None else made.to(device=device)
             return _new_leaf(made) if requires_grad else made
-    hide = not general.is_traceable(data) if compiling else is_watched()
-    build = torch.compiler.disable(_checked) if hide else _checked
-    return build(data, dtype, device, requires_grad, pin_memory, pad, layout, fill_value)
+    options = dtype, device, requires_grad, pin_memory, pad, layout, fill_value
+    return dynamo.call(_checked, "tensor", data, *options)
 
 
 def _checked(

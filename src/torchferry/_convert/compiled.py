@@ -8,7 +8,7 @@ import dataclasses
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry import _dtypes, _tree
 from torchferry._convert import general, layout, transforms
-from torchferry._errors import Refusal
+from torchferry._errors import Attribute, Refusal
+from torchferry._nodes import Node
 from torchferry._torch_internals import transforms as internals
 
 # After a graph break, Dynamo compiles whatever eager code calls. Callers ask this to know.
 is_watched = internals.dynamo_frame_hook
 
-_NO_GRAPH = object()
+NO_GRAPH = object()
 _MAX_DEPTH = 32  # Dynamo takes many Python frames for each of ours
 
 
@@ -41,13 +42,30 @@ def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any
         is_valid = fill_value is None or isinstance(fill_value, (int, float, complex))
         if casts is not None and is_valid and (copy is None or isinstance(copy, bool)):
             result = _traced(x, casts, device, copy, 0)
-            if result is not _NO_GRAPH:
+            if result is not NO_GRAPH:
                 return result
         internals.break_graph(
             "to_torch: a graph can hold only tensors and plain arrays of numbers, in "
             "dicts, lists, tuples and dataclasses. Convert this input before the compiled code."
         )
     return torch.compiler.disable(_run)("to_torch", _tensors, x, dtype, device, copy, fill_value)
+
+
+def arrays_as_tensors(x: Any, levels: int) -> Any:
+    """`x` with tensors for its arrays, if a graph can hold it in `levels` levels, else NO_GRAPH."""
+    return _traced(x, {}, None, None, _MAX_DEPTH - levels)
+
+
+def open_node(x: Any) -> Node | None:
+    """One level of a result of `arrays_as_tensors`, or None for a leaf."""
+    names, children = _opened(x)
+    if children is None:
+        return None
+    children = list(children)
+    keys: Sequence[Any] = names
+    if not isinstance(x, dict):
+        keys = [Attribute(name) for name in names] if len(names) else range(len(children))
+    return Node(keys, children, lambda new: _rebuilt(type(x), names, new))
 
 
 def _run(name: str, convert: Callable[..., Any], *args: Any) -> Any:
@@ -119,9 +137,9 @@ def constant_dtype(spec: Any) -> torch.dtype | None:
 
 
 def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth: int) -> Any:
-    """`x` converted by operations that Dynamo can record, or _NO_GRAPH."""
+    """`x` converted by operations that Dynamo can record, or NO_GRAPH."""
     if depth > _MAX_DEPTH:
-        return _NO_GRAPH
+        return NO_GRAPH
     tensor = internals.screened_input(x, _stand_in)
     # By name, since older Dynamos do not know the type of an array made in the graph as ndarray.
     if tensor is None and isinstance(x, np.ndarray) and type(x).__name__ == "ndarray":
@@ -130,19 +148,19 @@ def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth
         if tensor.is_complex():  # Complex kernels crash on memory that is not aligned for them.
             tensor = torch.complex(tensor.real, tensor.imag)
         # No guard would notice if a later call brought a read-only array. So never share.
-        return _NO_GRAPH if copy is False else _traced_tensor(tensor, casts, device, True)
+        return NO_GRAPH if copy is False else _traced_tensor(tensor, casts, device, True)
     if isinstance(x, torch.Tensor):
         return _traced_tensor(x, casts, device, copy)
-    if x is None or isinstance(x, (str, bytes, int, float, complex, torch.Size)):
+    if x is None or isinstance(x, (str, bytes, int, float, complex, range, torch.Size)):
         return x
     keys, children = _opened(x)
     if children is None:
-        return _NO_GRAPH
+        return NO_GRAPH
     converted = []
     for child in children:
         converted.append(_traced(child, casts, device, copy, depth + 1))
-        if converted[-1] is _NO_GRAPH:
-            return _NO_GRAPH
+        if converted[-1] is NO_GRAPH:
+            return NO_GRAPH
     return _rebuilt(type(x), keys, converted)
 
 
@@ -154,8 +172,10 @@ def _opened(x: Any) -> tuple[list[Any], Any]:
     cls = type(x)
     if cls is dict or cls is OrderedDict:
         return list(x), x.values()
-    if cls is list or cls is tuple or (isinstance(x, tuple) and hasattr(cls, "_fields")):
+    if cls is list or cls is tuple:
         return [], x
+    if isinstance(x, tuple) and hasattr(cls, "_fields"):
+        return list(cls._fields), x
     if dataclasses.is_dataclass(cls) and not isinstance(x, dict):
         names = [field.name for field in dataclasses.fields(x)]
         if not hasattr(x, "__dict__") or len(x.__dict__) == len(names):
@@ -179,12 +199,12 @@ def _rebuilt(cls: Any, keys: list[Any], children: list[Any]) -> Any:
 def _traced_tensor(x: torch.Tensor, casts: dict[Any, Any], device: Any, copy: bool | None) -> Any:
     dtype = casts.get(None, casts.get(x.dtype, x.dtype))
     if x.is_complex() and not dtype.is_complex:
-        return _NO_GRAPH
+        return NO_GRAPH
     if device is None and dtype == x.dtype:
         return x.clone() if copy else x
     result = x.to(device=device, dtype=dtype, copy=bool(copy))
     is_copy = dtype != x.dtype or result.device != x.device
-    return _NO_GRAPH if is_copy and copy is False else result
+    return NO_GRAPH if is_copy and copy is False else result
 
 
 def _stand_in(array: np.ndarray) -> torch.Tensor | None:
