@@ -9,11 +9,11 @@ from typing import Any, SupportsIndex, overload
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry import _tree
 from torchferry._convert import compiled, transforms
 from torchferry._convert.api import to_numpy, to_torch
 from torchferry._errors import Refusal, type_name
-from torchferry._torch_internals import transforms as internals
 
 _Function = Callable[..., Any]
 

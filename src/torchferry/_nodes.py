@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._errors import Attribute
-from torchferry._torch_internals import core as internals
 
 
 class Node(NamedTuple):

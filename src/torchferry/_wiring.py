@@ -1,12 +1,12 @@
 """Hands the C core the Python objects that it calls."""
 
 from torchferry import _dtypes, _tree
+from torchferry import _torch_internals as internals
 from torchferry._build.promotion import promote
 from torchferry._convert import readonly
 from torchferry._errors import Refusal
 from torchferry._native import core as native
 from torchferry._nodes import open_node
-from torchferry._torch_internals import core as internals
 
 
 def configure() -> None:

@@ -1,6 +1,6 @@
 import torch
 
-from torchferry._torch_internals import convert as internals
+from torchferry import _torch_internals as internals
 
 
 def test_only_a_tensor_without_memory_is_a_zero_tensor():

@@ -6,8 +6,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchferry._torch_internals import core as internals
-from torchferry._torch_internals import lookup
+from torchferry import _torch_internals as internals
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
@@ -69,4 +68,4 @@ def test_jagged_view():
 
 def test_a_missing_name_is_reported_with_its_feature():
     with pytest.raises(RuntimeError, match="torch._C._gone for this feature"):
-        lookup.private("torch._C._gone", "this feature")
+        internals.private("torch._C._gone", "this feature")

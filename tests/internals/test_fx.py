@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchferry._torch_internals import fx as internals
+from torchferry import _torch_internals as internals
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

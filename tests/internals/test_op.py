@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.func import functionalize, grad, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchferry._torch_internals import op as internals
+from torchferry import _torch_internals as internals
 
 X = torch.tensor([1.0, 2.0])
 
@@ -108,9 +108,9 @@ def test_legacy_batches():
 
 
 def test_forward_mode_flags():
-    assert not internals.in_dual_level()
+    assert not internals.is_forward_ad_open()
     with forward_ad.dual_level(), internals.forward_grad_mode(False):
-        assert internals.in_dual_level()
+        assert internals.is_forward_ad_open()
         assert not internals.is_forward_grad_enabled()
     assert internals.is_forward_grad_enabled()
 

@@ -1,7 +1,7 @@
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchferry._torch_internals import readonly as internals
+from torchferry import _torch_internals as internals
 
 
 def test_storage_impl_getter_gives_the_address_of_the_storage():

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.transforms.versions import needs_lazy_inputs
-from torchferry._torch_internals import transforms as internals
+from torchferry import _torch_internals as internals
 
 
 def test_wrappers_are_told_apart_and_taken_off():
@@ -117,7 +117,7 @@ def test_a_skipped_function_runs_eagerly_and_sees_the_frame_hook():
 
 
 def test_a_constant_function_is_run_and_not_traced():
-    is_traced = internals.constant_to_dynamo(lambda: torch.compiler.is_dynamo_compiling())
+    is_traced = internals.constant_under_dynamo(lambda: torch.compiler.is_dynamo_compiling())
     assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(1)) == 0
 
 

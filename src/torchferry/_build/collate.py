@@ -9,6 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
+from torchferry import _torch_internals as internals
 from torchferry import _tree
 from torchferry._build import dynamo, fields, general
 from torchferry._build.options import Options
@@ -16,7 +17,6 @@ from torchferry._build.padding import Padding, is_data
 from torchferry._convert import sources
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
-from torchferry._torch_internals import core as internals
 
 # Real samples are shallower than this. Below it, parts that samples share are collated once.
 _REMEMBER_BELOW = 8

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._convert import compiled
-from torchferry._torch_internals import transforms as internals
 
 _Result = TypeVar("_Result")
 

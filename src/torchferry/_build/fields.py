@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes
+from torchferry import _torch_internals as internals
 from torchferry._convert import compiled, sources
 from torchferry._errors import Refusal, format_path, type_name
 from torchferry._native import core as native
 from torchferry._nodes import Node, open_node
-from torchferry._torch_internals import core as internals
 
 
 def split(column: Sequence[Any], use_core: bool) -> Node | None:

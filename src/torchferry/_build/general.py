@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._build import jagged, stacking, whole
 from torchferry._build.assemble import Assembly, Constant, row_length, torch_constant
 from torchferry._build.limits import check_size
@@ -14,7 +15,6 @@ from torchferry._build.values import check_pad, check_values
 from torchferry._convert import transforms
 from torchferry._errors import Refusal
 from torchferry._native import core as native
-from torchferry._torch_internals import core as internals
 
 
 def build(data: Any, options: Options, *, use_core: bool = True) -> torch.Tensor:

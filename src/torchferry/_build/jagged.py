@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._build.assemble import Assembly, row_length, torch_constant
 from torchferry._build.numbers import is_symbol
 from torchferry._build.options import Options
-from torchferry._torch_internals import core as internals
 
 
 def from_values(values: torch.Tensor, rows: Any) -> torch.Tensor:

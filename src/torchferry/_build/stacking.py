@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._build.assemble import is_plain
 from torchferry._build.options import Options
 from torchferry._build.values import check_pad
-from torchferry._torch_internals import core as internals
 
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
 _ROWS = {list, tuple}

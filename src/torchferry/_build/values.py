@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes
+from torchferry import _torch_internals as internals
 from torchferry._build.numbers import NUMBERS, is_symbol, number_types, symbol_positions
 from torchferry._build.promotion import is_integer
 from torchferry._errors import Refusal
-from torchferry._torch_internals import core as internals
 
 _LARGEST_FLOAT = 2**1024 - 2**970  # the first int that rounds to infinity
 

@@ -16,10 +16,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _dtypes, _tree
+from torchferry import _torch_internals as internals
 from torchferry._convert import general, layout, transforms
 from torchferry._errors import Attribute, Refusal
 from torchferry._nodes import Node
-from torchferry._torch_internals import transforms as internals
 
 # After a graph break, Dynamo compiles whatever eager code calls. Callers ask this to know.
 is_watched = internals.dynamo_frame_hook
@@ -127,7 +127,7 @@ def _casts(dtype: Any) -> dict[torch.dtype | None, torch.dtype] | None:
     return casts
 
 
-@internals.constant_to_dynamo
+@internals.constant_under_dynamo
 def constant_dtype(spec: Any) -> torch.dtype | None:
     """The torch dtype for `spec`, if any. Dynamo runs this and keeps the result."""
     if getattr(spec, "__module__", "").startswith("torch."):  # Dynamo's stand-in for NumPy's

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes, _tree
+from torchferry import _torch_internals as internals
 from torchferry._convert import layout, readonly, transforms
-from torchferry._torch_internals import convert as internals
 
 # Above this size a tensor's copy takes longer than its launch, and packing gains nothing.
 PACKED_BYTES = 256 << 10

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._convert.options import Options
 from torchferry._errors import Refusal, type_name
-from torchferry._torch_internals import convert as internals
 
 
 def plain_tensor(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:

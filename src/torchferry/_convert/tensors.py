@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes
+from torchferry import _torch_internals as internals
 from torchferry._convert import arrays, readonly, sources, sparse, subclasses, transforms
 from torchferry._convert.devices import Transfer
 from torchferry._convert.options import Options
 from torchferry._convert.sources import gather
 from torchferry._errors import Refusal
-from torchferry._torch_internals import convert as internals
 
 
 def tensor_to_numpy(tensor: torch.Tensor, options: Options, transfer: Transfer | None) -> Any:

@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch.autograd import forward_ad
 
+from torchferry import _torch_internals as internals
 from torchferry._errors import Refusal
-from torchferry._torch_internals import core
-from torchferry._torch_internals import transforms as internals
 
 _REMEDY = (
     "To compute with NumPy there, wrap the NumPy code in torchferry.numpy_op. "
@@ -26,7 +25,7 @@ _NOTHING_TO_SUSPEND = nullcontext()
 
 def is_active() -> bool:
     """Whether a torch.func transform, a tracer or a mode sees the torch calls of this thread."""
-    return core.is_intercepted()
+    return internals.is_intercepted()
 
 
 def is_transforming() -> bool:
@@ -40,7 +39,7 @@ def plain_values(tensor: torch.Tensor) -> torch.Tensor:
     It is `tensor` itself if there is nothing to take off. Otherwise a transform depends on its
     memory. Call this outside `suspended`, and work on the result inside it.
     """
-    if core.is_intercepted() and internals.is_recording_graph():
+    if internals.is_intercepted() and internals.is_recording_graph():
         raise Refusal(RuntimeError, TRACED)
     while True:
         if type(tensor) is not torch.Tensor and internals.is_tracer_stand_in(tensor):
@@ -71,7 +70,7 @@ def _primal(tensor: torch.Tensor) -> torch.Tensor:
 
 def suspended() -> AbstractContextManager[None]:
     """A context in which no transform, tracer or mode sees what is done with plain tensors."""
-    return _suspend() if core.is_intercepted() else _NOTHING_TO_SUSPEND
+    return _suspend() if internals.is_intercepted() else _NOTHING_TO_SUSPEND
 
 
 @contextmanager

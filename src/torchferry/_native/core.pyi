@@ -58,3 +58,6 @@ def to_numpy(x: Any, fallback: Callable[[Any], Any], /) -> Any:
 
 def to_torch(x: Any, fallback: Callable[[Any], Any], /) -> Any:
     """As `to_numpy`, in the other direction."""
+
+def untracked_views(tensors: tuple[Any, ...], /) -> list[np.ndarray[Any, Any]] | None:
+    """Read-only arrays on plain CPU tensors that no autograd, transform or mode sees, else None."""

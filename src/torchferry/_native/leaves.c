@@ -206,3 +206,21 @@ FASTCALL(py_to_torch)
 {
     return check_call(nargs, 2) ? convert(intercepted(), torch_leaf, args[0], args[1]) : NULL;
 }
+
+PyObject *py_untracked_views(PyObject *module, PyObject *tensors)
+{
+    int blocked = !check_call(1, 1) ? -1 : !PyTuple_CheckExact(tensors) ? 1 : intercepted();
+    if (blocked == 0) blocked = PyList_GET_SIZE(rt.shared) > 0 ? 1 : in_forward_ad();
+    PyObject *arrays = blocked ? NULL : PyList_New(0);
+    for (Py_ssize_t i = 0; arrays && i < PyTuple_GET_SIZE(tensors); i++) {
+        PyObject *tensor = PyTuple_GET_ITEM(tensors, i), *array = NULL;
+        int usable = is_plain_tensor(tensor) ? truth_of(PyObject_GetAttr(tensor, rt.s_is_cpu)) : 0;
+        int tracked = usable > 0 ? truth_of(PyObject_GetAttr(tensor, rt.s_requires_grad)) : 1;
+        bool simple = false;
+        if (tracked == 0) array = inspect_and_view(tensor, &simple);
+        if (array && simple) PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
+        if (!array || !simple || PyList_Append(arrays, array) < 0) Py_CLEAR(arrays);
+        Py_XDECREF(array);
+    }
+    return arrays || PyErr_Occurred() ? arrays : Py_NewRef(Py_None);
+}

@@ -74,10 +74,15 @@ static bool load_libraries(void)
 #define FUNCTION(name, flags) {#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL}
 
 static PyMethodDef functions[] = {
-    FUNCTION(build, METH_FASTCALL),      FUNCTION(can_allocate, METH_O),
-    FUNCTION(columns, METH_O),           FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
-    FUNCTION(map_leaves, METH_FASTCALL), FUNCTION(to_numpy, METH_FASTCALL),
-    FUNCTION(to_torch, METH_FASTCALL),   {NULL, NULL, 0, NULL},
+    FUNCTION(build, METH_FASTCALL),
+    FUNCTION(can_allocate, METH_O),
+    FUNCTION(columns, METH_O),
+    FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
+    FUNCTION(map_leaves, METH_FASTCALL),
+    FUNCTION(to_numpy, METH_FASTCALL),
+    FUNCTION(to_torch, METH_FASTCALL),
+    FUNCTION(untracked_views, METH_O),
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

@@ -20,7 +20,6 @@ from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 from torchferry._op.fingerprint import is_importable
 from torchferry._op.signature import parse
-from torchferry._torch_internals import op as internals
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -42,8 +41,10 @@ class NumpyOp:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return arguments.call_under_dynamo(self._definition, args, kwargs)
-        if len(args) == self._count and not kwargs and not internals.needs_dispatcher(args):
-            return dispatch.invoke_directly(self._tensors_only, args)
+        if len(args) == self._count and not kwargs:
+            result = dispatch.invoke_on_tensors(self._tensors_only, args)
+            if result is not NotImplemented:
+                return result
         return arguments.call(self._definition, args, kwargs)
 
     def register_vjp(self, rule: _Rule, /) -> _Rule:

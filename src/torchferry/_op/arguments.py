@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._convert.api import to_torch
 from torchferry._errors import type_name
 from torchferry._op import call as calls
@@ -14,7 +15,6 @@ from torchferry._op import dispatch, layout
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 from torchferry._op.outputs import NUMBER_DTYPES
-from torchferry._torch_internals import op as internals
 
 
 def call(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from torchferry import _torch_internals as internals
 from torchferry._op import derivatives
 from torchferry._op.call import Call
 from torchferry._op.rules import Point
-from torchferry._torch_internals import op as internals
 
 Compute = Callable[[Call, Sequence[torch.Tensor]], list[torch.Tensor]]
 

@@ -19,13 +19,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._errors import type_name
 from torchferry._op import definition as definitions
 from torchferry._op import layout
 from torchferry._op.definition import Definition
 from torchferry._op.fingerprint import is_importable
 from torchferry._op.layout import Layout
-from torchferry._torch_internals import op as internals
 
 FORMAT = 1
 NO_KEYWORDS = ("dict",)

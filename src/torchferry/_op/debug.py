@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._convert.api import to_numpy
 from torchferry._errors import type_name
 from torchferry._op import call as calls
@@ -14,7 +15,6 @@ from torchferry._op import definition as definitions
 from torchferry._op import dispatch, layout, transforms
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
-from torchferry._torch_internals import op as internals
 
 
 def debug_callback(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from torchferry import _torch_internals as internals
+from torchferry._native import core as native
 from torchferry._op import autograd, kernel, outputs, rules, transforms
 from torchferry._op import call as calls
 from torchferry._op import definition as definitions
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
-from torchferry._torch_internals import op as internals
 
 lock = threading.RLock()  # an operator can be defined only once
 
@@ -25,12 +26,24 @@ def install(definition: Definition) -> None:
     calls.forget_loaded()
 
 
+def invoke_on_tensors(call: Call, args: tuple[Any, ...]) -> Any:
+    """The result of a call with a tensor for each input of the signature, if nothing observes it.
+
+    Otherwise NotImplemented.
+    """
+    arrays = None if internals.is_profiling() else native.untracked_views(args)
+    results = None if arrays is None else kernel.run_on_views(call, arrays)
+    if results is not None:
+        return results[0] if len(results) == 1 else tuple(results)
+    return NotImplemented if internals.needs_dispatcher(args) else invoke_directly(call, args)
+
+
 def invoke_directly(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
     """The result of a call that nothing observes.
 
     The dispatcher's two trips from C++ into Python take longer than most small functions.
     """
-    tracked = internals.in_dual_level()
+    tracked = internals.is_forward_ad_open()
     for tensor in tensors:
         if tensor.requires_grad and torch.is_grad_enabled():
             tracked = True
@@ -62,6 +75,7 @@ def library() -> torch.library.Library:
     # If Dynamo gives up on a caller, it would go on to compile the user's NumPy code.
     for function in (
         internals.needs_dispatcher,
+        invoke_on_tensors,
         invoke_directly,
         _real_kernel,
         _autograd_kernel,

@@ -51,11 +51,7 @@ def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         traits += array.shape, dtype
 
     if definition.signature:
-        plan = definition.plans.get(traits)
-        if plan is None:
-            if len(definition.plans) >= _MAX_PLANS:
-                definition.plans.clear()
-            plan = definition.plans[traits] = outputs.plan(call, traits[2::2], traits[3::2])
+        plan = definition.plans.get(traits) or _new_plan(call, traits, traits[3::2])
         results = _run_planned(call, plan, arrays)
     else:
         results = _run_with_out(call, arrays, traits[3::2])
@@ -63,6 +59,28 @@ def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return results
     device = outputs.result_device(definition.name, tensors)
     return [result.to(device) for result in results]
+
+
+def run_on_views(call: Call, arrays: list[Array]) -> list[torch.Tensor] | None:
+    """`run` for an op with a signature, given read-only views. None if they need widening."""
+    traits: tuple[Any, ...] = (None, torch.get_default_dtype())
+    for array in arrays:
+        traits += array.shape, array.dtype
+    plan = call.definition.plans.get(traits)
+    if plan is None:
+        if any(array.dtype == np.float16 for array in arrays):
+            return None
+        plan = _new_plan(call, traits, [_dtypes.TO_TORCH[array.dtype] for array in arrays])
+    return _run_planned(call, plan, arrays)
+
+
+def _new_plan(call: Call, traits: tuple[Any, ...], dtypes: Sequence[torch.dtype]) -> Plan:
+    """Make and keep the plan for `traits`, which has a shape and a dtype for each input."""
+    plans = call.definition.plans
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plan = plans[traits] = outputs.plan(call, traits[2::2], dtypes)
+    return plan
 
 
 def _run_with_out(

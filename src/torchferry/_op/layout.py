@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from torchferry import _dtypes, _tree
+from torchferry import _torch_internals as internals
 from torchferry._convert.api import to_torch
 from torchferry._errors import Attribute, Refusal, type_name
 from torchferry._nodes import open_node
-from torchferry._torch_internals import op as internals
 
 # None, a bool, a number or a string; or a tuple of a tag and its parts.
 Layout = Any

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry import _dtypes
+from torchferry import _torch_internals as internals
 from torchferry._op import layout
 from torchferry._op.call import Call, parameters
 from torchferry._op.signature import Shape, broadcast
-from torchferry._torch_internals import op as internals
 
 _CPU = torch.device("cpu")
 # The dtype that holds each type of number without loss.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry._torch_internals import op as internals
+from torchferry import _torch_internals as internals
 
 # Sizes are symbolic while a graph is traced.
 Shape = tuple[Any, ...]

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._op import autograd, transpose
 from torchferry._op.call import Call, lookup
-from torchferry._torch_internals import op as internals
 
 Tensors = Sequence[torch.Tensor]
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
+from torchferry import _torch_internals as internals
 from torchferry._op.rows import Vectors, map_rows
-from torchferry._torch_internals import op as internals
 
 Linear = Callable[[Vectors], Vectors]
 

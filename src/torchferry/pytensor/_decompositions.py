@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchferry._torch_internals import fx as internals
+from torchferry import _torch_internals as internals
 
 # Up to these sizes, a loop inside the kernel is cheaper than a call out to ATen.
 _SHORT_CUMSUM = 16

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchferry._torch_internals import fx as internals
+from torchferry import _torch_internals as internals
 from torchferry.pytensor import _checks, _values
 from torchferry.pytensor._decompositions import decompositions
 from torchferry.pytensor._folding import fold_constants, inline_numbers

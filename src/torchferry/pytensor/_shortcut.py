@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry._torch_internals import fx as internals
+from torchferry import _torch_internals as internals
 from torchferry.pytensor import _values
 from torchferry.pytensor._inductor import Compiled
 

@@ -10,8 +10,8 @@ from pytensor.tensor.type import DenseTensorType
 from torch.autograd import forward_ad
 
 from torchferry import _dtypes
+from torchferry import _torch_internals as internals
 from torchferry._convert.api import to_numpy, to_torch
-from torchferry._torch_internals import fx as internals
 
 # torch can hold these, but has few kernels for them.
 WIDE_UNSIGNED = ("uint16", "uint32", "uint64")

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from torchferry import _dtypes
+from torchferry import _torch_internals as internals
 from torchferry._convert.readonly.support import Unavailable
-from torchferry._torch_internals import readonly as internals
 
 # One item for each loan. The C core holds this list and tests whether it is empty.
 ACTIVE: list[None] = []

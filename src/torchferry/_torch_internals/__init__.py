@@ -1,1 +1,0 @@
-"""Every private torch name that torchferry uses."""

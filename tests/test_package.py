@@ -1,0 +1,93 @@
+"""What the package promises as a whole."""
+
+import ast
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import torchferry
+from tests.snippets import ROOT
+
+SIGNATURES = {
+    "allow_numpy": "",
+    "collate": "samples / pad",
+    "debug_callback": "fn / args kwargs",
+    "numpy_function": "fn / coerce_to_numpy dtype device",
+    "numpy_op": "fn / signature out dtype vectorized finite_differences workers name version",
+    "tensor": "data / dtype device requires_grad pin_memory pad layout fill_value",
+    "to_numpy": "x / dtype copy",
+    "to_torch": "x / dtype device copy fill_value",
+}
+
+
+def run(program):
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_the_public_names():
+    assert torchferry.__all__ == list(SIGNATURES)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_public_arguments(name):
+    parameters = inspect.signature(getattr(torchferry, name)).parameters.values()
+    positional = [p.name for p in parameters if p.kind == p.POSITIONAL_ONLY]
+    others = [p.name for p in parameters if p.kind != p.POSITIONAL_ONLY]
+    assert (positional + ["/"] * bool(positional) + others) == SIGNATURES[name].split()
+
+
+def test_importing_and_converting_patch_nothing_and_load_no_other_library():
+    loaded = run("""
+import sys, numpy, torch
+owners = [torch, torch.Tensor, numpy]
+modules, before = set(sys.modules), [dict(vars(owner)) for owner in owners]
+import torchferry
+torchferry.to_torch(torchferry.to_numpy(torchferry.collate([torchferry.tensor([1.0])])))
+assert all(vars(o)[k] is v for o, names in zip(owners, before) for k, v in names.items())
+assert vars(torch.Tensor).keys() == before[1].keys()
+print(*set(sys.modules) - modules)
+""")
+    packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
+    assert packages <= {"torchferry", "numpy"}
+
+
+def test_an_integration_without_its_library_names_its_extra():
+    messages = run("""
+import sys
+sys.modules.update(scipy=None, ray=None, pytensor=None)
+import torchferry
+for name in ("scipy", "ray", "pytensor"):
+    try:
+        getattr(torchferry, name)
+    except ImportError as error:
+        print(error)
+""")
+    assert {"torchferry[scipy].", "torchferry[ray].", "torchferry[pytensor]."} <= set(messages)
+
+
+def private_torch_names(tree):
+    for node in ast.walk(tree):
+        names = []
+        if isinstance(node, ast.Attribute):
+            names = [ast.unparse(node)]
+        elif isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        for name in names:
+            root, *parts = name.split(".")
+            if root in ("torch", "tensor") and any(p[:1] == "_" and p[-2:] != "__" for p in parts):
+                yield name
+
+
+def test_private_torch_names_live_in_one_module():
+    users = {
+        path.name
+        for path in (ROOT / "src").rglob("*.py")
+        if any(private_torch_names(ast.parse(path.read_text(encoding="utf-8"))))
+    }
+    assert users == {"_torch_internals.py"}
