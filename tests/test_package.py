@@ -91,3 +91,14 @@ def test_private_torch_names_live_in_one_module():
         if any(private_torch_names(ast.parse(path.read_text(encoding="utf-8"))))
     }
     assert users == {"_torch_internals.py"}
+
+
+def test_a_late_name_may_first_be_used_in_compiled_code():
+    printed = run("""
+import torch, torchferry
+def double(x):
+    torchferry.debug_callback(print, x)
+    return 2 * x
+torch.compile(double, fullgraph=True, backend="aot_eager")(torch.tensor(3))
+""")
+    assert printed == ["3"]

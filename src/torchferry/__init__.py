@@ -1,7 +1,7 @@
 """Correct, fast crossings between PyTorch and NumPy."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+import typing as _typing
 
 from torchferry import _wiring
 from torchferry._build.collate import collate
@@ -9,8 +9,10 @@ from torchferry._build.tensor import tensor
 from torchferry._call import numpy_function
 from torchferry._convert.allow_numpy import allow_numpy
 from torchferry._convert.api import to_numpy, to_torch
-from torchferry._op.api import numpy_op
-from torchferry._op.debug import debug_callback
+
+if _typing.TYPE_CHECKING:
+    from torchferry._op.api import numpy_op
+    from torchferry._op.debug import debug_callback
 
 __all__ = [
     "allow_numpy",
@@ -26,8 +28,19 @@ __version__ = "0.1.0"
 
 _wiring.configure()
 
+# Loaded on first use, to keep the import short.
+_LATE = {"numpy_op": "torchferry._op.api", "debug_callback": "torchferry._op.debug"}
+_INTEGRATIONS = ("pytensor", "ray", "scipy", "testing")
 
-def __getattr__(name: str) -> _ModuleType:
-    if name in ("pytensor", "ray", "scipy", "testing"):
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _INTEGRATIONS:
         return _importlib.import_module(f"torchferry.{name}")
-    raise AttributeError(f"module 'torchferry' has no attribute {name!r}")
+    if name not in _LATE:
+        raise AttributeError(f"module 'torchferry' has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(_LATE[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

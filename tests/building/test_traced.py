@@ -10,6 +10,7 @@ from torch import func
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.building.strategies import assert_identical
+from tests.modules import Calls
 from torchferry import collate, tensor
 
 Pair = collections.namedtuple("Pair", "x y", defaults=[1])
@@ -19,15 +20,6 @@ OUTSIDE = np.array([1.5, 2.5])
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-class Call(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def compiled(function, x, graphs, backend="aot_eager"):
@@ -44,7 +36,7 @@ def compiled(function, x, graphs, backend="aot_eager"):
 def exported(strict):
     def trace(function, x, graphs):
         shapes = ({0: torch.export.Dim("n", min=3)},)
-        program = torch.export.export(Call(function), (x,), dynamic_shapes=shapes, strict=strict)
+        program = torch.export.export(Calls(function), (x,), dynamic_shapes=shapes, strict=strict)
         graphs.append(program.graph_module)
         return program.module()
 

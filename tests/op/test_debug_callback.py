@@ -6,16 +6,8 @@ import torch
 from torch.func import functionalize, grad, jacfwd, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.modules import Calls
 from torchferry import debug_callback
-
-
-class Module(torch.nn.Module):
-    def __init__(self, f):
-        super().__init__()
-        self.f = f
-
-    def forward(self, x):
-        return self.f(x)
 
 
 def compiled(f, backend="aot_eager"):
@@ -33,9 +25,9 @@ TRANSFORMS = {
     "jacfwd": jacfwd,
     "functionalize": functionalize,
     "make_fx": lambda f: make_fx(f, tracing_mode="symbolic")(torch.zeros(2)),
-    "export": lambda f: torch.export.export(Module(f), (torch.zeros(2),)).module(),
+    "export": lambda f: torch.export.export(Calls(f), (torch.zeros(2),)).module(),
     "export, decomposed": lambda f: (
-        torch.export.export(Module(f), (torch.zeros(2),)).run_decompositions().module()
+        torch.export.export(Calls(f), (torch.zeros(2),)).run_decompositions().module()
     ),
     "compile": compiled,
     "compile(grad)": lambda f: compiled(grad(f)),

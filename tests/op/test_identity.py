@@ -18,6 +18,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.modules import Calls
 from tests.op.subjects import jv, sample
 from tests.snippets import ROOT
 from torchferry import numpy_op
@@ -34,17 +35,8 @@ def scaler(factor, **options):
     return scale
 
 
-class Module(torch.nn.Module):
-    def __init__(self, f):
-        super().__init__()
-        self.f = f
-
-    def forward(self, x):
-        return self.f(x)
-
-
 def export(f):
-    return torch.export.export(Module(f), (ONE,))
+    return torch.export.export(Calls(f), (ONE,))
 
 
 def value_and_slope(f):

@@ -10,6 +10,7 @@ from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp, v
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from tests.modules import Calls
 from tests.op.subjects import SUBJECTS, sample
 from tests.snippets import ROOT
 
@@ -74,17 +75,8 @@ def compiled(f, backend="aot_eager", **options):
     return torch.compile(lambda x: f(x), backend=backend, fullgraph=True, **options)
 
 
-class Module(torch.nn.Module):
-    def __init__(self, f):
-        super().__init__()
-        self.f = f
-
-    def forward(self, x):
-        return self.f(x)
-
-
 def exported(f, strict=False):
-    return torch.export.export(Module(f), (sample(8),), strict=strict)
+    return torch.export.export(Calls(f), (sample(8),), strict=strict)
 
 
 def reloaded(f):

@@ -10,7 +10,7 @@ from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp, v
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.transforms.modules import Calls
+from tests.modules import Calls
 from tests.transforms.versions import HAS_OLD_DYNAMO
 from torchferry import allow_numpy, to_numpy
 

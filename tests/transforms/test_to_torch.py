@@ -7,7 +7,7 @@ import torch
 from torch.func import functionalize, grad, hessian, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.transforms.modules import Calls
+from tests.modules import Calls
 from tests.transforms.versions import needs_lazy_inputs
 from torchferry import to_torch
 

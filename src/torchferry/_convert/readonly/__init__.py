@@ -4,10 +4,8 @@ There are two mechanisms. `file_map` has the kernel copy single pages of a mappe
 file. `write_hook` has torch copy a whole storage, and serves any memory.
 """
 
-from typing import Any
-
+import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from torchferry import _dtypes
 from torchferry._convert.readonly import file_map, loans, write_hook
@@ -24,7 +22,7 @@ _WORTH_MAPPING = 1 << 20
 _MAX_SPREAD = 16
 
 
-def share(array: NDArray[Any]) -> torch.Tensor | str:
+def share(array: np.ndarray) -> torch.Tensor | str:
     """A writable tensor that shares a read-only array, or the reason why there is none.
 
     The dtype, alignment and strides of `array` must be ones that torch can hold.
@@ -45,7 +43,7 @@ def share(array: NDArray[Any]) -> torch.Tensor | str:
     return f"no copy-on-write mechanism can share it ({'; '.join(reasons)})"
 
 
-def worth_sharing(array: NDArray[Any]) -> bool:
+def worth_sharing(array: np.ndarray) -> bool:
     """Whether sharing a read-only array serves its user better than a copy."""
     if array.nbytes <= _SMALL:
         return False
@@ -58,7 +56,7 @@ def worth_sharing(array: NDArray[Any]) -> bool:
     return span.size <= _MAX_SPREAD * array.nbytes or file_map.is_stored_file(array, span)
 
 
-def _may_overlap(array: NDArray[Any]) -> bool:
+def _may_overlap(array: np.ndarray) -> bool:
     covered = array.itemsize
     for stride, length in sorted(zip(array.strides, array.shape, strict=True)):
         if length > 1 and stride < covered:

@@ -8,11 +8,10 @@ import os
 import platform
 import stat
 from collections.abc import Generator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from torchferry._convert.readonly import loans, regions
 from torchferry._convert.readonly.loans import Span
@@ -31,7 +30,7 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if "ppc" in platform.machin
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-def share(array: NDArray[Any], span: Span) -> torch.Tensor:
+def share(array: np.ndarray, span: Span) -> torch.Tensor:
     """A tensor on a private mapping of the file behind `array`. Raises Unavailable."""
     check()
     return loans.lend(_map_again(span), array)
@@ -45,7 +44,7 @@ def check() -> None:
         raise Unavailable(failure)
 
 
-def is_stored_file(array: NDArray[Any], span: Span) -> bool:
+def is_stored_file(array: np.ndarray, span: Span) -> bool:
     """Whether `array` lies in a mapped file, as against heap or a shared-memory segment."""
     owner: object = array
     while isinstance(owner, np.ndarray) and owner.base is not None:

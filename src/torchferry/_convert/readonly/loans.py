@@ -1,11 +1,10 @@
 """Tensors on borrowed memory, and the record of which storages those are."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from torchferry import _dtypes
 from torchferry import _torch_internals as internals
@@ -23,7 +22,7 @@ class Span(NamedTuple):
     owner: object
 
 
-def span_size(array: NDArray[Any]) -> int:
+def span_size(array: np.ndarray) -> int:
     """The size of the span of a non-empty array, gaps included."""
     if array.flags.forc:
         return array.nbytes
@@ -31,7 +30,7 @@ def span_size(array: NDArray[Any]) -> int:
     return array.itemsize + sum((length - 1) * stride for length, stride in steps)
 
 
-def span_of(array: NDArray[Any]) -> Span:
+def span_of(array: np.ndarray) -> Span:
     """The span of a non-empty array without negative strides."""
     return Span(array.ctypes.data, span_size(array), array)
 
@@ -77,7 +76,7 @@ class _LentBytes(_Bytes):
 
 
 def lend(
-    span: Span, like: NDArray[Any], protect: Callable[[int, int], bool] | None = None
+    span: Span, like: np.ndarray, protect: Callable[[int, int], bool] | None = None
 ) -> torch.Tensor:
     """A tensor on `span` with the dtype, shape and strides of `like`.
 
@@ -114,7 +113,7 @@ _storage_of: Callable[[torch.Tensor], int] = id
 _data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
-def shared_view(tensor: torch.Tensor) -> NDArray[Any] | None:
+def shared_view(tensor: torch.Tensor) -> np.ndarray | None:
     """A read-only array on `tensor` if it still shares read-only memory, else None.
 
     The array keeps that memory alive by itself, whatever becomes of the tensor.
@@ -127,7 +126,7 @@ def shared_view(tensor: torch.Tensor) -> NDArray[Any] | None:
     return _view_of_loan(tensor)
 
 
-def _view_of_loan(tensor: torch.Tensor) -> NDArray[Any] | None:
+def _view_of_loan(tensor: torch.Tensor) -> np.ndarray | None:
     loan = _LOANS.get(_storage_of(tensor))
     dtype = _dtypes.TO_NUMPY.get(tensor.dtype)
     if loan is None or dtype is None or tensor.is_nested or tensor.is_conj() or tensor.is_neg():

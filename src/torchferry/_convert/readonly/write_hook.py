@@ -4,10 +4,9 @@ import ctypes
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from torchferry._convert.readonly import hook_cache, loans
 from torchferry._convert.readonly.support import Unavailable, require_enabled
@@ -17,7 +16,7 @@ NAME = "write-hook"
 Protect = Callable[[int, int], bool]
 
 
-def share(array: NDArray[Any], span: loans.Span) -> torch.Tensor:
+def share(array: np.ndarray, span: loans.Span) -> torch.Tensor:
     """A tensor on the memory of `array` until it is first written. Raises Unavailable."""
     return loans.lend(span, array, _protect())
 

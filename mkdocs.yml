@@ -1,0 +1,38 @@
+site_name: torchferry
+site_description: Correct, fast crossings between PyTorch and NumPy
+strict: true
+nav:
+  - Tour: index.md
+  - From plain PyTorch: from-pytorch.md
+  - How to:
+      - Convert arrays and tensors: conversion.md
+      - Build tensors and batches: building.md
+      - Share read-only memory: read-only.md
+      - Read values under transforms: transforms.md
+      - Make a NumPy function an op: numpy-op.md
+      - Use SciPy's solvers: scipy.md
+      - Use Ray Data: ray.md
+      - Run PyTensor and PyMC: pytensor.md
+  - Reference:
+      - When it copies: copies.md
+      - Sharp edges and limits: sharp-edges.md
+      - API: api.md
+      - Benchmarks: benchmarks.md
+      - Versions: versions.md
+      - Architecture: architecture.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            docstring_options: { warnings: false }
+            docstring_section_style: list
+            heading_level: 3
+            show_root_heading: true
+            show_source: false

@@ -1,0 +1,23 @@
+"""Every snippet of the manual, and the demo, runs."""
+
+import pytest
+
+from examples import digits
+from tests.snippets import ROOT, run_page
+
+# The Ray page runs in tests/ray_data, under the fixture that keeps Ray on loopback.
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if page.name != "ray.md" and "```py" in page.read_text(encoding="utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets(page):
+    assert run_page(page) > 0
+
+
+def test_the_demo_learns_the_digits(capsys):
+    assert digits.main() > 0.93
+    assert "bfloat16" in capsys.readouterr().out
