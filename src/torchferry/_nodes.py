@@ -90,7 +90,8 @@ def _open_dataclass(x: Any) -> Node:
     names = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
 
     def rebuild(new: list[Any]) -> Any:
-        made = type(x).__new__(type(x))
+        cls: Any = type(x)
+        made = cls.__new__(cls)
         _set_state(made, {**_state(x), **dict(zip(names, new, strict=True))})
         return made
 
