@@ -140,7 +140,7 @@ from torchferry.pytensor import mode
 pytensor.config.mode = mode(compile={compile})
 torch.set_num_threads(2)
 torch.ones(1_000_000).exp().sum()
-with logistic(40_000, 1):
+with logistic(300_000, 1):
     trace = pm.sample(
         5, tune=5, chains=2, cores=2, mp_ctx={method!r}, blas_cores=None,
         step=pm.NUTS(max_treedepth=3, early_max_treedepth=3),

@@ -13,8 +13,9 @@ from torchferry.pytensor._decompositions import decompositions
 from torchferry.pytensor._folding import fold_constants, inline_numbers
 from torchferry.pytensor._steps import Step, run_steps
 
-# With fewer elements than this in every tensor, waking threads costs more than they save.
-_PARALLEL_SIZE = 32768
+# Threads meet after every loop, which on a busy machine takes milliseconds. They are used only
+# if some result has this many elements. BLAS decides for itself.
+_PARALLEL_SIZE = 2**18
 
 
 class Compiled:
@@ -98,8 +99,12 @@ def _compile(
 
 
 def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:
-    values = [node.meta.get("val") for node in graph.graph.nodes]
-    largest = max(value.numel() for value in values if isinstance(value, torch.Tensor))
+    values = [
+        node.meta.get("val")
+        for node in graph.graph.nodes
+        if node.op == "call_function" and not getattr(node.target, "is_view", False)
+    ]
+    largest = max((value.numel() for value in values if isinstance(value, torch.Tensor)), default=0)
     parallel = largest >= _PARALLEL_SIZE and torch.get_num_threads() > 1
     return {
         # A pool of compile workers does not survive the fork that starts a PyMC chain.
