@@ -209,7 +209,9 @@ def test_op_needs_no_tensor(run):
 STATICS = [None, 1j, b"a", float("inf"), (1, [2.5]), {"a": 1}, torch.int8, np.float32, Side.LEFT]
 
 
-@pytest.mark.parametrize("value", [*STATICS, np.sin, object(), Scaled(1, 2.0)], ids=repr)
+@pytest.mark.parametrize(
+    "value", [*STATICS, np.sin, object(), Scaled(1, 2.0)], ids=lambda value: type(value).__name__
+)
 def test_keywords_reach_the_function(run, value):
     op = numpy_op(lambda x, option: x + (type(option) is type(value) and option == value))
     assert run(lambda x: op(x, option=value), torch.zeros(())) == 1
