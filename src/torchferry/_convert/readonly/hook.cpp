@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -52,6 +53,15 @@ void prefer_huge_pages(void* data, size_t size) {
   madvise(static_cast<char*>(data) + skip, size - skip, MADV_HUGEPAGE);
 }
 
+// glibc copies a large block past the cache. On AMD that is three times slower if both sides
+// start just apart within a page, as the buffers of NumPy and torch do.
+void copy_in_pieces(char* to, const char* from, size_t size) {
+  constexpr size_t piece = size_t{1} << 18;
+  for (size_t done = 0; done < size; done += piece) {
+    std::memcpy(to + done, from + done, std::min(piece, size - done));
+  }
+}
+
 // torch calls this before it hands out a writable pointer. If the allocation throws, the
 // storage is as it was and the next write tries again.
 void copy_before_write(c10::StorageImpl* storage) {
@@ -64,7 +74,8 @@ void copy_before_write(c10::StorageImpl* storage) {
   const size_t size = storage->nbytes();
   buffers->copy = c10::GetDefaultCPUAllocator()->allocate(size);
   prefer_huge_pages(buffers->copy.get(), size);
-  std::memcpy(buffers->copy.get(), buffers->source.get(), size);
+  copy_in_pieces(static_cast<char*>(buffers->copy.get()),
+                 static_cast<const char*>(buffers->source.get()), size);
   // Readers take no lock. They see the old address or the new one, and both stay valid.
   current = c10::DataPtr(buffers->copy.get(), current.release_context(), delete_buffers,
                          current.device());
