@@ -112,6 +112,37 @@ def structure() -> None:
     )
 
 
+def with_options() -> None:
+    for size, name in ((1 << 25, "a tensor of 128 MB"), (8, "a small tensor")):
+        tensor = torch.rand(size)
+        compare(
+            f"{name}, to float64",
+            lambda t=tensor: torchferry.to_numpy(t, dtype=np.float64),
+            {"t.numpy().astype": Peer(lambda t=tensor: t.numpy().astype(np.float64))},
+        )
+    array = np.ones(8)
+    compare(
+        "a small array, to float32",
+        lambda: torchferry.to_torch(array, dtype=torch.float32),
+        {"torch.as_tensor": Peer(lambda: torch.as_tensor(array, dtype=torch.float32))},
+    )
+
+
+def tensor_leaves() -> None:
+    scalars = list(torch.rand(3))
+    compare(
+        "a list of 3 tensors",
+        lambda: torchferry.tensor(scalars),
+        {"torch.tensor": Peer(lambda: torch.tensor(scalars))},
+    )
+    samples = [{"x": torch.rand(16), "label": i} for i in range(256)]
+    compare(
+        "collate of 256 dicts of tensors",
+        lambda: torchferry.collate(samples),
+        {"default_collate": Peer(lambda: default_collate(samples))},
+    )
+
+
 def scaling() -> None:
     # Both sizes are past the CPU's caches, so the ratio shows the algorithm and not the cache.
     large = rng.random(20_000_000).tolist()
@@ -124,8 +155,11 @@ def scaling() -> None:
 
 
 def main() -> None:
-    for run in (floats, token_ids, ragged_rows, arrays, batches, small_inputs, structure, scaling):
+    for run in (floats, token_ids, ragged_rows, arrays, batches, small_inputs, structure):
         run()
+    with_options()
+    tensor_leaves()
+    scaling()
 
 
 if __name__ == "__main__":

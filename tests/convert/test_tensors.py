@@ -182,3 +182,26 @@ def test_a_dtensor_gives_its_full_value(mesh):
         assert_array(array, [1, 2], "f4")
         assert not (array.flags.writeable and array.ctypes.data == local.data_ptr())
         assert to_numpy(spread, copy=True).ctypes.data != local.data_ptr()
+
+
+LARGE = {
+    "transposed": lambda t: t.T,
+    "expanded": lambda t: t[:1].expand_as(t),
+    "with a gradient": lambda t: t.requires_grad_(),
+    "bfloat16": lambda t: t.bfloat16(),
+    "integers": lambda t: (t * 2**40).long(),
+    "negated lazily": lambda t: torch.complex(t, t).conj().imag,
+}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64, torch.bfloat16, torch.complex64], ids=str)
+@pytest.mark.parametrize("make", LARGE.values(), ids=LARGE)
+def test_a_large_copy_has_the_bits_of_torchs_cast_and_memory_of_its_own(make, dtype):
+    tensor = make(torch.rand(2048, 1025, generator=torch.Generator().manual_seed(0)))
+    expected = tensor.detach().to(dtype or tensor.dtype, copy=True).contiguous()
+    array = to_numpy(tensor, dtype=dtype, copy=True)
+    assert array.shape == expected.shape
+    assert array.tobytes() == expected.view(torch.uint8).numpy().tobytes()
+    array[...] = 0
+    assert tensor.any()
+    assert tensor.untyped_storage().resizable()

@@ -15,6 +15,9 @@ from torchferry._convert.options import Options
 from torchferry._convert.sources import gather
 from torchferry._errors import Refusal
 
+# From this size NumPy asks for huge pages and torch does not, so NumPy's memory fills sooner.
+_HUGE_BYTES = 1 << 22
+
 
 def tensor_to_numpy(tensor: torch.Tensor, options: Options, transfer: Transfer | None) -> Any:
     """The values of `tensor`. With a `transfer`, one on a device is left for that to bring."""
@@ -79,7 +82,8 @@ def _dense_values(tensor: torch.Tensor, options: Options, guarded: bool) -> np.n
         if obstacle is None:
             return _view(tensor, guarded)
         options.allow_copy(obstacle)
-    if target in _dtypes.TO_TORCH and _dtypes.limits_of_cast(source, target) is None:
+    is_sound = target in _dtypes.TO_TORCH and _dtypes.limits_of_cast(source, target) is None
+    if is_sound and (tensor.numel() * target.itemsize < _HUGE_BYTES or _obstacle_to_view(tensor)):
         return _dtypes.view_as_array(copy_as(tensor, _dtypes.TO_TORCH[target]))
     return gather.copy_array(peek(tensor), target)
 
