@@ -101,7 +101,7 @@ def subclass_overrides_disabled() -> AbstractContextManager[None]:
     return guard
 
 
-def flatten_and_join(tensors: list[torch.Tensor]) -> torch.Tensor:
+def flatten_and_join(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """The elements of dense tensors of one dtype, end to end, with no Python call for each."""
     flat: torch.Tensor = private("torch._utils:_flatten_dense_tensors", "devices")(tensors)
     return flat

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchferry import _torch_internals as internals
+
 Vector = NDArray[np.float64]
 
 
@@ -73,8 +75,8 @@ class Layout:
     def ravel(self, tensors: Sequence[Any]) -> Vector:
         """`join` as an array, for tensors that have no graph."""
         if self._suits_numpy:
-            try:  # One NumPy call costs less than a torch call per tensor.
-                return np.concatenate([t.numpy() for t in tensors], axis=None, dtype=np.float64)
+            try:  # One call in all costs less than a call per tensor.
+                return internals.flatten_and_join(tensors).numpy().astype(np.float64)
             except (AttributeError, TypeError, RuntimeError):  # None, sparse or lazily negated
                 pass
         return self.join(tensors).numpy()
