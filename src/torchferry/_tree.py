@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from torch.compiler import is_dynamo_compiling
+
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
 from torchferry._nodes import Node, open_node
@@ -53,7 +55,8 @@ def visit_children(visit: Callable[..., Any], node: Node, *args: Any) -> list[An
 
 def descend(ancestors: tuple[Any, ...], container: Any) -> tuple[Any, ...]:
     """The ancestors of the children of `container`. Refuses cycles and deep nesting."""
-    for ancestor in ancestors:
+    # Dynamo gets only data that has been copied to a fixed depth, and older ones lack `is`.
+    for ancestor in () if is_dynamo_compiling() else ancestors:
         if ancestor is container:
             refuse_nesting(container, True)
     if len(ancestors) >= MAX_DEPTH:

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.building.strategies import assert_identical
 from tests.modules import Calls
+from tests.versions import HAS_OLD_DYNAMO, needs_lazy_inputs
 from torchferry import collate, tensor
 
 Pair = collections.namedtuple("Pair", "x y", defaults=[1])
@@ -76,6 +77,8 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_one_graph_serves_all_sizes(tracer, name):
+    if HAS_OLD_DYNAMO and (tracer, name) == ("strict", "outside array"):
+        pytest.skip("this Dynamo cannot export a closed-over array")
     graphs = []
     traced = TRACERS[tracer](FUNCTIONS[name], torch.arange(4.0), graphs)
     for size in (4, 7, 9):
@@ -85,8 +88,11 @@ def test_one_graph_serves_all_sizes(tracer, name):
 
 
 def test_inductor_gives_the_eager_result():
+    # The Inductor of torch 2.9 writes C++ that does not compile for a float from item().
+    unbacked = "unbacked bool" if HAS_OLD_DYNAMO else "unbacked"
+
     def function(x):
-        return [FUNCTIONS[name](x) for name in ("mixed", "bool", "large", "float", "unbacked")]
+        return [FUNCTIONS[name](x) for name in ("mixed", "bool", "large", "float", unbacked)]
 
     traced = compiled(function, torch.arange(4.0), [], "inductor")
     assert_identical(traced(torch.arange(7.0)), function(torch.arange(7.0)))
@@ -165,6 +171,9 @@ class Sample:
 
 @pytest.mark.parametrize("make", [Sample, Pair, lambda x: collections.OrderedDict(x=x)])
 def test_compiled_collate_pads_named_fields(make):
+    if HAS_OLD_DYNAMO and make is Sample:
+        pytest.skip("this Dynamo cannot open a dataclass")
+
     def function(x):
         return collate([make(x), make(x[1:])], pad={"x": 9})
 
@@ -181,6 +190,7 @@ def test_compiled_code_takes_numpy_dtypes_and_number_arguments(dtype):
     assert [function(3, 0.1).tolist(), function(5, 0.3).tolist()] == [[3, 0.1], [5, 0.3]]
 
 
+@needs_lazy_inputs
 @pytest.mark.parametrize(
     "build", [lambda a: tensor([a, a]), lambda a: collate([{"x": a}, {"x": a}])["x"]]
 )

@@ -7,7 +7,7 @@ from torch.func import functionalize, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.transforms.versions import needs_lazy_inputs
+from tests.versions import needs_lazy_inputs
 from torchferry import _torch_internals as internals
 
 

@@ -66,6 +66,7 @@ def test_a_subclass_that_computes_something_else_gets_no_lowering():
     assert pytensor.function([X], Backwards(0)(X), mode=mode())([1, 2]).tolist() == [2, 3]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:pytensor.tensor.random.utils")
 @pytest.mark.filterwarnings("ignore:RandomStream is deprecated", "ignore:RandomVariable Ops")
 def test_draws_follow_the_seed():
     def draws(backend):

@@ -70,6 +70,7 @@ def test_second_derivative(name):
     ],
     ids=["no gradient", "draw", "bound", "sparse"],
 )
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:pytensor.tensor.random.utils")
 @pytest.mark.filterwarnings("ignore:RandomStream is deprecated", "ignore:RandomVariable Ops")
 def test_a_gradient_is_never_dropped(build):
     f, (x,) = linked(build, UNIT)

@@ -16,6 +16,7 @@ from ray.data.extensions import (
 )
 
 import torchferry
+from tests.versions import needs_hook
 from torchferry.ray import Collate
 
 CUBE = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
@@ -177,7 +178,13 @@ def test_an_empty_table_keeps_its_columns():
         ([1, 300], {"dtypes": "uint8"}, OverflowError, "is 300.*dtypes="),
         (["a"], {"dtypes": {"x": "int64"}}, TypeError, "does not hold numbers"),
         ([[1], [2, 3]], {"pad": 0, "copy": False}, ValueError, "copy=None"),
-        ([1, None], {"fill_value": 0, "copy": False}, ValueError, "missing values.*copy=None"),
+        pytest.param(
+            [1, None],
+            {"fill_value": 0, "copy": False},
+            ValueError,
+            "missing values.*copy=None",
+            marks=needs_hook,
+        ),
         ([True], {"copy": False}, ValueError, "bits.*copy=None"),
         ([1], {"dtypes": "int32", "copy": False}, ValueError, "int32.*copy=None"),
         (pa.chunked_array([[1], [2]]), {"copy": False}, ValueError, "several blocks"),
@@ -217,6 +224,7 @@ def test_bad_options_are_refused_at_once(options, kind):
         Collate(**options)
 
 
+@needs_hook
 @pytest.mark.parametrize(
     ("rows", "copy", "shares"),
     [(8, None, False), (8, False, True), (50_000, None, True), (50_000, True, False)],

@@ -14,6 +14,7 @@ import ray.data
 import torch
 
 import torchferry
+from tests.versions import needs_hook
 from torchferry.ray import Collate, iter_torch_batches
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")]
@@ -128,6 +129,7 @@ def test_batches_are_independent(shape):
     assert len(pickle.dumps(first)) < first.nbytes + 1000
 
 
+@needs_hook
 def test_large_batches_share_the_object_store_and_outlive_the_dataset():
     dataset = tens((64, 4096), blocks=1)
     block = next(iter(dataset.iter_batches(batch_size=None)))["data"]

@@ -11,7 +11,7 @@ import scipy.special
 import torch
 from torch.func import grad, vmap
 
-from tests.transforms.versions import HAS_OLD_DYNAMO, needs_lazy_inputs
+from tests.versions import HAS_OLD_DYNAMO, needs_lazy_inputs
 from torchferry import to_numpy, to_torch
 
 Pair = namedtuple("Pair", "x name")

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.modules import Calls
-from tests.transforms.versions import HAS_OLD_DYNAMO
+from tests.versions import HAS_OLD_DYNAMO
 from torchferry import allow_numpy, to_numpy
 
 REMEDY = "numpy_op.*debug_callback"

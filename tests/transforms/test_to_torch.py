@@ -8,7 +8,7 @@ from torch.func import functionalize, grad, hessian, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.modules import Calls
-from tests.transforms.versions import needs_lazy_inputs
+from tests.versions import needs_lazy_inputs
 from torchferry import to_torch
 
 VALUES = [1.0, 2.0]

@@ -18,7 +18,7 @@ def call(build: Callable[..., _Result], name: str, data: Any, *options: Any) -> 
     """``build(data, *options)`` for the public function `name`, compiled or not."""
     if torch.compiler.is_dynamo_compiling():
         traced = compiled.arrays_as_tensors(data, _MAX_LEVELS)
-        if traced is not compiled.NO_GRAPH:
+        if not isinstance(traced, compiled.NoGraph):
             return build(traced, *options)
         internals.break_graph(
             f"{name}: a graph can hold only numbers, tensors and plain arrays, in at most "

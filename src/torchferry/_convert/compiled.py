@@ -24,8 +24,11 @@ from torchferry._nodes import Node
 # After a graph break, Dynamo compiles whatever eager code calls. Callers ask this to know.
 is_watched = internals.dynamo_frame_hook
 
-NO_GRAPH = object()
 _MAX_DEPTH = 32  # Dynamo takes many Python frames for each of ours
+
+
+class NoGraph:
+    """Stands for data that a graph cannot hold. Older Dynamos cannot test a sentinel with `is`."""
 
 
 def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
@@ -42,7 +45,7 @@ def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any
         is_valid = fill_value is None or isinstance(fill_value, (int, float, complex))
         if casts is not None and is_valid and (copy is None or isinstance(copy, bool)):
             result = _traced(x, casts, device, copy, 0)
-            if result is not NO_GRAPH:
+            if not isinstance(result, NoGraph):
                 return result
         internals.break_graph(
             "to_torch: a graph can hold only tensors and plain arrays of numbers, in "
@@ -52,7 +55,7 @@ def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any
 
 
 def arrays_as_tensors(x: Any, levels: int) -> Any:
-    """`x` with tensors for its arrays, if a graph can hold it in `levels` levels, else NO_GRAPH."""
+    """`x` with tensors for its arrays, if a graph can hold it in `levels` levels, else NoGraph."""
     return _traced(x, {}, None, None, _MAX_DEPTH - levels)
 
 
@@ -137,9 +140,9 @@ def constant_dtype(spec: Any) -> torch.dtype | None:
 
 
 def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth: int) -> Any:
-    """`x` converted by operations that Dynamo can record, or NO_GRAPH."""
+    """`x` converted by operations that Dynamo can record, or a NoGraph."""
     if depth > _MAX_DEPTH:
-        return NO_GRAPH
+        return NoGraph()
     tensor = internals.screened_input(x, _stand_in)
     # By name, since older Dynamos do not know the type of an array made in the graph as ndarray.
     if tensor is None and isinstance(x, np.ndarray) and type(x).__name__ == "ndarray":
@@ -148,19 +151,19 @@ def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth
         if tensor.is_complex():  # Complex kernels crash on memory that is not aligned for them.
             tensor = torch.complex(tensor.real, tensor.imag)
         # No guard would notice if a later call brought a read-only array. So never share.
-        return NO_GRAPH if copy is False else _traced_tensor(tensor, casts, device, True)
+        return NoGraph() if copy is False else _traced_tensor(tensor, casts, device, True)
     if isinstance(x, torch.Tensor):
         return _traced_tensor(x, casts, device, copy)
     if x is None or isinstance(x, (str, bytes, int, float, complex, range, torch.Size)):
         return x
     keys, children = _opened(x)
     if children is None:
-        return NO_GRAPH
+        return NoGraph()
     converted = []
     for child in children:
         converted.append(_traced(child, casts, device, copy, depth + 1))
-        if converted[-1] is NO_GRAPH:
-            return NO_GRAPH
+        if isinstance(converted[-1], NoGraph):
+            return NoGraph()
     return _rebuilt(type(x), keys, converted)
 
 
@@ -174,8 +177,8 @@ def _opened(x: Any) -> tuple[list[Any], Any]:
         return list(x), x.values()
     if cls is list or cls is tuple:
         return [], x
-    if isinstance(x, tuple) and hasattr(cls, "_fields"):
-        return list(cls._fields), x
+    if isinstance(x, tuple) and hasattr(x, "_fields"):
+        return list(x._fields), x
     if dataclasses.is_dataclass(cls) and not isinstance(x, dict):
         names = [field.name for field in dataclasses.fields(x)]
         if not hasattr(x, "__dict__") or len(x.__dict__) == len(names):
@@ -185,7 +188,7 @@ def _opened(x: Any) -> tuple[list[Any], Any]:
 
 def _rebuilt(cls: Any, keys: list[Any], children: list[Any]) -> Any:
     if cls is dict or cls is OrderedDict:
-        return cls(zip(keys, children, strict=True))
+        return cls(dict(zip(keys, children, strict=True)))  # Dynamo has no OrderedDict(zip(...))
     if cls is list or cls is tuple:
         return cls(children)
     if issubclass(cls, tuple):
@@ -199,12 +202,12 @@ def _rebuilt(cls: Any, keys: list[Any], children: list[Any]) -> Any:
 def _traced_tensor(x: torch.Tensor, casts: dict[Any, Any], device: Any, copy: bool | None) -> Any:
     dtype = casts.get(None, casts.get(x.dtype, x.dtype))
     if x.is_complex() and not dtype.is_complex:
-        return NO_GRAPH
+        return NoGraph()
     if device is None and dtype == x.dtype:
         return x.clone() if copy else x
     result = x.to(device=device, dtype=dtype, copy=bool(copy))
     is_copy = dtype != x.dtype or result.device != x.device
-    return NO_GRAPH if is_copy and copy is False else result
+    return NoGraph() if is_copy and copy is False else result
 
 
 def _stand_in(array: np.ndarray) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Marks for what older versions of Dynamo cannot do."""
+"""Marks for what older versions of torch cannot do."""
 
 import pytest
 import torch
@@ -7,3 +7,4 @@ HAS_OLD_DYNAMO = torch.__version__ < "2.13"
 needs_lazy_inputs = pytest.mark.skipif(
     HAS_OLD_DYNAMO, reason="this Dynamo reads an array as soon as it is passed to a function"
 )
+needs_hook = pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch has no write hook")
