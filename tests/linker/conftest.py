@@ -4,7 +4,7 @@ import warnings
 import pytest
 
 if importlib.util.find_spec("pytensor") is None:
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["*.py"]
 else:
     # PyTensor and ArviZ remark on their installation, once, as they load.
     with warnings.catch_warnings():
