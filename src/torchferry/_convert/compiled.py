@@ -188,7 +188,8 @@ def _opened(x: Any) -> tuple[list[Any], Any]:
 
 def _rebuilt(cls: Any, keys: list[Any], children: list[Any]) -> Any:
     if cls is dict or cls is OrderedDict:
-        return cls(dict(zip(keys, children, strict=True)))  # Dynamo has no OrderedDict(zip(...))
+        # By name, since the Dynamo of torch 2.14 cannot call the type of one made in the graph.
+        return (dict if cls is dict else OrderedDict)(zip(keys, children, strict=True))
     if cls is list or cls is tuple:
         return cls(children)
     if issubclass(cls, tuple):
