@@ -10,6 +10,7 @@ from torchferry._native import core as native
 from torchferry._nodes import Node, open_node
 
 MAX_DEPTH = 200
+MAX_REPEATS = 50_000
 
 # Never handed to a leaf function. Exact types, since np.float64 is a float and a leaf.
 ATOMS = frozenset({str, bytes, type(None), bool, int, float, complex})
@@ -72,6 +73,25 @@ def refuse_nesting(container: Any, is_cycle: bool) -> NoReturn:
     raise Refusal(ValueError, f"is nested deeper than {MAX_DEPTH} levels. Flatten it first.")
 
 
+class Repeats:
+    """Stops a walk of every place in a small structure that has a huge number of them."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, Any] = {}  # keeps each alive, so that no other takes its id
+        self._count = 0
+
+    def note(self, container: Any, length: int) -> None:
+        """Count the children of `container` if it has been opened before."""
+        if id(container) in self._seen:
+            self._count += length
+            if self._count > MAX_REPEATS:
+                raise ValueError(
+                    f"A structure repeats its parts in more than {MAX_REPEATS:,} places. "
+                    "Pass the data as one tensor or array."
+                )
+        self._seen[id(container)] = container
+
+
 class Flat(NamedTuple):
     """The leaves of a structure, their paths, and the way back."""
 
@@ -84,6 +104,7 @@ def flatten(tree: Any) -> Flat:
     """Every leaf of `tree` in order, atoms and repeats included."""
     leaves: list[Any] = []
     paths: list[tuple[object, ...]] = []
+    repeats = Repeats()
 
     def visit(x: Any, path: tuple[object, ...], ancestors: tuple[Any, ...]) -> _Builder:
         node = None if type(x) in ATOMS else open_node(x)
@@ -96,6 +117,7 @@ def flatten(tree: Any) -> Flat:
         except Refusal as refusal:
             refusal.inside(*path)
             raise
+        repeats.note(x, len(node.keys))
         pairs = zip(node.keys, node.children, strict=True)
         return _builder(node.rebuild, [visit(v, (*path, k), ancestors) for k, v in pairs])
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from torchferry import collate, tensor, to_numpy, to_torch
+from tests.convert.support import objects
+from torchferry import collate, debug_callback, numpy_op, tensor, to_numpy, to_torch
+from torchferry.scipy import Objective
 
 FUNCTIONS = [
     to_numpy,
@@ -18,6 +20,8 @@ FUNCTIONS = [
     lambda x: tensor(x, layout=torch.jagged),
     lambda x: collate([x, x]),
     lambda x: collate([x, x], pad=0),
+    lambda x: to_torch(objects(x, [1.0])),
+    numpy_op(np.sin),
 ]
 
 
@@ -86,6 +90,45 @@ def test_other_huge_outputs_are_refused(data):
 @pytest.mark.parametrize("options", [{}, {"pad": 0}])
 def test_a_huge_number_of_empty_rows_is_not_walked(options):
     assert tensor(nest(50, [], 2), **options).shape == (2,) * 50 + (0,)
+
+
+def test_a_huge_number_of_empty_jagged_rows_is_not_walked():
+    made = tensor(nest(50, [], 2), layout=torch.jagged)
+    assert made.values().shape == (4,) + (2,) * 48 + (0,)
+
+
+@pytest.mark.parametrize("leaf", [1.0, None, [[1.0], [1.0, 2]], np.ones(2), []], ids=str)
+@pytest.mark.parametrize("function", [to_torch, tensor, lambda x: to_numpy(x, dtype="float32")])
+def test_an_object_array_that_describes_huge_rows_is_refused(function, leaf):
+    with pytest.raises(MemoryError, match="too large"):
+        function(objects(nest(50, leaf, 2), [1.0]))
+
+
+def test_an_object_array_of_text_passes_through_however_often_it_repeats():
+    array = objects(nest(50, "a", 2))
+    assert to_torch({"x": array})["x"] is array
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        numpy_op(lambda x: np.ones(1), out=lambda x: torch.empty(1)),
+        lambda x: debug_callback(print, x),
+        lambda x: Objective(sum, x),
+    ],
+)
+def test_a_walk_of_every_place_refuses_a_huge_number_of_them(function):
+    with pytest.raises(ValueError, match="repeats its parts"):
+        function(nest(50, torch.ones(1), 2))
+    with pytest.raises(ValueError, match="deeper than 200"):
+        function(nest(100_000))
+
+
+@pytest.mark.parametrize("make", [lambda: nest(150, 1.0, 2), lambda: cycles()[0]])
+def test_a_callback_gets_a_list_with_no_tensor_as_it_is(make):
+    data, received = make(), []
+    debug_callback(received.append, data)
+    assert [id(x) for x in received] == [id(data)]
 
 
 @pytest.mark.parametrize("function", [to_numpy, to_torch, lambda x: collate([x, x])])

@@ -418,3 +418,14 @@ def test_opcheck(f):
         for m in metas
     ]
     assert set(torch.library.opcheck(node.target, (tensors, node.args[1])).values()) == {"SUCCESS"}
+
+
+def test_a_list_is_one_operand(run):
+    add = numpy_op(np.add)
+    result = run(lambda x: add([[0.1, x], [2, True]], 1), torch.tensor(3.0))
+    assert (result.dtype, result.tolist()) == (torch.float64, [[1.1, 4], [3, 2]])
+
+
+def test_a_ragged_list_is_refused_with_its_place():
+    with pytest.raises(ValueError, match=r"add: argument 1\[1\] has shape \(2,\)"):
+        numpy_op(np.add)(1, [[1], [2, 3]])

@@ -56,8 +56,8 @@ def _dense(survey: Survey, options: Options, dtype: torch.dtype, use_core: bool)
     check_values(survey.data, dtype, set())
     if isinstance(survey.data, torch.Tensor) and not options.jagged:
         return survey.data.to(device=options.device, dtype=dtype, copy=True)
-    if is_constant and not options.jagged and 0 in survey.shape:
-        return torch.empty(survey.shape, dtype=dtype, device=options.device)
+    if is_constant and 0 in (shape := _dense_shape(survey, options)):
+        return torch.empty(shape, dtype=dtype, device=options.device)
     constant: Constant = _core_constant if use_core else torch_constant
     return Assembly(options, constant).build(survey.data, survey.shape)
 
@@ -104,15 +104,20 @@ def _default_device() -> torch.device:
     return torch.get_default_device()
 
 
+def _dense_shape(survey: Survey, options: Options) -> tuple[int, ...]:
+    """The shape of the output or, for a jagged one, of its rows end to end."""
+    if not options.jagged:
+        return survey.shape
+    if len(survey.shape) < 2:
+        raise Refusal(
+            ValueError,
+            f"has shape {survey.shape}, and layout=torch.jagged needs a list of one or more rows.",
+        )
+    return (sum(row_length(row) for row in survey.data), *survey.shape[2:])
+
+
 def _check_shape(survey: Survey, options: Options, dtype: torch.dtype) -> None:
-    shape = survey.shape
-    if options.jagged:
-        if len(shape) < 2:
-            raise Refusal(
-                ValueError,
-                f"has shape {shape}, and layout=torch.jagged needs a list of one or more rows.",
-            )
-        shape = (sum(row_length(row) for row in survey.data), *shape[2:])
+    shape = _dense_shape(survey, options)
     on_host = options.device is not None and options.device.type == "cpu"
     if on_host or not survey.devices:
         check_size(shape, dtype.itemsize)

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from torchferry import _torch_internals as internals
+from torchferry._build import dynamo, general
+from torchferry._build.options import Options
 from torchferry._convert.api import to_torch
-from torchferry._errors import type_name
+from torchferry._errors import Refusal, type_name
 from torchferry._op import call as calls
 from torchferry._op import dispatch, layout
 from torchferry._op.call import Call
@@ -73,8 +75,7 @@ def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
         if isinstance(arg, kinds):
             return torch.scalar_tensor(arg, dtype=dtype, device="cpu")  # type: ignore[arg-type]
     if isinstance(arg, (list, tuple)) and arg:
-        items = [_as_operand(name, position, item) for item in arg]
-        return torch.stack(items)
+        return dynamo.call(_from_rows, name, arg, name, position)
     converted = None if isinstance(arg, (list, tuple)) else to_torch(arg)
     if not isinstance(converted, torch.Tensor):
         raise TypeError(
@@ -82,6 +83,13 @@ def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
             "tensor, an array or a number. Pass static options by keyword, or use out=."
         )
     return converted
+
+
+def _from_rows(rows: Any, name: str, position: int) -> torch.Tensor:
+    try:
+        return general.build(rows, Options(real=torch.float64))
+    except Refusal as refusal:
+        raise refusal.error(name, f"argument {position}") from None
 
 
 def _split_keywords(name: str, splitter: layout.Splitter, kwargs: dict[str, Any]) -> layout.Layout:

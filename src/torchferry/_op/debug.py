@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torchferry import _torch_internals as internals
+from torchferry import _tree
 from torchferry._convert.api import to_numpy
 from torchferry._errors import type_name
 from torchferry._op import call as calls
@@ -67,16 +68,23 @@ def _describe(
 
 def _split(splitter: layout.Splitter, x: Any) -> layout.Layout:
     # The callback may write to a list or a dict, so it must get that one and not a copy.
-    if isinstance(x, (list, dict)) and not _holds_tensor(x):
+    if isinstance(x, (list, dict)) and not _holds_tensor(x, set()):
         return splitter.refer(x)
     # Dynamo turns NumPy code into torch code, so an array may exist only as a tensor.
     return splitter.split(x, arrays_as_tensors=torch.compiler.is_dynamo_compiling())
 
 
-def _holds_tensor(x: Any) -> bool:
+def _holds_tensor(x: Any, seen: set[int], depth: int = 0) -> bool:
+    if depth > _tree.MAX_DEPTH:
+        return True  # for the Splitter to refuse
     if isinstance(x, (list, tuple, dict)):
+        if not torch.compiler.is_dynamo_compiling():
+            if id(x) in seen:
+                return False
+            seen.add(id(x))
+        items = x.values() if isinstance(x, dict) else x
         # Not any(), which the Dynamo of torch 2.9 cannot trace under vmap.
-        return sum([_holds_tensor(v) for v in (x.values() if isinstance(x, dict) else x)]) > 0
+        return sum([_holds_tensor(v, seen, depth + 1) for v in items]) > 0
     splitter = layout.Splitter()
     if not isinstance(x, (np.ndarray, np.generic)):
         splitter.split(x, arrays_as_tensors=False)

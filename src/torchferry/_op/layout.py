@@ -39,6 +39,7 @@ class Splitter:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self.objects: list[Any] = []
+        self._repeats = None if torch.compiler.is_dynamo_compiling() else _tree.Repeats()
 
     def split(self, x: Any, arrays_as_tensors: bool, depth: int = 0) -> Layout:
         if isinstance(x, torch.Tensor):
@@ -59,7 +60,10 @@ class Splitter:
             raise ValueError(
                 f"An argument contains itself, or is nested deeper than {_tree.MAX_DEPTH} levels."
             )
-        return self._split_container(x, arrays_as_tensors, depth + 1)
+        description = self._split_container(x, arrays_as_tensors, depth + 1)
+        if self._repeats is not None and description[0] != "object":
+            self._repeats.note(x, len(description) - 1)
+        return description
 
     def _split_container(self, x: Any, arrays: bool, depth: int) -> Layout:
         cls = type(x)

@@ -24,11 +24,14 @@ from torchferry._convert.sources.model import (
     spans,
     tiles,
 )
+from torchferry._errors import Refusal
+from torchferry._native import core as native
 
 _OBJECT = np.dtype(object)
 _REASON = "holds Python objects"
 _ROWS = (np.ndarray, list, tuple, torch.Tensor)
 _MAX_DIMS = 32  # NumPy 1 allows no more
+_BYTES_PER_ROW = 100  # an array with no elements
 
 
 def read(array: np.ndarray, ancestors: tuple[Any, ...] = ()) -> "Pieces | list[Source] | None":
@@ -49,7 +52,40 @@ def read(array: np.ndarray, ancestors: tuple[Any, ...] = ()) -> "Pieces | list[S
     if not all(issubclass(cls, _ROWS) for cls in types):
         return None
     alike = None if null_types else _read_alike(values, types)
-    return alike or _read_rows(values, null_types, ancestors)
+    if alike is not None:
+        return alike
+    if not ancestors:
+        size = _least_bytes(values, {}, ())
+        if size is None:
+            return None
+        if not native.can_allocate(min(size, 2**64)):
+            raise Refusal(
+                MemoryError,
+                "holds rows that repeat so often that they are too large to allocate. "
+                "Convert a part of it at a time.",
+            )
+    return _read_rows(values, null_types, ancestors)
+
+
+def _least_bytes(row: Any, done: dict[int, int | None], ancestors: tuple[Any, ...]) -> int | None:
+    """The memory that reading `row` takes at least, or None if it holds more than numbers.
+
+    This visits each distinct row once. Reading visits it once for each place that it is in.
+    """
+    if isinstance(row, torch.Tensor) or (isinstance(row, np.ndarray) and row.dtype.kind != "O"):
+        return _BYTES_PER_ROW
+    if id(row) not in done:
+        items = np.ma.compressed(row).tolist() if isinstance(row, np.ndarray) else row
+        others = {cls for cls in set(map(type, items)) - _null_types() if not _is_number(cls)}
+        total = None
+        if all(issubclass(cls, _ROWS) for cls in others):
+            inner = _tree.descend(ancestors, row)
+            rows = [v for v in items if type(v) in others] if others else []
+            sizes = [_least_bytes(v, done, inner) for v in rows]
+            if None not in sizes:
+                total = _BYTES_PER_ROW + len(items) + sum(filter(None, sizes))
+        done[id(row)] = total
+    return done[id(row)]
 
 
 def _null_types() -> set[type]:
