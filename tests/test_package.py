@@ -97,8 +97,8 @@ def test_a_late_name_may_first_be_used_in_compiled_code():
     printed = run("""
 import torch, torchferry
 def double(x):
-    torchferry.debug_callback(print, x)
+    torchferry.debug_callback(print, torchferry.collate([torchferry.tensor([x, 1])]).sum())
     return 2 * x
 torch.compile(double, fullgraph=True, backend="aot_eager")(torch.tensor(3))
 """)
-    assert printed == ["3"]
+    assert printed == ["4"]

@@ -4,13 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 from torchferry import _wiring
-from torchferry._build.collate import collate
-from torchferry._build.tensor import tensor
-from torchferry._call import numpy_function
 from torchferry._convert.allow_numpy import allow_numpy
 from torchferry._convert.api import to_numpy, to_torch
 
 if _typing.TYPE_CHECKING:
+    from torchferry._build.collate import collate
+    from torchferry._build.tensor import tensor
+    from torchferry._call import numpy_function
     from torchferry._op.api import numpy_op
     from torchferry._op.debug import debug_callback
 
@@ -29,7 +29,13 @@ __version__ = "0.1.0"
 _wiring.configure()
 
 # Loaded on first use, to keep the import short.
-_LATE = {"numpy_op": "torchferry._op.api", "debug_callback": "torchferry._op.debug"}
+_LATE = {
+    "collate": "torchferry._build.collate",
+    "debug_callback": "torchferry._op.debug",
+    "numpy_function": "torchferry._call",
+    "numpy_op": "torchferry._op.api",
+    "tensor": "torchferry._build.tensor",
+}
 _INTEGRATIONS = ("pytensor", "ray", "scipy", "testing")
 
 
