@@ -6,7 +6,6 @@ Run: python -m benchmarks.bench_ray [scalars] [images] [tokens] [memory]
 import functools
 import logging
 import sys
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ import ray.data
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.harness import Row, assert_same, median_times, report
+from benchmarks.harness import Row, assert_same, median_times, private_megabytes, report
 from benchmarks.local_ray import local_ray
 from torchferry.ray import Collate, iter_torch_batches
 
@@ -105,12 +104,6 @@ def tokens():
         by_hand,
         target=3,
     )
-
-
-def private_megabytes():
-    """Memory of this process alone. The object store is shared, and has a fixed size."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
 
 
 def memory():

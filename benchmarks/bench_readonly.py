@@ -7,17 +7,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from benchmarks.harness import Peer, compare
+from benchmarks.harness import Peer, compare, private_megabytes
 from torchferry import to_numpy, to_torch
 
 SIZE = 512 << 20
 MEMORY_TARGET_MB = 5
-
-
-def private_megabytes() -> float:
-    """Memory of this process that no file backs."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]) / 1024
 
 
 def same_tensor(ours: torch.Tensor, theirs: torch.Tensor) -> None:

@@ -4,6 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +73,12 @@ def _time(run: Callable[[], Any], calls: int) -> float:
         return time.perf_counter() - start
     finally:
         gc.enable()
+
+
+def private_megabytes() -> float:
+    """Memory of this process that no file or shared segment, such as Ray's store, backs."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) / 1024
 
 
 def compare(
