@@ -215,16 +215,22 @@ def _double_backward(case: _Case) -> None:
     case.compare_numerically(torch.autograd.gradgradcheck)
 
 
+def _vmapped(function: Callable[..., Any], *args: Any) -> Any:
+    """The result under vmap, or None if the op rightly refuses to stack its outputs."""
+    try:
+        return torch.vmap(function)(*args)
+    except RuntimeError as error:
+        if "size depends on the data" in str(error):
+            return None
+        raise
+
+
 def _vmap(case: _Case) -> None:
     if not case.first:
         return
-    try:
-        actual = torch.vmap(case.flat)(*_stack(case.first, case.second))
-    except RuntimeError as error:
-        if "size depends on the data" in str(error):
-            return
-        raise
-    case.assert_close(actual, _stack(case.flat(*case.first), case.flat(*case.second)))
+    actual = _vmapped(case.flat, *_stack(case.first, case.second))
+    if actual is not None:
+        case.assert_close(actual, _stack(case.flat(*case.first), case.flat(*case.second)))
 
 
 def _stack(first: _Tensors, second: _Tensors) -> list[torch.Tensor]:
@@ -253,13 +259,9 @@ def _hessian(case: _Case) -> None:
 
 def _per_example_grad(case: _Case) -> None:
     points = _stack(case.point, [case.second[i] for i in case.wrt])
-    try:
-        actual = torch.vmap(torch.func.grad(case.loss))(points)
-    except RuntimeError as error:
-        if "size depends on the data" in str(error):
-            return
-        raise
-    case.assert_close(actual, _stack(case.gradient(), case.gradient(case.second)))
+    actual = _vmapped(torch.func.grad(case.loss), points)
+    if actual is not None:
+        case.assert_close(actual, _stack(case.gradient(), case.gradient(case.second)))
 
 
 def _functionalize(case: _Case) -> None:

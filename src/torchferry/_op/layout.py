@@ -16,6 +16,7 @@ import torch
 
 from torchferry import _dtypes, _tree
 from torchferry import _torch_internals as internals
+from torchferry._build.numbers import SYMBOLS
 from torchferry._convert.api import to_torch
 from torchferry._errors import Attribute, Refusal, type_name
 from torchferry._nodes import open_node
@@ -26,7 +27,6 @@ Layout = Any
 TENSOR = ("tensor",)
 SCALAR = ("scalar",)  # a number made into a tensor, whose precision has no say in promotion
 
-_SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 # Ruled out first: an enum may be a number too, and Dynamo cannot look inside the others.
 _OPAQUE = (enum.Enum, type, np.ufunc, np.dtype, types.FunctionType, torch.nn.Module)
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -54,7 +54,7 @@ class Splitter:
             return self.refer(x)
         if x is None or isinstance(x, str):
             return x
-        if isinstance(x, (int, float, *_SYMBOLIC)):
+        if isinstance(x, (int, float, *SYMBOLS)):
             return _specialize(x)
         if depth > _tree.MAX_DEPTH:
             raise ValueError(
@@ -103,7 +103,7 @@ def _is_numeric(array: Any) -> bool:
 
 def _specialize(number: Any) -> Any:
     """The value of a number that may be symbolic. The graph then holds for that value only."""
-    if torch.compiler.is_dynamo_compiling() or isinstance(number, _SYMBOLIC):
+    if torch.compiler.is_dynamo_compiling() or isinstance(number, SYMBOLS):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         return guard_scalar(number)
