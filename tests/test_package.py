@@ -86,11 +86,11 @@ def private_torch_names(tree):
 
 def test_private_torch_names_live_in_one_module():
     users = {
-        path.name
+        path.parent.name
         for path in (ROOT / "src").rglob("*.py")
         if any(private_torch_names(ast.parse(path.read_text(encoding="utf-8"))))
     }
-    assert users == {"_torch_internals.py"}
+    assert users == {"_compat"}
 
 
 def test_a_late_name_may_first_be_used_in_compiled_code():

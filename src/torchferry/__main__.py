@@ -6,7 +6,7 @@ from importlib import metadata
 import numpy as np
 import torch
 
-from torchferry._convert import readonly
+from torchferry import _memory
 
 _OTHER_PACKAGES = ("ml_dtypes", "scipy", "pytensor", "ray")
 
@@ -31,7 +31,7 @@ def main() -> None:
     for package, version in versions.items():
         print(f"  {package:<12}{version}")
     print("Copy-on-write mechanisms for read-only memory", flush=True)
-    for name, reason in readonly.mechanisms().items():
+    for name, reason in _memory.mechanisms().items():
         print(f"  {name:<12}{'active' if reason is None else f'inactive: {reason}'}")
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.compiler import is_dynamo_compiling
 
+from torchferry._containers import Node, open_node
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
-from torchferry._nodes import Node, open_node
 
 MAX_DEPTH = 200
 MAX_REPEATS = 50_000

@@ -1,25 +1,25 @@
 """Hands the C core the Python objects that it calls."""
 
-from torchferry import _dtypes, _tree
-from torchferry import _torch_internals as internals
-from torchferry._build.promotion import promote
-from torchferry._convert import readonly
+from torchferry import _memory, _tree
+from torchferry._compat import modes, wrappers
+from torchferry._containers import open_node
 from torchferry._errors import Refusal
 from torchferry._native import core as native
-from torchferry._nodes import open_node
+from torchferry._rules import dtypes
+from torchferry._rules.promotion import promote
 
 
 def configure() -> None:
     """Make the C core ready. It refuses every call until this has run."""
     index = {None: 255} | {dtype: i for i, dtype in enumerate(native.DTYPES)}
     native.configure(
-        probes=internals.INTERCEPTION_PROBES,
-        forward_level=internals.forward_ad_level,
+        probes=modes.PROBES,
+        forward_level=wrappers.forward_ad_level,
         open_node=open_node,
         refusal=Refusal,
         refuse_nesting=_tree.refuse_nesting,
-        shared=readonly.ACTIVE,
-        shared_view=readonly.shared_view,
-        numpy_dtypes=_dtypes.TO_NUMPY,
+        shared=_memory.ACTIVE,
+        shared_view=_memory.shared_view,
+        numpy_dtypes=dtypes.TO_NUMPY,
         promotion=bytes(index[promote(a, b)] for a in native.DTYPES for b in native.DTYPES),
     )

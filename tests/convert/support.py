@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from torchferry import _dtypes
+from torchferry._rules import dtypes
 
-_dtypes.load_extended()
-DTYPES = list(_dtypes.TO_NUMPY.items())
+dtypes.load_extended()
+DTYPES = list(dtypes.TO_NUMPY.items())
 
 # Torch warns once, as it makes the first tensor of each of these kinds.
 quiet_torch = pytest.mark.filterwarnings(

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchferry import to_numpy, to_torch
-from torchferry._convert import readonly
+from torchferry import _memory, to_numpy, to_torch
 
 
 @pytest.mark.parametrize(
@@ -25,10 +24,10 @@ from torchferry._convert import readonly
 )
 def test_reading_a_shared_tensor_does_not_copy_its_storage(read):
     tensor = to_torch(pa.array(np.ones(100_000)))
-    if readonly.shared_view(tensor) is None:
+    if _memory.shared_view(tensor) is None:
         pytest.skip("no copy-on-write mechanism is active")
     assert read(tensor).sum() == 100_000
-    assert readonly.shared_view(tensor) is not None
+    assert _memory.shared_view(tensor) is not None
 
 
 SOURCES = {

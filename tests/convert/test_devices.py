@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from tests.convert.support import bits
-from torchferry import _dtypes, to_numpy, to_torch
-from torchferry._convert import casts, devices, readonly, tensors
+from torchferry import _memory, to_numpy, to_torch
+from torchferry._convert import casts, devices, tensors
 from torchferry._convert.options import CPU, Options
-from torchferry._convert.sources import protocols
 from torchferry._errors import Refusal
+from torchferry._readers import protocols
+from torchferry._rules import dtypes
 
 
 def assortment():
@@ -108,10 +109,10 @@ def test_a_write_to_one_uploaded_tensor_does_not_break_autograd_on_another(waits
 def test_an_upload_does_not_set_off_copy_on_write(waits):
     source = np.frombuffer(bytes(1 << 17), "f4")
     shared = to_torch(source)
-    before = readonly.shared_view(shared) is not None
+    before = _memory.shared_view(shared) is not None
     devices.upload([shared, torch.ones(2)], CPU)
     to_torch([shared, source], device="meta")
-    assert (readonly.shared_view(shared) is not None) == before
+    assert (_memory.shared_view(shared) is not None) == before
 
 
 def test_a_structure_goes_to_its_device_with_one_wait(waits):
@@ -147,7 +148,7 @@ def test_the_default_device_does_not_move_an_array():
 
 
 def test_two_extremes_settle_a_range_check():
-    int8 = _dtypes.TO_NUMPY[torch.int8]
+    int8 = dtypes.TO_NUMPY[torch.int8]
     assert casts.extremes_fit(torch.tensor([-128.0, 127.5]), int8)
     assert not casts.extremes_fit(torch.tensor([1.0, 128.0]), int8)
     assert not casts.extremes_fit(torch.tensor([1.0, np.nan, 2.0]), int8)
@@ -232,10 +233,10 @@ def test_an_upload_has_arrived_for_any_stream():
 def test_a_gpu_transfer_keeps_gradients_checks_ranges_and_leaves_memory_shared():
     weight = torch.ones(2, requires_grad=True)
     shared = to_torch(np.frombuffer(bytes(1 << 17), "f4"))
-    before = readonly.shared_view(shared) is not None
+    before = _memory.shared_view(shared) is not None
     to_torch([weight, shared], device="cuda")[0].sum().backward()
     assert weight.grad.tolist() == [1, 1]
-    assert (readonly.shared_view(shared) is not None) == before
+    assert (_memory.shared_view(shared) is not None) == before
     for convert in (to_numpy, to_torch):
         with pytest.raises(OverflowError, match=r"x\[0\]\[1\] is 300"):
             convert([torch.tensor([1, 300], device="cuda")], dtype="int8")

@@ -4,20 +4,21 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import inductor as compat_inductor
+from torchferry._compat import modes
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def trace(fn, *inputs):
-    return internals.trace_without_data(fn, inputs, internals.inductor_decompositions())
+    return compat_inductor.trace_without_data(fn, inputs, compat_inductor.inductor_decompositions())
 
 
 def test_transforms_and_tracers_are_noticed():
     seen = []
 
     def probe(x):
-        seen.append(internals.is_traced_or_transformed())
+        seen.append(modes.is_traced_or_transformed())
         return x * 2
 
     for run in (probe, torch.vmap(probe), make_fx(probe)):
@@ -39,14 +40,14 @@ def test_reading_a_value_stops_a_trace(read):
 
 def test_compiled_code_takes_a_list_and_allocates_through_known_names():
     module = trace(lambda x: (torch.cat([x.sin(), x * 2]),), torch.zeros(3))
-    code = internals.inductor_compile(module, {"compile_threads": 1})
+    code = compat_inductor.inductor_compile(module, {"compile_threads": 1})
     requests = []
 
     def noting(kind):
         return lambda make: lambda *args: requests.append(kind) or make(*args)
 
     x = torch.arange(3.0)
-    watched = internals.with_own_allocators(code, noting("buffer"), noting("view"))
+    watched = compat_inductor.with_own_allocators(code, noting("buffer"), noting("view"))
     for run in (code, watched):
         torch.testing.assert_close(run([x])[0], torch.cat([x.sin(), x * 2]))
     assert requests == ["buffer", "view", "view"]

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from torchferry._convert import readonly
-from torchferry._convert.readonly import hook_build, write_hook
-from torchferry._convert.readonly.support import Unavailable
+from torchferry import _memory
+from torchferry._memory import hook_build, write_hook
+from torchferry._memory.support import Unavailable
 
 SIZE = 1 << 19  # 2 MB of float32: large enough for either mechanism to be chosen.
 
@@ -21,7 +21,7 @@ def hook():
         hook_build.fingerprint()
     except Unavailable as error:
         pytest.skip(str(error))
-    assert readonly.mechanisms()[write_hook.NAME] is None
+    assert _memory.mechanisms()[write_hook.NAME] is None
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 
 from tests.readonly.conftest import frozen
 from torchferry import __main__, to_torch
-from torchferry._convert.readonly import hook_build, hook_cache, write_hook
+from torchferry._memory import hook_build, hook_cache, write_hook
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 
 from tests.readonly.conftest import SIZE, frozen
 from torchferry import to_torch
-from torchferry._convert.readonly import file_map, regions
+from torchferry._memory import file_map, regions
 
 
 @pytest.fixture(params=["queries", "scans"])

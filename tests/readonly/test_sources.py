@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.readonly.conftest import SIZE, frozen
-from torchferry import _dtypes, to_numpy, to_torch
-from torchferry._convert import readonly
+from torchferry import _memory, to_numpy, to_torch
+from torchferry._rules import dtypes
 
 
 def from_bytes(values, folder):
@@ -100,10 +100,10 @@ def test_layouts_are_kept_both_ways(source, values, arrange):
     assert np.array_equal(source, values)
 
 
-@pytest.mark.parametrize("dtype", _dtypes.TO_TORCH, ids=str)
+@pytest.mark.parametrize("dtype", dtypes.TO_TORCH, ids=str)
 def test_dtypes_are_kept_bit_for_bit(source, values, dtype):
     tensor = to_torch(source.view(dtype), copy=False)
-    assert tensor.dtype == _dtypes.TO_TORCH[dtype]
+    assert tensor.dtype == dtypes.TO_TORCH[dtype]
     array = to_numpy(tensor)
     assert (array.dtype, array.flags.writeable) == (dtype, False)
     assert array.tobytes() == values.tobytes()
@@ -128,11 +128,11 @@ def test_a_slice_does_not_carry_its_block(source):
     ],
 )
 def test_small_sparse_and_overlapping_arrays_are_not_worth_sharing(values, arrange, expected):
-    assert readonly.worth_sharing(arrange(frozen(values))) is expected
+    assert _memory.worth_sharing(arrange(frozen(values))) is expected
 
 
 def test_a_sparse_slice_of_a_file_is_worth_sharing(path):
-    assert readonly.worth_sharing(np.load(path, mmap_mode="r")[::20])
+    assert _memory.worth_sharing(np.load(path, mmap_mode="r")[::20])
 
 
 def test_elements_of_a_broadcast_array_can_be_written_one_by_one(values):

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from tests.readonly.conftest import frozen
-from torchferry import to_numpy, to_torch
-from torchferry._convert import readonly
+from torchferry import _memory, to_numpy, to_torch
 
 VIEWS = {
     "whole": lambda x: x,
@@ -24,7 +23,7 @@ def test_to_numpy_is_a_read_only_view(source, values, view):
     tensor = to_torch(source)
     array = to_numpy(view(tensor), copy=False)
     np.testing.assert_array_equal(array, view(values), strict=True)
-    assert np.shares_memory(array, readonly.shared_view(tensor))
+    assert np.shares_memory(array, _memory.shared_view(tensor))
     with pytest.raises(ValueError, match="cannot set WRITEABLE"):
         array.flags.writeable = True
 
@@ -67,7 +66,7 @@ def test_lazy_conjugation_is_applied(source):
     ],
 )
 def test_other_tensors_have_no_shared_view(source, make):
-    assert readonly.shared_view(make(to_torch(source))) is None
+    assert _memory.shared_view(make(to_torch(source))) is None
 
 
 @pytest.mark.parametrize(
@@ -75,17 +74,17 @@ def test_other_tensors_have_no_shared_view(source, make):
 )
 def test_the_source_lives_as_long_as_a_tensor_or_array_needs_it(source, values, event):
     gc.collect()
-    loans = len(readonly.ACTIVE)
+    loans = len(_memory.ACTIVE)
     part = source[1:]
     alive = weakref.ref(part)
-    tensor = readonly.share(part)
+    tensor = _memory.share(part)
     del part
     assert alive() is not None
-    assert len(readonly.ACTIVE) == loans + 1
-    array = readonly.shared_view(tensor)
+    assert len(_memory.ACTIVE) == loans + 1
+    array = _memory.shared_view(tensor)
     event(tensor)
     del tensor
-    assert len(readonly.ACTIVE) == loans
+    assert len(_memory.ACTIVE) == loans
     assert alive() is not None
     assert np.array_equal(array, values[1:])
     del array
@@ -94,4 +93,4 @@ def test_the_source_lives_as_long_as_a_tensor_or_array_needs_it(source, values, 
 
 def test_a_tensor_is_not_mistaken_for_a_dead_one_at_its_address(source):
     arrays = [to_numpy(to_torch(source)) for _ in range(20)]
-    assert all(readonly.shared_view(torch.ones(2)) is None for _ in arrays)
+    assert all(_memory.shared_view(torch.ones(2)) is None for _ in arrays)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
 from torchferry._build.numbers import is_symbol, number_types, symbol_positions
 from torchferry._build.options import Options
-from torchferry._build.promotion import is_integer
+from torchferry._rules import dtypes
+from torchferry._rules.promotion import is_integer
 
 # Makes a CPU tensor from an array, or from a flat list of numbers.
 Constant = Callable[[Any, torch.dtype], torch.Tensor]
@@ -22,7 +22,7 @@ Constant = Callable[[Any, torch.dtype], torch.Tensor]
 def torch_constant(data: Any, dtype: torch.dtype) -> torch.Tensor:
     """A constant made without the C core."""
     if isinstance(data, np.ndarray):
-        return _dtypes.view_as_tensor(data.astype(data.dtype.str, order="C")).to(dtype)
+        return dtypes.view_as_tensor(data.astype(data.dtype.str, order="C")).to(dtype)
     if is_integer(dtype) and float in number_types(data):
         data = [int(x) for x in data]  # torch refuses some that fit once truncated
     return torch.tensor(data, dtype=dtype, device="cpu")

@@ -9,12 +9,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
-from torchferry import _torch_internals as internals
-from torchferry import _tree
+from torchferry import _readers, _tree
 from torchferry._build import dynamo, fields, general
 from torchferry._build.options import Options
 from torchferry._build.padding import Padding, is_data
-from torchferry._convert import sources
+from torchferry._compat import registries
+from torchferry._compat import storage as compat_storage
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
 
@@ -82,7 +82,7 @@ class _Collator:
         self._padding = padding
         self._is_eager = not is_dynamo_compiling()
         self._use_core = use_core and self._is_eager
-        self._custom = internals.custom_collate_functions() if self._is_eager else []
+        self._custom = registries.collate_functions() if self._is_eager else []
         in_worker = self._is_eager and get_worker_info() is not None
         self._empty = _empty_shared if in_worker else None
         self._done: dict[tuple[Any, ...], tuple[Any, Any]] = {}
@@ -128,7 +128,7 @@ class _Collator:
         try:
             return self._tensor(column, Options(torch.float64 if is_float else None, pad=pad))
         except Refusal as refusal:
-            if refusal.kind is not TypeError or not sources.is_array_like(first):
+            if refusal.kind is not TypeError or not _readers.is_array_like(first):
                 raise
             stacked = fields.stack_formless(column)
             if stacked is None:
@@ -145,4 +145,6 @@ def _empty_shared(*size: Any, dtype: torch.dtype, device: torch.device) -> torch
     out = torch.empty(0, dtype=dtype, device=device)
     if 0 in shape:
         return out.view(shape)
-    return out.set_(internals.new_shared_storage(math.prod(shape) * dtype.itemsize)).resize_(shape)
+    return out.set_(compat_storage.new_shared_storage(math.prod(shape) * dtype.itemsize)).resize_(
+        shape
+    )

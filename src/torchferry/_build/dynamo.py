@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import dynamo as compat_dynamo
 from torchferry._convert import compiled
 
 _Result = TypeVar("_Result")
@@ -20,7 +20,7 @@ def call(build: Callable[..., _Result], name: str, data: Any, *options: Any) -> 
         traced = compiled.arrays_as_tensors(data, _MAX_LEVELS)
         if not isinstance(traced, compiled.NoGraph):
             return build(traced, *options)
-        internals.break_graph(
+        compat_dynamo.break_graph(
             f"{name}: a graph can hold only numbers, tensors and plain arrays, in at most "
             f"{_MAX_LEVELS} levels of dicts, lists, tuples and dataclasses. "
             "Convert this input before the compiled code."

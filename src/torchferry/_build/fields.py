@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
-from torchferry import _torch_internals as internals
-from torchferry._convert import compiled, sources
+from torchferry import _readers
+from torchferry._compat import registries
+from torchferry._containers import Node, open_node
+from torchferry._convert import compiled
 from torchferry._errors import Refusal, format_path, type_name
 from torchferry._native import core as native
-from torchferry._nodes import Node, open_node
+from torchferry._rules import dtypes
 
 
 def split(column: Sequence[Any], use_core: bool) -> Node | None:
@@ -53,7 +54,7 @@ def _split_alike(column: Sequence[Any], first: Node) -> list[Any] | None:
         keys = set(first.keys)
         if all(sample.keys() == keys for sample in column):
             return [[sample[key] for sample in column] for key in first.keys]
-    elif dataclasses.is_dataclass(cls) and internals.pytree_node(cls) is None:
+    elif dataclasses.is_dataclass(cls) and registries.PYTREES.get(cls) is None:
         names = [field.name for field in dataclasses.fields(cls)]
         if len(names) == len(first.keys):
             with contextlib.suppress(AttributeError):
@@ -72,9 +73,9 @@ def _open(x: Any) -> Node | None:
     node = open_node(x)
     if node is not None:
         return node
-    if not sources.is_array_like(x):
+    if not _readers.is_array_like(x):
         return Node(range(len(x)), list(x), list) if isinstance(x, Sequence) else None
-    columns = sources.table_columns(x)
+    columns = _readers.table_columns(x)
     return None if columns is None else open_node(columns)
 
 
@@ -112,9 +113,9 @@ def _children_like(first: Node, model: Any, sample: Any) -> Sequence[Any]:
 
 def stack_formless(column: Sequence[Any]) -> np.ndarray[Any, Any] | None:
     """Arrays of strings, dates or objects as one NumPy array. None for any other column."""
-    arrays = sources.each(list(column), sources.read_dense)
+    arrays = _readers.each(list(column), _readers.read_dense)
     for index, array in enumerate(arrays):
-        if not isinstance(array, np.ndarray) or _dtypes.number_kind(array.dtype):
+        if not isinstance(array, np.ndarray) or dtypes.number_kind(array.dtype):
             return None
         if array.shape != arrays[0].shape or array.dtype.kind != arrays[0].dtype.kind:
             raise Refusal(

@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
 from torchferry._build import jagged, stacking, whole
 from torchferry._build.assemble import Assembly, Constant, row_length, torch_constant
 from torchferry._build.limits import check_size
 from torchferry._build.options import Options
-from torchferry._build.promotion import common_dtype
 from torchferry._build.survey import Survey
 from torchferry._build.values import check_pad, check_values
-from torchferry._convert import transforms
+from torchferry._compat import modes
 from torchferry._errors import Refusal
 from torchferry._native import core as native
+from torchferry._rules import transforms
+from torchferry._rules.promotion import common_dtype
 
 
 def build(data: Any, options: Options, *, use_core: bool = True) -> torch.Tensor:
@@ -72,7 +72,7 @@ def _with_core(data: Any, options: Options) -> torch.Tensor | None:
         made = native.build(data, written, options.pad, options.jagged, options.empty, options.real)
         if made is not None and is_float8:
             made = made.to(dtype)
-    if made is not None and internals.is_intercepted():
+    if made is not None and modes.is_intercepted():
         made = torch.ops.aten.lift_fresh(made)  # how torch.tensor shows a mode its result
     return made
 
@@ -86,7 +86,7 @@ def _device(asked: torch.device | None, found: list[torch.device]) -> torch.devi
     """The device asked for, else a default that was set, else that of the tensor leaves."""
     if asked is not None:
         return asked
-    if torch.compiler.is_dynamo_compiling() or internals.is_intercepted():
+    if torch.compiler.is_dynamo_compiling() or modes.is_intercepted():
         default = _default_device()
         if default.type != "cpu":
             return default

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
 from torchferry._build.assemble import Assembly, row_length, torch_constant
 from torchferry._build.numbers import is_symbol
 from torchferry._build.options import Options
+from torchferry._compat import tensors as compat_tensors
 
 
 def from_values(values: torch.Tensor, rows: Any) -> torch.Tensor:
@@ -22,6 +22,8 @@ def from_values(values: torch.Tensor, rows: Any) -> torch.Tensor:
     offsets = torch.tensor(ends, device=values.device)
     # Torch's public function logs a warning about its own use of torch.fx.
     compiling = torch.compiler.is_dynamo_compiling()
-    wrap = torch.nested.nested_tensor_from_jagged if compiling else internals.jagged_view()
+    wrap = (
+        torch.nested.nested_tensor_from_jagged if compiling else compat_tensors.jagged_constructor()
+    )
     # Given the extremes, attention kernels need not read them back from the device.
     return wrap(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
+from torchferry import _readers
 from torchferry._build import tables
 from torchferry._build.limits import check_size
 from torchferry._build.numbers import NUMBERS, SYMBOLS
 from torchferry._build.options import Options
-from torchferry._convert import general, sources
+from torchferry._convert import general
 from torchferry._errors import Refusal, type_name
 from torchferry._native import core as native
+from torchferry._rules import dtypes
 
 
 def simplify(x: Any, options: Options) -> Any:
@@ -57,7 +58,7 @@ def _dense(tensor: torch.Tensor) -> Any:
 
 def _array(array: np.ndarray[Any, Any], options: Options) -> Any:
     if array.dtype == object:
-        dense = sources.read_dense(array, options.fill_value, options.dtype)
+        dense = _readers.read_dense(array, options.fill_value, options.dtype)
         if isinstance(dense, list) or (dense is not None and dense.dtype != object):
             return simplify(dense, options)
         # One level at a time, so that an array that holds itself is caught as a cycle.
@@ -70,7 +71,7 @@ def _array(array: np.ndarray[Any, Any], options: Options) -> Any:
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    dtype = _dtypes.TO_TORCH.get(array.dtype)
+    dtype = dtypes.TO_TORCH.get(array.dtype)
     if dtype is None:
         remedy = "Pass dtype=torch.float64." if array.dtype.char == "g" else "Encode it first."
         raise Refusal(TypeError, f"has dtype {array.dtype}, which no tensor can hold. {remedy}")
@@ -95,10 +96,10 @@ def _foreign(x: Any, options: Options) -> Any:
     if isinstance(x, range):
         return _range(x)
     if not isinstance(x, (str, bytes, Mapping, type)):
-        columns = sources.table_columns(x)
+        columns = _readers.table_columns(x)
         if columns is not None:
             return _array(tables.matrix(columns, options), options)
-        dense = sources.read_dense(x, options.fill_value, options.dtype)
+        dense = _readers.read_dense(x, options.fill_value, options.dtype)
         if dense is not None:
             return simplify(dense, options)
         if hasattr(x, "__len__") and hasattr(x, "__getitem__"):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
 from torchferry._build.assemble import is_plain
 from torchferry._build.options import Options
 from torchferry._build.values import check_pad
+from torchferry._compat import modes
 
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
 _ROWS = {list, tuple}
@@ -58,7 +58,7 @@ def _pad(rows: Any, pad: Any) -> torch.Tensor | None:
     # pad_sequence takes its value as a double, and its backward pass is quadratic in the rows.
     if type(pad) is not float and not (type(pad) is int and abs(pad) <= 2**24):
         return None
-    if internals.is_intercepted() or not all(is_plain(row) and row.ndim for row in rows):
+    if modes.is_intercepted() or not all(is_plain(row) and row.ndim for row in rows):
         return None
     if len({row.shape[1:] for row in rows}) > 1:
         return None

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry import _dtypes
 from torchferry._build.leaves import simplify
 from torchferry._build.numbers import NUMBERS, is_symbol, number_types, symbol_positions
 from torchferry._build.options import Options
 from torchferry._errors import Refusal
+from torchferry._rules import dtypes
 from torchferry._tree import MAX_DEPTH, descend, refuse_nesting
 
 _RAGGED = "Ragged rows need pad=, for example pad=0, or tensor's layout=torch.jagged."
@@ -59,7 +59,7 @@ class Survey:
             _add(self.dtypes, simple.dtype)
             return Part(simple, tuple(simple.shape))
         if isinstance(simple, np.ndarray):
-            _add(self.dtypes, _dtypes.TO_TORCH[simple.dtype])
+            _add(self.dtypes, dtypes.TO_TORCH[simple.dtype])
             return Part(simple, simple.shape)
         self.has_symbols = self.has_symbols or is_symbol(simple)
         _add(self.dtypes, self._number_dtype(type(simple)))

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from torchferry import _dtypes
+from torchferry import _readers
 from torchferry._build.limits import check_size
 from torchferry._build.options import Options
-from torchferry._convert import sources
 from torchferry._errors import Refusal
+from torchferry._rules import dtypes as _dtypes
 
 Array = np.ndarray[Any, Any]
 
@@ -25,13 +25,13 @@ def matrix(columns: dict[Any, Any], options: Options) -> Array:
         zeroed = options._replace(fill_value=None if options.fill_value is None else 0)
         arrays = _read_all(columns, zeroed)
         dtype = _common_dtype(list(arrays.values()))
-        sources.each(arrays, lambda array: _check_exact(array, dtype))
+        _readers.each(arrays, lambda array: _check_exact(array, dtype))
         if options.fill_value is not None:
             arrays = _read_all(columns, options._replace(dtype=_dtypes.TO_TORCH[dtype]))
     else:
         arrays = _read_all(columns, options)
         dtype = _dtypes.TO_NUMPY[options.dtype]
-        sources.each(arrays, lambda array: _dtypes.check_cast(array, dtype))
+        _readers.each(arrays, lambda array: _dtypes.check_cast(array, dtype))
 
     shape = len(next(iter(arrays.values()))), len(arrays)
     check_size(shape, dtype.itemsize)
@@ -45,12 +45,12 @@ def matrix(columns: dict[Any, Any], options: Options) -> Array:
 
 
 def _read_all(columns: dict[Any, Any], options: Options) -> dict[Any, Array]:
-    arrays: dict[Any, Array] = sources.each(columns, lambda column: _read(column, options))
+    arrays: dict[Any, Array] = _readers.each(columns, lambda column: _read(column, options))
     return arrays
 
 
 def _read(column: Any, options: Options) -> Array:
-    array = sources.read_dense(column, options.fill_value, options.dtype)
+    array = _readers.read_dense(column, options.fill_value, options.dtype)
     if not isinstance(array, np.ndarray) or array.ndim != 1:
         found = "a list in each row"
     elif not _dtypes.number_kind(array.dtype):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from torchferry import _dtypes
 from torchferry._build import dynamo, general
 from torchferry._build.options import Options, checked_pad
 from torchferry._convert import compiled
 from torchferry._errors import Refusal
 from torchferry._native import core as native
+from torchferry._rules import dtypes
 
 
 def tensor(
@@ -129,7 +129,7 @@ def _checked_dtype(dtype: Any) -> torch.dtype | None:
     if is_dynamo_compiling() and (known := compiled.constant_dtype(dtype)) is not None:
         return known
     try:
-        return _dtypes.torch_dtype(dtype)
+        return dtypes.torch_dtype(dtype)
     except TypeError as error:
         raise TypeError(f"tensor: {error}") from None
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
-from torchferry import _torch_internals as internals
 from torchferry._build.numbers import NUMBERS, is_symbol, number_types, symbol_positions
-from torchferry._build.promotion import is_integer
+from torchferry._compat import modes
 from torchferry._errors import Refusal
+from torchferry._rules import dtypes
+from torchferry._rules.promotion import is_integer
 
 _LARGEST_FLOAT = 2**1024 - 2**970  # the first int that rounds to infinity
 
@@ -105,7 +105,7 @@ def _check_array(array: np.ndarray[Any, Any], dtype: torch.dtype) -> None:
     if array.dtype.kind == "c":
         _check_complex(dtype)
     elif is_integer(dtype):
-        _dtypes.check_cast(array, _dtypes.TO_NUMPY[dtype])
+        dtypes.check_cast(array, dtypes.TO_NUMPY[dtype])
 
 
 def _check_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> None:
@@ -117,6 +117,6 @@ def _check_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> None:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
-    if torch.compiler.is_dynamo_compiling() or internals.is_intercepted():
+    if torch.compiler.is_dynamo_compiling() or modes.is_intercepted():
         return False
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta

@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
-from torchferry._convert import layout, readonly, sources
+from torchferry import _memory, _readers
 from torchferry._convert.options import CPU, Options
-from torchferry._convert.sources import gather, ndarrays
-from torchferry._convert.sources.model import Fresh, Pieces, Source
-from torchferry._dtypes import native
 from torchferry._errors import Refusal
+from torchferry._readers import gather, ndarrays
+from torchferry._readers.model import Fresh, Pieces, Source
+from torchferry._rules import dtypes, sharing
+from torchferry._rules.dtypes import native
 
 
 def source_to_numpy(source: Source, options: Options) -> Any:
     """The array for what a reader found, or a list of them for ragged rows."""
-    found = sources.numbers_in(source, None)
+    found = _readers.numbers_in(source, None)
     if isinstance(found, list):
-        return sources.each(found, lambda row: source_to_numpy(row, options))
+        return _readers.each(found, lambda row: source_to_numpy(row, options))
     if found is None or options.target(_dtype_of(found)).kind == "O":
         return _keep(source, options)
     return _make(found, options.target(_dtype_of(found)), options)
@@ -31,7 +31,7 @@ def ndarray_to_numpy(array: np.ndarray, options: Options) -> Any:
     if array.dtype.names is not None:
         return _cast_fields(array, options)
     target = options.target(array.dtype)
-    if target == array.dtype or not (_dtypes.number_kind(array.dtype) or array.dtype.kind == "O"):
+    if target == array.dtype or not (dtypes.number_kind(array.dtype) or array.dtype.kind == "O"):
         return _keep(array, options)
     if not ndarrays.is_masked(array) or array.dtype.kind == "O":
         return source_to_numpy(ndarrays.read(array), options)
@@ -43,7 +43,7 @@ def ndarray_to_numpy(array: np.ndarray, options: Options) -> Any:
 def _cast_fields(array: np.ndarray, options: Options) -> np.ndarray:
     shared = options.replace(copy=None) if options.copy else options
     old = dict(ndarrays.columns(array) or ())
-    new = sources.each(old, lambda field: ndarray_to_numpy(field, shared))
+    new = _readers.each(old, lambda field: ndarray_to_numpy(field, shared))
     if any(isinstance(field, list) for field in new.values()):
         raise Refusal(ValueError, "has a field with ragged rows, which cannot be cast.")
     if all(new[name] is old[name] for name in old):
@@ -61,16 +61,16 @@ def source_to_torch(source: Source, options: Options) -> Any:
     Ragged rows give a list. If `options.device` is not the CPU, the result is only to be read
     by the transfer, so it shares what it can without regard to writes.
     """
-    found = sources.numbers_in(source, options.fill_value)
+    found = _readers.numbers_in(source, options.fill_value)
     if found is None:
         return _keep(source, options)
     if isinstance(found, list):
-        return sources.each(found, lambda row: source_to_torch(row, options))
+        return _readers.each(found, lambda row: source_to_torch(row, options))
     target = native(options.target(_dtype_of(found)))
-    if target not in _dtypes.TO_TORCH:
+    if target not in dtypes.TO_TORCH:
         return _keep(source, options)
     if isinstance(found, Pieces):
-        return _dtypes.view_as_tensor(_make(found, target, options))
+        return dtypes.view_as_tensor(_make(found, target, options))
     if isinstance(found, Fresh):
         options.allow_copy(found.reason)
         return array_to_tensor(found.array, target, options.replace(copy=None))
@@ -86,13 +86,13 @@ def array_to_tensor(array: np.ndarray, target: np.dtype[Any], options: Options) 
         if not isinstance(shared, str):
             return shared
         options.allow_copy(shared)
-    return _dtypes.view_as_tensor(gather.copy_array(array, target))
+    return dtypes.view_as_tensor(gather.copy_array(array, target))
 
 
 def _may_share(array: np.ndarray, options: Options) -> bool:
     if options.copy is False or _only_in_transit(options):
         return True
-    return not options.copy and (layout.is_writable(array) or readonly.worth_sharing(array))
+    return not options.copy and (sharing.is_writable(array) or _memory.worth_sharing(array))
 
 
 def _only_in_transit(options: Options) -> bool:
@@ -100,14 +100,14 @@ def _only_in_transit(options: Options) -> bool:
 
 
 def _share(array: np.ndarray, options: Options) -> torch.Tensor | str:
-    view = layout.holdable(array)
+    view = sharing.holdable(array)
     if isinstance(view, str):
         return view
-    if layout.is_writable(view):
-        return _dtypes.view_as_tensor(view)
+    if sharing.is_writable(view):
+        return dtypes.view_as_tensor(view)
     if _only_in_transit(options):
-        return layout.borrow(view)
-    shared = readonly.share(layout.read_only(view))
+        return sharing.borrow(view)
+    shared = _memory.share(sharing.read_only(view))
     return f"is read-only, and {shared}" if isinstance(shared, str) else shared
 
 

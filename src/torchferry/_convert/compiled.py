@@ -15,14 +15,16 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from torchferry import _dtypes, _tree
-from torchferry import _torch_internals as internals
-from torchferry._convert import general, layout, transforms
+from torchferry import _tree
+from torchferry._compat import dynamo as compat_dynamo
+from torchferry._compat import modes
+from torchferry._containers import Node
+from torchferry._convert import general
 from torchferry._errors import Attribute, Refusal
-from torchferry._nodes import Node
+from torchferry._rules import dtypes, sharing, transforms
 
 # After a graph break, Dynamo compiles whatever eager code calls. Callers ask this to know.
-is_watched = internals.dynamo_frame_hook
+is_watched = modes.is_dynamo_waiting
 
 _MAX_DEPTH = 32  # Dynamo takes many Python frames for each of ours
 
@@ -34,7 +36,7 @@ class NoGraph:
 def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
     """`to_numpy`, between two graphs."""
     if is_dynamo_compiling():
-        internals.break_graph(f"to_numpy: x {transforms.TRACED}")
+        compat_dynamo.break_graph(f"to_numpy: x {transforms.TRACED}")
     return torch.compiler.disable(_run)("to_numpy", _writable_arrays, x, dtype, copy)
 
 
@@ -47,7 +49,7 @@ def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any
             result = _traced(x, casts, device, copy, 0)
             if not isinstance(result, NoGraph):
                 return result
-        internals.break_graph(
+        compat_dynamo.break_graph(
             "to_torch: a graph can hold only tensors and plain arrays of numbers, in "
             "dicts, lists, tuples and dataclasses. Convert this input before the compiled code."
         )
@@ -73,8 +75,8 @@ def open_node(x: Any) -> Node | None:
 
 def _run(name: str, convert: Callable[..., Any], *args: Any) -> Any:
     # Dynamo would compile the way here anew for each kind of input, until it hits its limit.
-    for module in ("torchferry._convert.api", __name__):
-        internals.never_compile_alone(getattr(sys.modules[module], name))
+    for module in ("torchferry._api", __name__):
+        compat_dynamo.never_compile_alone(getattr(sys.modules[module], name))
     try:
         return convert(*args)
     except Refusal as refusal:
@@ -96,7 +98,7 @@ def _tensors(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any
     """An array that is writable now may have been read-only until Dynamo met it."""
 
     def private(leaf: Any) -> Any:
-        if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and layout.is_writable(leaf):
+        if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and sharing.is_writable(leaf):
             return _copied(leaf, copy, "it may be read-only")
         return leaf
 
@@ -130,20 +132,20 @@ def _casts(dtype: Any) -> dict[torch.dtype | None, torch.dtype] | None:
     return casts
 
 
-@internals.constant_under_dynamo
+@compat_dynamo.constant_under_dynamo
 def constant_dtype(spec: Any) -> torch.dtype | None:
     """The torch dtype for `spec`, if any. Dynamo runs this and keeps the result."""
     if getattr(spec, "__module__", "").startswith("torch."):  # Dynamo's stand-in for NumPy's
         spec = spec.name
-    dtype = None if isinstance(spec, str) and len(spec) == 1 else _dtypes.numpy_dtype(spec)
-    return None if dtype is None else _dtypes.TO_TORCH.get(dtype)
+    dtype = None if isinstance(spec, str) and len(spec) == 1 else dtypes.numpy_dtype(spec)
+    return None if dtype is None else dtypes.TO_TORCH.get(dtype)
 
 
 def _traced(x: Any, casts: dict[Any, Any], device: Any, copy: bool | None, depth: int) -> Any:
     """`x` converted by operations that Dynamo can record, or a NoGraph."""
     if depth > _MAX_DEPTH:
         return NoGraph()
-    tensor = internals.screened_input(x, _stand_in)
+    tensor = compat_dynamo.screened_input(x, _stand_in)
     # By name, since older Dynamos do not know the type of an array made in the graph as ndarray.
     if tensor is None and isinstance(x, np.ndarray) and type(x).__name__ == "ndarray":
         tensor = torch.from_numpy(x)
@@ -218,10 +220,10 @@ def _stand_in(array: np.ndarray) -> torch.Tensor | None:
     strict export keeps a fake tensor in place of the values.
     """
     is_special = transforms.is_transforming() or torch.compiler.is_exporting()
-    if layout.is_writable(array) and not is_special:
+    if sharing.is_writable(array) and not is_special:
         return None
-    is_numpy_dtype = array.dtype in _dtypes.TO_TORCH and array.dtype.kind in "biufc"
-    if not is_numpy_dtype or layout.holdable(array) is not array:
+    is_numpy_dtype = array.dtype in dtypes.TO_TORCH and array.dtype.kind in "biufc"
+    if not is_numpy_dtype or sharing.holdable(array) is not array:
         return None
     # Torch warns once of a tensor on read-only memory. The graph only copies this one.
     with transforms.suspended(), warnings.catch_warnings(action="ignore"):

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes, _tree
-from torchferry import _torch_internals as internals
-from torchferry._convert import layout, readonly, transforms
+from torchferry import _memory, _tree
+from torchferry._compat import tensors as compat_tensors
+from torchferry._rules import dtypes, sharing, transforms
 
 # Above this size a tensor's copy takes longer than its launch, and packing gains nothing.
 PACKED_BYTES = 256 << 10
@@ -133,9 +133,9 @@ def _pack(group: _Group) -> torch.Tensor:
     if len(group) == 1:
         return group[0]
     if not torch.is_autocast_enabled(group[0].device.type):
-        return internals.flatten_and_join(group)
+        return compat_tensors.flatten_and_join(group)
     with torch.autocast(group[0].device.type, enabled=False):  # it would refuse some dtypes
-        return internals.flatten_and_join(group)
+        return compat_tensors.flatten_and_join(group)
 
 
 def _start_download(group: _Group) -> torch.Tensor:
@@ -166,7 +166,7 @@ def _unpack_tensors(packed: torch.Tensor, group: _Group) -> _Group:
 def _unpack_arrays(packed: torch.Tensor, group: _Group) -> list[Any]:
     if len(group) == 1:
         return _unpack_tensors(packed, group)
-    flat = _dtypes.view_as_array(packed)
+    flat = dtypes.view_as_array(packed)
     results: list[np.ndarray] = []
     offset = 0
     for tensor in group:
@@ -177,8 +177,8 @@ def _unpack_arrays(packed: torch.Tensor, group: _Group) -> list[Any]:
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or an alias that any kernel may read without setting off its copy on write."""
-    shared = readonly.shared_view(tensor) if readonly.ACTIVE else None
-    return tensor if shared is None else layout.borrow(shared)
+    shared = _memory.shared_view(tensor) if _memory.ACTIVE else None
+    return tensor if shared is None else sharing.borrow(shared)
 
 
 def _has_staging(source: torch.device, target: torch.device) -> bool:

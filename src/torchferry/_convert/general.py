@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes, _tree
-from torchferry._convert import arrays, casts, devices, sources, sparse, tensors, transforms
+from torchferry import _readers, _tree
+from torchferry._convert import arrays, casts, devices, sparse, tensors
 from torchferry._convert.devices import Transfer
 from torchferry._convert.options import CPU, Options, parse
-from torchferry._convert.sources import arrow, gather, ndarrays, protocols
-from torchferry._convert.sources.model import Fresh
 from torchferry._errors import Refusal
+from torchferry._readers import arrow, gather, ndarrays, protocols
+from torchferry._readers.model import Fresh
+from torchferry._rules import dtypes, transforms
 
 _DEFAULTS = Options("to_torch")
 
@@ -41,13 +42,13 @@ def to_numpy(x: Any, dtype: Any, copy: bool | None) -> Any:
 def to_torch(x: Any, dtype: Any, device: Any, copy: bool | None, fill_value: Any) -> Any:
     """`x` with every array leaf as a tensor, where it has a tensor form."""
     options = parse("to_torch", dtype, copy, fill_value, device)
-    if type(x) is np.ndarray and options.device in (None, CPU) and x.dtype in _dtypes.TO_TORCH:
+    if type(x) is np.ndarray and options.device in (None, CPU) and x.dtype in dtypes.TO_TORCH:
         return arrays.array_to_tensor(x, options.target(x.dtype), options)
     transfer = None if options.device is None else Transfer(options.device)
 
     def convert(leaf: Any) -> Any:
         result = _torch_leaf(leaf, options, transfer)
-        if leaf is x and not isinstance(result, (torch.Tensor, dict)) and sources.is_array_like(x):
+        if leaf is x and not isinstance(result, (torch.Tensor, dict)) and _readers.is_array_like(x):
             raise _no_tensor_form(result)
         return result
 
@@ -83,23 +84,23 @@ def _array_like_to_numpy(leaf: Any, options: Options, transfer: Transfer | None)
         return arrays.ndarray_to_numpy(leaf, options)
     if isinstance(leaf, torch.fx.Proxy):
         raise Refusal(RuntimeError, transforms.TRACED)
-    family = sources.family_of(leaf)
-    if family is None or (family is ndarrays and not _dtypes.number_kind(leaf.dtype)):
+    family = _readers.family_of(leaf)
+    if family is None or (family is ndarrays and not dtypes.number_kind(leaf.dtype)):
         return leaf
-    if family is sources.sparse:
+    if family is _readers.sparse:
         return sparse.scipy_to_numpy(leaf, options)
     if family is protocols and protocols.is_on_device(leaf):
         return tensors.tensor_to_numpy(protocols.device_tensor(leaf), options, transfer)
     if family is arrow:
         leaf = arrow.load(leaf)
-    columns = sources.columns_of(family, leaf)
+    columns = _readers.columns_of(family, leaf)
     if columns is not None:
-        return sources.each(columns, lambda column: _numpy_leaf(column, options, transfer))
+        return _readers.each(columns, lambda column: _numpy_leaf(column, options, transfer))
     return arrays.source_to_numpy(family.read(leaf), options)
 
 
 def _torch_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
-    if type(leaf) is np.ndarray and leaf.dtype in _dtypes.TO_TORCH:
+    if type(leaf) is np.ndarray and leaf.dtype in dtypes.TO_TORCH:
         tensor = arrays.array_to_tensor(leaf, options.target(leaf.dtype), options)
         return (
             tensor
@@ -109,19 +110,19 @@ def _torch_leaf(leaf: Any, options: Options, transfer: Transfer | None) -> Any:
     if isinstance(leaf, torch.Tensor):
         moves = transfer is not None and not devices.is_on(leaf, transfer.device)
         return _deliver(casts.tensor_to_torch(leaf, options, moves), options, transfer)
-    family = sources.family_of(leaf)
+    family = _readers.family_of(leaf)
     if family is None:
         return leaf
-    if family is sources.sparse:
+    if family is _readers.sparse:
         return _deliver(sparse.scipy_to_torch(leaf, options), options, transfer)
     if family is protocols and protocols.is_on_device(leaf):
         return _torch_leaf(*_from_device_array(leaf, options), transfer)
     if family is arrow:
         leaf = arrow.load(leaf)
-    columns = sources.columns_of(family, leaf)
+    columns = _readers.columns_of(family, leaf)
     if columns is not None:
-        return sources.each(columns, lambda column: _torch_leaf(column, options, transfer))
-    if family is ndarrays and not _dtypes.number_kind(leaf.dtype) and leaf.dtype.kind != "O":
+        return _readers.each(columns, lambda column: _torch_leaf(column, options, transfer))
+    if family is ndarrays and not dtypes.number_kind(leaf.dtype) and leaf.dtype.kind != "O":
         return leaf.copy() if options.copy else leaf
     source = family.read(leaf)
     array = source.array if isinstance(source, Fresh) else source
@@ -159,7 +160,7 @@ def _deliver(result: Any, options: Options, transfer: Transfer | None) -> Any:
 def _holds_no_numbers(result: Any) -> bool:
     if not isinstance(result, np.ndarray):
         return False
-    return result.dtype.names is None and not _dtypes.number_kind(result.dtype)
+    return result.dtype.names is None and not dtypes.number_kind(result.dtype)
 
 
 def _no_tensor_form(result: Any) -> Refusal:
@@ -169,11 +170,11 @@ def _no_tensor_form(result: Any) -> Refusal:
             "has ragged rows, which one tensor cannot hold. "
             "Pass it to torchferry.tensor with pad= or layout=torch.jagged.",
         )
-    if _dtypes.number_kind(result.dtype):
+    if dtypes.number_kind(result.dtype):
         advice = 'Pass dtype=, for example dtype="float64".'
     elif result.dtype.kind != "O":
         advice = "Encode it as numbers first."
-    elif sources.numbers_in(result, 0) is not None:
+    elif _readers.numbers_in(result, 0) is not None:
         advice = 'Pass dtype=, for example dtype="float64", and fill_value= for any None.'
     else:
         kinds = dict.fromkeys(type(item).__name__ for item in result.flat[:1000])

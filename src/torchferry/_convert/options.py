@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
-from torchferry._dtypes import native
 from torchferry._errors import Refusal, type_name
+from torchferry._rules import dtypes as _dtypes
+from torchferry._rules.dtypes import native
 
 CPU = torch.device("cpu")
 _SIMPLE = frozenset({type(None), bool, str, type, torch.dtype, torch.device})

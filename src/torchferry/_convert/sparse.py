@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
 from torchferry._convert import arrays
 from torchferry._convert.options import Options
-from torchferry._convert.sources import gather
-from torchferry._dtypes import native
 from torchferry._errors import Refusal
+from torchferry._readers import gather
+from torchferry._rules import dtypes
+from torchferry._rules.dtypes import native
 
 _LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr}
 _SCIPY_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfdgFDG"))
@@ -28,7 +28,7 @@ def scipy_to_numpy(matrix: Any, options: Options) -> Any:
     if target not in _SCIPY_DTYPES:
         return gather.copy_array(matrix.toarray(), target)
     summed = _canonical(matrix, options)
-    _dtypes.check_cast(summed.data, target, lambda position: _place(summed, position))
+    dtypes.check_cast(summed.data, target, lambda position: _place(summed, position))
     with np.errstate(over="ignore"):
         return summed.astype(target).asformat(matrix.format)
 
@@ -36,10 +36,10 @@ def scipy_to_numpy(matrix: Any, options: Options) -> Any:
 def scipy_to_torch(matrix: Any, options: Options) -> Any:
     """The sparse tensor for a SciPy array or matrix, in the same format where torch has it."""
     target = native(options.target(matrix.dtype))
-    if target not in _dtypes.TO_TORCH:
+    if target not in dtypes.TO_TORCH:
         return matrix.copy() if options.copy else matrix
     summed = _canonical(matrix, options)
-    _dtypes.check_cast(summed.data, target, lambda position: _place(summed, position))
+    dtypes.check_cast(summed.data, target, lambda position: _place(summed, position))
     if summed is not matrix and summed.data.flags.writeable:
         options = options.replace(copy=None)  # that was the one copy
     try:

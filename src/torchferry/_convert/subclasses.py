@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
 from torchferry._convert.options import Options
 from torchferry._errors import Refusal, type_name
 
@@ -52,8 +51,7 @@ def _is_distributed(tensor: Any) -> bool:
 
 
 def _as_plain(tensor: Any) -> torch.Tensor:
-    with internals.subclass_overrides_disabled():
-        return torch.Tensor.detach(tensor)
+    return torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
 
 
 def _full_value(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
-from torchferry import _torch_internals as internals
-from torchferry._convert import arrays, readonly, sources, sparse, subclasses, transforms
+from torchferry import _memory, _readers
+from torchferry._convert import arrays, sparse, subclasses
 from torchferry._convert.devices import Transfer
 from torchferry._convert.options import Options
-from torchferry._convert.sources import gather
 from torchferry._errors import Refusal
+from torchferry._readers import gather
+from torchferry._rules import dtypes, transforms
 
 # From this size NumPy asks for huge pages and torch does not, so NumPy's memory fills sooner.
 _HUGE_BYTES = 1 << 22
@@ -51,7 +51,7 @@ def _values(
         tensor = tensor.detach()
     if tensor.is_nested:
         rows = list(tensor.unbind())
-        return sources.each(rows, lambda row: _values(row, options, guarded, transfer))
+        return _readers.each(rows, lambda row: _values(row, options, guarded, transfer))
     if not tensor.is_cpu:
         if options.copy is False:
             options.allow_copy(f"is on {tensor.device}")
@@ -82,16 +82,16 @@ def _dense_values(tensor: torch.Tensor, options: Options, guarded: bool) -> np.n
         if obstacle is None:
             return _view(tensor, guarded)
         options.allow_copy(obstacle)
-    is_sound = target in _dtypes.TO_TORCH and _dtypes.limits_of_cast(source, target) is None
+    is_sound = target in dtypes.TO_TORCH and dtypes.limits_of_cast(source, target) is None
     if is_sound and (tensor.numel() * target.itemsize < _HUGE_BYTES or _obstacle_to_view(tensor)):
-        return _dtypes.view_as_array(copy_as(tensor, _dtypes.TO_TORCH[target]))
+        return dtypes.view_as_array(copy_as(tensor, dtypes.TO_TORCH[target]))
     return gather.copy_array(peek(tensor), target)
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     """The NumPy dtype that holds the values of a torch dtype."""
-    if dtype in _dtypes.TO_NUMPY:
-        return _dtypes.TO_NUMPY[dtype]
+    if dtype in dtypes.TO_NUMPY:
+        return dtypes.TO_NUMPY[dtype]
     if dtype == torch.complex32:  # older versions of ml_dtypes lack it
         return np.dtype(np.complex64)
     raise Refusal(
@@ -106,9 +106,9 @@ def _obstacle_to_view(tensor: torch.Tensor) -> str | None:
         return "is conjugated lazily"
     if tensor.is_neg():
         return "is negated lazily"
-    if internals.is_zero_tensor(tensor):
+    if tensor.numel() and tensor.const_data_ptr() == tensor.storage_offset() * tensor.itemsize:
         return "is a tensor of zeros with no memory"
-    return None if tensor.dtype in _dtypes.TO_NUMPY else f"is {tensor.dtype}, which NumPy lacks"
+    return None if tensor.dtype in dtypes.TO_NUMPY else f"is {tensor.dtype}, which NumPy lacks"
 
 
 def _check_storage(tensor: torch.Tensor) -> None:
@@ -118,9 +118,9 @@ def _check_storage(tensor: torch.Tensor) -> None:
 
 
 def _view(tensor: torch.Tensor, guarded: bool) -> np.ndarray:
-    array = readonly.shared_view(tensor) if readonly.ACTIVE else None
+    array = _memory.shared_view(tensor) if _memory.ACTIVE else None
     if array is None:
-        array = _dtypes.view_as_array(tensor)
+        array = dtypes.view_as_array(tensor)
         if guarded:
             array.setflags(write=False)
     return array
@@ -130,12 +130,12 @@ def peek(tensor: torch.Tensor) -> np.ndarray:
     """The values of a dense CPU tensor, to be read at once. It leaves the tensor as it is."""
     dtype = numpy_dtype(tensor.dtype)
     if _obstacle_to_view(tensor) is not None:
-        return _dtypes.view_as_array(copy_as(tensor, _dtypes.TO_TORCH[dtype]))
-    array = readonly.shared_view(tensor)
+        return dtypes.view_as_array(copy_as(tensor, dtypes.TO_TORCH[dtype]))
+    array = _memory.shared_view(tensor)
     if array is not None:
         return array
     # After .numpy(), the storage could never be resized again.
-    return np.from_dlpack(tensor.view(_dtypes.BITS.get(dtype.itemsize, tensor.dtype))).view(dtype)
+    return np.from_dlpack(tensor.view(dtypes.BITS.get(dtype.itemsize, tensor.dtype))).view(dtype)
 
 
 def copy_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

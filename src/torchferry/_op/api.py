@@ -11,7 +11,6 @@ from typing import Any, TypeVar, overload
 import numpy as np
 import torch
 
-from torchferry import _dtypes
 from torchferry._errors import type_name
 from torchferry._op import arguments, dispatch, layout, pickling
 from torchferry._op import call as calls
@@ -20,6 +19,7 @@ from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 from torchferry._op.fingerprint import is_importable
 from torchferry._op.signature import parse
+from torchferry._rules import dtypes as _dtypes
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._api import to_torch
 from torchferry._build import dynamo, general
 from torchferry._build.options import Options
-from torchferry._convert.api import to_torch
+from torchferry._compat import ops as compat_ops
 from torchferry._errors import Refusal, type_name
 from torchferry._op import call as calls
 from torchferry._op import dispatch, layout
@@ -43,7 +43,7 @@ def call_under_dynamo(definition: Definition, args: Sequence[Any], kwargs: dict[
 def hide_from_dynamo() -> None:
     """Once Dynamo has given up on a caller, it must not compile parts of an uncompiled call."""
     for function in (call, calls.key_for_dynamo, _result_layout):
-        internals.hide_from_dynamo(function)
+        compat_ops.hide_from_dynamo(function)
 
 
 def _split_positional(
@@ -110,7 +110,7 @@ def _split_keywords(name: str, splitter: layout.Splitter, kwargs: dict[str, Any]
     return ("dict", *items)
 
 
-@internals.constant_under_dynamo
+@compat_ops.constant_under_dynamo
 def _result_layout(key: str, count: int) -> tuple[layout.Layout, Any]:
     description, objects = calls.lookup(key).result_layout(count)
     return description, tuple(objects)

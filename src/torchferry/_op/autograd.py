@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import ops as compat_ops
 from torchferry._op import derivatives
 from torchferry._op.call import Call
 from torchferry._op.rules import Point
@@ -19,7 +19,7 @@ def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return True
     # Compiled graphs enter a dual level without telling Python, hence the explicit level.
-    return internals.is_forward_grad_enabled() and any(
+    return compat_ops.is_forward_grad_enabled() and any(
         forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors
     )
 
@@ -27,8 +27,8 @@ def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
 @functools.cache
 def function() -> Any:
     """``function().apply(call, compute, *inputs)`` records a call whose outputs `compute` gives."""
-    internals.hide_from_dynamo(_backward)
-    return internals.single_level_function(
+    compat_ops.hide_from_dynamo(_backward)
+    return compat_ops.single_level_function(
         "NumpyOp", forward=_forward, backward=_backward, jvp=_jvp
     )
 
@@ -49,7 +49,7 @@ def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Any:
     wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
     if len(wanted) > 1 or not (ctx.call.definition.vjp or ctx.call.definition.jvp):
         # An input may require grad although this pass does not ask for its gradient.
-        wanted = [i for i in wanted if internals.backward_will_reach(ctx.next_functions[i][0])]
+        wanted = [i for i in wanted if compat_ops.backward_will_reach(ctx.next_functions[i][0])]
     if grads and wanted:
         saved = ctx.saved_tensors
         point = Point(ctx.call, saved[: ctx.count], saved[ctx.count :])
@@ -63,7 +63,7 @@ def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Any:
     tangents = {i: tangent for i, tangent in enumerate(all_tangents[2:]) if tangent is not None}
     # torch turns forward mode off here, which would hide the rule from an outer jvp.
     # With it on, the rule must not see the tangents of this level.
-    with internals.forward_grad_mode(True):
+    with compat_ops.forward_grad_mode(True):
         saved = ctx.saved_tensors
         inputs = [forward_ad.unpack_dual(x, level=0).primal for x in saved[: ctx.count]]
         outputs = saved[ctx.count :]
@@ -73,7 +73,7 @@ def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Any:
 
 def _refuse(point: Point, index: int, grads: dict[int, torch.Tensor]) -> torch.Tensor:
     message = derivatives.missing_derivative(point.call, index)
-    if not (internals.is_faking() and internals.is_inside_torch_compile()):
+    if not (compat_ops.is_faking() and compat_ops.is_inside_torch_compile()):
         raise NotImplementedError(message)
     # The compiler traces a backward pass in case one is wanted. Only running it is an error.
     like = point.inputs[index]

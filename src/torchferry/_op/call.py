@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import ops as compat_ops
 from torchferry._errors import type_name
 from torchferry._op import definition as definitions
 from torchferry._op import layout
@@ -128,16 +128,16 @@ def intern(call: Call, exporting: bool = False, keep: bool = False) -> Call:
         if found is None:
             found = _in_use[key] = dataclasses.replace(call, key=key, exported=False)
         found.exported |= exporting
-        if keep or exporting or internals.may_be_recording_graph():
+        if keep or exporting or compat_ops.may_be_recording_graph():
             _in_graphs.add(found)
         return found
 
 
-@internals.constant_under_dynamo
+@compat_ops.constant_under_dynamo
 def key_for_dynamo(revision: str, args: Layout, kwargs: Layout, objects: Sequence[Any]) -> str:
     """Dynamo runs this as it traces, and puts the result in the graph."""
     # A string is never an object of a layout, so it is the name of a capture.
-    objects = [internals.DYNAMO_CAPTURES[x] if type(x) is str else x for x in objects]
+    objects = [compat_ops.DYNAMO_CAPTURES[x] if type(x) is str else x for x in objects]
     call = Call(definitions.with_revision(revision), args, kwargs, objects)
     return intern(call, torch.compiler.is_exporting(), keep=True).key
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _torch_internals as internals
 from torchferry import _tree
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
+from torchferry._compat import ops as compat_ops
 from torchferry._errors import type_name
 from torchferry._op import call as calls
 from torchferry._op import definition as definitions
@@ -93,7 +93,7 @@ def _holds_tensor(x: Any, seen: set[int], depth: int = 0) -> bool:
 
 def _invoke(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     description, splitter = _describe(fn, args, kwargs)
-    if internals.needs_dispatcher(splitter.tensors):
+    if compat_ops.needs_dispatcher(splitter.tensors):
         call = Call(_definition(), description, objects=splitter.objects)
         call = calls.intern(call, torch.compiler.is_exporting())
         call.dispatch(splitter.tensors)
@@ -125,7 +125,7 @@ def _transform_kernel(tensors: Sequence[torch.Tensor], key: str) -> None:
     transforms.through_transform(tensors, key)
 
 
-@internals.constant_under_dynamo
+@compat_ops.constant_under_dynamo
 def _revision() -> str:
     return _definition().revision
 
@@ -133,7 +133,7 @@ def _revision() -> str:
 @functools.cache
 def _hide_from_dynamo() -> None:
     for function in (_invoke, _real_kernel, _revision, calls.key_for_dynamo):
-        internals.hide_from_dynamo(function)
+        compat_ops.hide_from_dynamo(function)
 
 
 def _definition() -> Definition:
@@ -155,6 +155,6 @@ def _define() -> Definition:
     _hide_from_dynamo()
     definition = Definition(name, debug_callback, version="1", has_outputs=False)
     definition.overload = torch.ops.torchferry.debug_callback.default
-    internals.register_ordered_effect(definition.overload)
+    compat_ops.register_ordered_effect(definition.overload)
     definitions.register(definition)
     return definition

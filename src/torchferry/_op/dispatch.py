@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import ops as compat_ops
+from torchferry._compat import wrappers
 from torchferry._native import core as native
 from torchferry._op import autograd, kernel, outputs, rules, transforms
 from torchferry._op import call as calls
@@ -31,11 +32,11 @@ def invoke_on_tensors(call: Call, args: tuple[Any, ...]) -> Any:
 
     Otherwise NotImplemented.
     """
-    arrays = None if internals.is_profiling() else native.untracked_views(args)
+    arrays = None if compat_ops.is_profiling() else native.untracked_views(args)
     results = None if arrays is None else kernel.run_on_views(call, arrays)
     if results is not None:
         return results[0] if len(results) == 1 else tuple(results)
-    return NotImplemented if internals.needs_dispatcher(args) else invoke_directly(call, args)
+    return NotImplemented if compat_ops.needs_dispatcher(args) else invoke_directly(call, args)
 
 
 def invoke_directly(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
@@ -43,7 +44,7 @@ def invoke_directly(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
 
     The dispatcher's two trips from C++ into Python take longer than most small functions.
     """
-    tracked = internals.is_forward_ad_open()
+    tracked = wrappers.forward_ad_level() >= 0
     for tensor in tensors:
         if tensor.requires_grad and torch.is_grad_enabled():
             tracked = True
@@ -54,7 +55,7 @@ def invoke_directly(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
 
 def invoke(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
     """The result of a call from code that Dynamo is not tracing."""
-    if not internals.needs_dispatcher(tensors):
+    if not compat_ops.needs_dispatcher(tensors):
         return invoke_directly(call, tensors)
     for tensor in tensors:
         if tensor.layout is not torch.strided:
@@ -63,7 +64,7 @@ def invoke(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
                 "takes dense tensors. Call .to_dense() on it, or pass its parts."
             )
     caller = rules.running_rule_of()
-    if caller and caller is not call.definition and internals.may_be_recording_graph():
+    if caller and caller is not call.definition and compat_ops.may_be_recording_graph():
         call.definition.dependents.add(caller)
     call = calls.intern(call, torch.compiler.is_exporting())
     return call.result(call.dispatch(tensors))
@@ -71,17 +72,17 @@ def invoke(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
 
 @functools.cache
 def library() -> torch.library.Library:
-    internals.require_names_for_ops()
+    compat_ops.require_names_for_ops()
     # If Dynamo gives up on a caller, it would go on to compile the user's NumPy code.
     for function in (
-        internals.needs_dispatcher,
+        compat_ops.needs_dispatcher,
         invoke_on_tensors,
         invoke_directly,
         _real_kernel,
         _autograd_kernel,
         transforms.through_transform,
     ):
-        internals.hide_from_dynamo(function)
+        compat_ops.hide_from_dynamo(function)
     return torch.library.Library("torchferry", "FRAGMENT")
 
 
@@ -105,7 +106,7 @@ def _real_kernel(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor
 
 def _autograd_kernel(keyset: Any, tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     def compute(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results: list[torch.Tensor] = internals.redispatch_below_autograd(
+        results: list[torch.Tensor] = compat_ops.redispatch_below_autograd(
             call.definition.overload, keyset, list(tensors), key
         )
         return results
@@ -118,7 +119,7 @@ def _autograd_kernel(keyset: Any, tensors: Sequence[torch.Tensor], key: str) -> 
 
 def _fake_kernel(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     call = calls.lookup(key)
-    if call.exported and internals.is_inside_torch_compile() and not torch.compiler.is_exporting():
+    if call.exported and compat_ops.is_inside_torch_compile() and not torch.compiler.is_exporting():
         definitions.note_unguarded_compile(call.definition)
     plan = outputs.plan(call, [tuple(x.shape) for x in tensors], [x.dtype for x in tensors])
     plan = plan.of_derivative(call.wrt)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
 
 # Every definition pays for its digest, so large captured data is only described.
 _MAX_OBJECTS = 2_000

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
-from torchferry._convert import readonly
-from torchferry._convert.api import to_numpy
+from torchferry import _memory
+from torchferry._api import to_numpy
 from torchferry._errors import Refusal, type_name
 from torchferry._op import differences, layout, outputs
 from torchferry._op.call import NO_KEYWORDS, Call
 from torchferry._op.differences import Array
 from torchferry._op.outputs import Plan
 from torchferry._op.signature import Shape
+from torchferry._rules import dtypes as _dtypes
 
 _MAX_PLANS = 256
 _KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
@@ -39,7 +39,7 @@ def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         try:
             # No transform is left at this depth, so torch's own bridge will do, in half the
             # time. But it would copy a tensor that shares read-only memory.
-            array = tensor.numpy() if on_cpu and not readonly.ACTIVE else to_numpy(tensor)
+            array = tensor.numpy() if on_cpu and not _memory.ACTIVE else to_numpy(tensor)
         except (TypeError, RuntimeError):
             array = to_numpy(tensor)
         dtype = tensor.dtype

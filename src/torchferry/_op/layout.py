@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes, _tree
-from torchferry import _torch_internals as internals
+from torchferry import _tree
+from torchferry._api import to_torch
 from torchferry._build.numbers import SYMBOLS
-from torchferry._convert.api import to_torch
+from torchferry._compat import ops as compat_ops
+from torchferry._containers import open_node
 from torchferry._errors import Attribute, Refusal, type_name
-from torchferry._nodes import open_node
+from torchferry._rules import dtypes
 
 # None, a bool, a number or a string; or a tuple of a tag and its parts.
 Layout = Any
@@ -85,7 +86,7 @@ class Splitter:
     def refer(self, x: Any) -> Layout:
         """The layout that stands for `x` itself. Under Dynamo, `objects` gets a capture's name."""
         if torch.compiler.is_dynamo_compiling():
-            x = internals.capture_from_dynamo(x)
+            x = compat_ops.capture_from_dynamo(x)
         self.objects.append(x)
         return ("object", len(self.objects) - 1)
 
@@ -98,7 +99,7 @@ def array_as_tensor(array: Any) -> torch.Tensor:
 
 
 def _is_numeric(array: Any) -> bool:
-    return array.dtype.newbyteorder("=") in _dtypes.TO_TORCH
+    return array.dtype.newbyteorder("=") in dtypes.TO_TORCH
 
 
 def _specialize(number: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry import _dtypes
-from torchferry import _torch_internals as internals
+from torchferry._compat import ops as compat_ops
 from torchferry._op import layout
 from torchferry._op.call import Call, parameters
 from torchferry._op.signature import Shape, broadcast
+from torchferry._rules import dtypes as _dtypes
 
 _CPU = torch.device("cpu")
 # The dtype that holds each type of number without loss.
@@ -148,7 +148,7 @@ class DynamicSizes:
 
     def plan(self) -> Plan:
         self.bounds = []
-        with self._lock, internals.serving_library_ctx(self):
+        with self._lock, compat_ops.serving_library_ctx(self):
             return plan(*self._inputs)
 
     def new_dynamic_size(self, *, min: int = 0, max: int | None = None) -> int:

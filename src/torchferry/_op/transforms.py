@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import ops as compat_ops
+from torchferry._compat import wrappers
 from torchferry._op import autograd, transpose
 from torchferry._op.call import Call, lookup
 
@@ -17,29 +18,28 @@ Tensors = Sequence[torch.Tensor]
 
 
 def through_transform(tensors: Tensors, key: str) -> list[torch.Tensor]:
-    transform = internals.innermost_transform()
-    tensors = [internals.without_dead_wrappers(tensor) for tensor in tensors]
+    transform = compat_ops.innermost_transform()
+    tensors = [compat_ops.without_dead_wrappers(tensor) for tensor in tensors]
     return _HANDLERS[transform.key().name](transform, lookup(key), tensors)
 
 
 def _through_autodiff(transform: Any, call: Call, tensors: Tensors) -> list[torch.Tensor]:
     level = transform.level()
-    grad, forward_grad = torch.is_grad_enabled(), internals.is_forward_grad_enabled()
+    grad, forward_grad = torch.is_grad_enabled(), compat_ops.is_forward_grad_enabled()
 
     def compute(call: Call, tensors: Tensors) -> list[torch.Tensor]:
-        inner = [internals.unwrap_for_autodiff(tensor, level) for tensor in tensors]
+        inner = [compat_ops.unwrap_for_autodiff(tensor, level) for tensor in tensors]
         # A Function turns both modes off, but the outer transforms need them.
         with (
             torch.set_grad_enabled(grad),
-            internals.forward_grad_mode(forward_grad),
+            compat_ops.forward_grad_mode(forward_grad),
             transform.lower(),
         ):
             outputs = call.dispatch(inner)
-        return [internals.wrap_for_autodiff(output, level) for output in outputs]
+        return [compat_ops.wrap_for_autodiff(output, level) for output in outputs]
 
     tensors = [
-        x if internals.wrapper_level(x) == level else internals.wrap_for_autodiff(x, level)
-        for x in tensors
+        x if wrappers.level(x) == level else compat_ops.wrap_for_autodiff(x, level) for x in tensors
     ]
     definition = call.definition
     if not (definition.has_outputs and autograd.is_needed(tensors)):
@@ -47,40 +47,41 @@ def _through_autodiff(transform: Any, call: Call, tensors: Tensors) -> list[torc
     if transpose.is_being_transposed(level) and not definition.vjp:
         # Such as a jvp rule that calls its own op on the tangent, which would never end.
         raise RuntimeError(f"{definition.name} has no vjp rule to transpose with.")
-    return list(internals.apply_at_one_level(autograd.function(), call, compute, *tensors))
+    return list(compat_ops.apply_at_one_level(autograd.function(), call, compute, *tensors))
 
 
 def _through_functionalize(transform: Any, call: Call, tensors: Tensors) -> list[torch.Tensor]:
     level = transform.level()
     inner = [
-        internals.unwrap_for_functionalize(x) if internals.wrapper_level(x) == level else x
-        for x in tensors
+        compat_ops.unwrap_for_functionalize(x) if wrappers.level(x) == level else x for x in tensors
     ]
     with transform.lower():
         outputs = call.dispatch(inner)
-    return [internals.wrap_for_functionalize(output, level) for output in outputs]
+    return [compat_ops.wrap_for_functionalize(output, level) for output in outputs]
 
 
 def _through_vmap(transform: Any, call: Call, tensors: Tensors) -> list[torch.Tensor]:
     level = transform.level()
-    unwrapped = [internals.unwrap_batch(tensor, level) for tensor in tensors]
+    unwrapped = [compat_ops.unwrap_batch(tensor, level) for tensor in tensors]
     with transform.lower():
         if all(dim is None for _, dim in unwrapped):
             return call.dispatch(tensors)
         outputs = _dispatch_batch(call, tensors, unwrapped)
-    return [internals.wrap_batch(output, level) for output in outputs]
+    return [compat_ops.wrap_batch(output, level) for output in outputs]
 
 
 def through_legacy_vmap(tensors: Tensors, key: str) -> list[torch.Tensor]:
-    level = internals.legacy_vmap_level()
+    level = compat_ops.legacy_vmap_level()
     unwrapped = [
-        (internals.unwrap_legacy_batch(x, level), 0) if internals.is_legacy_batch(x) else (x, None)
+        (compat_ops.unwrap_legacy_batch(x, level), 0)
+        if compat_ops.is_legacy_batch(x)
+        else (x, None)
         for x in tensors
     ]
-    if any(internals.is_legacy_batch(tensor) for tensor, _ in unwrapped):
+    if any(compat_ops.is_legacy_batch(tensor) for tensor, _ in unwrapped):
         raise RuntimeError("numpy_op cannot nest is_grads_batched=True. Use torch.vmap.")
     outputs = _dispatch_batch(lookup(key), tensors, unwrapped)
-    return [internals.wrap_legacy_batch(output, level) for output in outputs]
+    return [compat_ops.wrap_legacy_batch(output, level) for output in outputs]
 
 
 def _dispatch_batch(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import ops as compat_ops
 from torchferry._op.rows import Vectors, map_rows
 
 Linear = Callable[[Vectors], Vectors]
@@ -40,7 +40,7 @@ def is_being_transposed(level: int) -> bool:
 def _by_autograd(linear: Linear, domain: Vectors, covectors: Vectors) -> Vectors:
     def probe(vectors: Vectors) -> Vectors:
         outer = getattr(_probing, "level", None)
-        _probing.level = internals.innermost_transform().level()
+        _probing.level = compat_ops.innermost_transform().level()
         try:
             images = {i: image for i, image in linear(vectors).items() if i in covectors}
         finally:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import inductor as compat_inductor
 
 # Up to these sizes, a loop inside the kernel is cheaper than a call out to ATen.
 _SHORT_CUMSUM = 16
@@ -14,7 +14,7 @@ _SMALL_PRODUCT = 16384
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
-    return internals.inductor_decompositions() | {
+    return compat_inductor.inductor_decompositions() | {
         aten.expm1.default: _expm1,
         aten.atanh.default: _atanh,
         aten.erf.default: _erf,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import inductor as compat_inductor
 from torchferry.pytensor import _checks, _values
 from torchferry.pytensor._decompositions import decompositions
 from torchferry.pytensor._folding import fold_constants, inline_numbers
@@ -82,7 +82,9 @@ def _compile(
 
     def trace(fn: Callable[..., Any], inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
         # New objects, since one tensor given twice would be traced as one input.
-        module = internals.trace_without_data(fn, [x.detach() for x in inputs], decompositions())
+        module = compat_inductor.trace_without_data(
+            fn, [x.detach() for x in inputs], decompositions()
+        )
         module.graph.eliminate_dead_code()
         module.recompile()
         return module
@@ -95,7 +97,7 @@ def _compile(
         folded = fold_constants(module, constants)
         # Again, since Inductor reads what tracing notes on each node.
         module = trace(module, examples + folded)
-        return internals.inductor_compile(module, _options(module)), folded
+        return compat_inductor.inductor_compile(module, _options(module)), folded
 
 
 def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _dtypes
+from torchferry._rules import dtypes
 from torchferry.pytensor import _values
 
 
@@ -54,7 +54,7 @@ class AcceptsTensors:
             )
         if any(size not in (None, found) for size, found in zip(shape, data.shape, strict=True)):
             raise TypeError(f"The type's shape is {shape}, and the tensor's {tuple(data.shape)}.")
-        dtype = _dtypes.TO_TORCH[self._dtype]
+        dtype = dtypes.TO_TORCH[self._dtype]
         if data.dtype is not dtype and (strict or not (allow_downcast or self._holds(data.dtype))):
             raise TypeError(
                 f"{self.declared} cannot take a tensor of {data.dtype}. Cast it to {dtype}"
@@ -63,4 +63,4 @@ class AcceptsTensors:
         return _values.cast(data, dtype)
 
     def _holds(self, dtype: torch.dtype) -> bool:
-        return dtype in _dtypes.TO_NUMPY and np.can_cast(_dtypes.TO_NUMPY[dtype], self._dtype)
+        return dtype in dtypes.TO_NUMPY and np.can_cast(dtypes.TO_NUMPY[dtype], self._dtype)

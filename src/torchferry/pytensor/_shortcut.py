@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import inductor as compat_inductor
 from torchferry.pytensor import _values
 from torchferry.pytensor._inductor import Compiled
 
@@ -100,11 +100,11 @@ def _with_standing_buffers(
 
         return view
 
-    outputs = internals.with_own_allocators(code, recording, recording)(examples.copy())
+    outputs = compat_inductor.with_own_allocators(code, recording, recording)(examples.copy())
     standing = {id(tensor) for _, tensor in made}
     arrays = {id(tensor): tensor.numpy() for tensor in outputs if id(tensor) in standing}
     small = list(map(_is_small, outputs))
-    reusing = internals.with_own_allocators(code, reusing_buffers, reusing_views)
+    reusing = compat_inductor.with_own_allocators(code, reusing_buffers, reusing_views)
 
     def run(arguments: list[torch.Tensor]) -> list[Any]:
         nonlocal replay

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from pytensor.link.basic import Container
 
-from torchferry._convert.api import to_torch
+from torchferry._api import to_torch
 
 
 def shares_host_memory(device: torch.device) -> bool:

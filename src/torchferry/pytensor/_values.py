@@ -9,9 +9,9 @@ from pytensor.scalar.basic import ScalarType
 from pytensor.tensor.type import DenseTensorType
 from torch.autograd import forward_ad
 
-from torchferry import _dtypes
-from torchferry import _torch_internals as internals
-from torchferry._convert.api import to_numpy, to_torch
+from torchferry._api import to_numpy, to_torch
+from torchferry._compat import modes
+from torchferry._rules import dtypes
 
 # torch can hold these, but has few kernels for them.
 WIDE_UNSIGNED = ("uint16", "uint32", "uint64")
@@ -38,7 +38,7 @@ def is_compilable(variable: Any) -> bool:
 
 
 def dtype_of(variable: Any) -> torch.dtype:
-    return _dtypes.torch_dtype(variable.type.dtype)
+    return dtypes.torch_dtype(variable.type.dtype)
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -68,7 +68,7 @@ def literal(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tenso
     array = np.asarray(value)
     if array.size == 1 and dtype is not torch.uint64:
         return torch.full(array.shape, array.item(), dtype=dtype, device=device)
-    return torch.tensor(np.array(array, _dtypes.TO_NUMPY[dtype], order="C"), device=device)
+    return torch.tensor(np.array(array, dtypes.TO_NUMPY[dtype], order="C"), device=device)
 
 
 def as_host(value: Any, variable: Any) -> Any:
@@ -98,7 +98,7 @@ def carries_gradient(value: Any) -> bool:
 
 def is_recorded(values: Iterable[Any]) -> bool:
     """Whether autograd, a transform or a tracer must see each op applied to `values`."""
-    return internals.is_traced_or_transformed() or any(map(carries_gradient, values))
+    return modes.is_traced_or_transformed() or any(map(carries_gradient, values))
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.link.basic import Container
 
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
 from torchferry.pytensor import _state, _values
 from torchferry.pytensor._inductor import Compiled
 from torchferry.pytensor._inputs import AcceptsTensors

@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from torchferry import _dtypes
-from torchferry._convert.sources import gather
 from torchferry._errors import Refusal
+from torchferry._readers import gather
+from torchferry._rules import dtypes
 from torchferry.ray import _blocks, _columns
 from torchferry.ray._blocks import Piece, Span
 from torchferry.ray._options import Options
@@ -100,7 +100,7 @@ class Converter:
 
 def _cast(name: str, numbers: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     try:
-        return _dtypes.view_as_tensor(gather.copy_array(numbers, _dtypes.TO_NUMPY[dtype]))
+        return dtypes.view_as_tensor(gather.copy_array(numbers, dtypes.TO_NUMPY[dtype]))
     except Refusal as refusal:
         refusal.inside(name)
         raise

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowTensorType, ArrowTensorTypeV2, TensorDtype
 
-from torchferry._convert.sources import arrow
+from torchferry._readers import arrow
 from torchferry.ray import _to_arrow
 
 # Consecutive rows of one column: a read-only NumPy view if they are numbers or tensors of one

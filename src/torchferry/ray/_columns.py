@@ -7,9 +7,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from ray.data.extensions import ArrowPythonObjectType
 
-from torchferry._convert.sources import arrow
-from torchferry._convert.sources.model import Fresh
 from torchferry._errors import Refusal
+from torchferry._readers import arrow
+from torchferry._readers.model import Fresh
 from torchferry.ray import _blocks, _numbers
 from torchferry.ray._blocks import Piece
 from torchferry.ray._options import Options

@@ -9,14 +9,15 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from torchferry import _dtypes
+from torchferry import _readers
 from torchferry._build import general as build
 from torchferry._build.options import Options as BuildOptions
-from torchferry._convert import arrays, sources
+from torchferry._convert import arrays
 from torchferry._convert.options import Options as ConvertOptions
-from torchferry._convert.sources import arrow, gather
-from torchferry._convert.sources.model import MISSING, Block, Pieces, absent, blocks_of
 from torchferry._errors import Refusal
+from torchferry._readers import arrow, gather
+from torchferry._readers.model import MISSING, Block, Pieces, absent, blocks_of
+from torchferry._rules import dtypes as _dtypes
 from torchferry.ray._blocks import Piece, is_untyped
 from torchferry.ray._options import Options
 
@@ -67,7 +68,7 @@ def _drop_missing(piece: Piece) -> Piece:
 
 
 def _read(piece: Piece) -> Any:
-    return arrow.read(piece) if isinstance(piece, pa.Array) else sources.numbers_in(piece, None)
+    return arrow.read(piece) if isinstance(piece, pa.Array) else _readers.numbers_in(piece, None)
 
 
 def _choose_dtype(pieces: list[Piece], found: list[Any], options: Options) -> np.dtype[Any]:

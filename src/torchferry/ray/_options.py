@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry import _dtypes
 from torchferry._build.options import checked_pad
 from torchferry._convert.options import Options as ConvertOptions
 from torchferry._errors import Refusal
+from torchferry._rules import dtypes as _dtypes
 
 # Public argument -> field. Each is one value, or a mapping from column name to value.
 _PER_COLUMN = {"dtypes": "dtype", "pad": "pad", "fill_value": "fill_value"}

@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 
 from torchferry import _tree
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
+from torchferry._containers import Node, open_node
 from torchferry._errors import Attribute, Refusal, type_name
-from torchferry._nodes import Node, open_node
 from torchferry.ray import _blocks, _to_arrow
 
 

@@ -12,7 +12,7 @@ from ray.data.extensions import (
     ArrowVariableShapedTensorArray,
 )
 
-from torchferry import _dtypes
+from torchferry._rules import dtypes
 
 
 def from_array(array: NDArray[Any]) -> pa.Array:
@@ -67,6 +67,6 @@ def _storable_row(row: Any) -> Any:
 
 def _storable(array: NDArray[Any]) -> NDArray[Any]:
     # Arrow has neither bfloat16 nor float8. float32 holds all their values exactly.
-    if array.dtype in _dtypes.TO_TORCH and not np.issubdtype(array.dtype, np.number):
+    if array.dtype in dtypes.TO_TORCH and not np.issubdtype(array.dtype, np.number):
         return array if array.dtype == np.bool_ else array.astype(np.float32)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from scipy.optimize import Bounds
 
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
+from torchferry._containers import Node, open_node
 from torchferry._errors import Attribute, format_path, type_name
-from torchferry._nodes import Node, open_node
 from torchferry.scipy._layout import Vector
 from torchferry.scipy._variables import Variables
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchferry import _tree
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
 from torchferry._errors import type_name
 from torchferry.scipy._layout import Vector, real_entries
 from torchferry.scipy._variables import Variables

@@ -10,7 +10,7 @@ import torch
 from scipy.optimize import BFGS, LinearConstraint, NonlinearConstraint
 
 from torchferry import _tree
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
 from torchferry._errors import type_name
 from torchferry.scipy import _handwritten
 from torchferry.scipy._layout import Vector

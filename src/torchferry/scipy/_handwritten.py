@@ -9,7 +9,7 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 
 from torchferry import _tree
-from torchferry._convert.api import to_numpy
+from torchferry._api import to_numpy
 from torchferry.scipy._layout import Vector
 from torchferry.scipy._objective import Objective
 from torchferry.scipy._variables import Variables, recording

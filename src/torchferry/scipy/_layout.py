@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchferry import _torch_internals as internals
+from torchferry._compat import tensors as compat_tensors
 
 Vector = NDArray[np.float64]
 
@@ -76,7 +76,7 @@ class Layout:
         """`join` as an array, for tensors that have no graph."""
         if self._suits_numpy:
             try:  # One call in all costs less than a call per tensor.
-                return internals.flatten_and_join(tensors).numpy().astype(np.float64)
+                return compat_tensors.flatten_and_join(tensors).numpy().astype(np.float64)
             except (AttributeError, TypeError, RuntimeError):  # None, sparse or lazily negated
                 pass
         return self.join(tensors).numpy()

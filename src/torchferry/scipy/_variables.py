@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchferry import _tree
-from torchferry._convert.api import to_torch
+from torchferry._api import to_torch
 from torchferry._errors import Refusal, format_path, type_name
 from torchferry.scipy._layout import Layout, Vector
 

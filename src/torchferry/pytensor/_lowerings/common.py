@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from pytensor.graph.basic import Constant
 
-from torchferry import _dtypes
+from torchferry._rules import dtypes as _dtypes
 from torchferry.pytensor import _checks, _values
 from torchferry.pytensor._registry import Kernel
 

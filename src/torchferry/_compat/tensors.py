@@ -1,0 +1,22 @@
+"""Two constructors that are faster or quieter than their public forms, which stand in for them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torchferry._compat.names import optional
+
+# The elements of dense tensors of one dtype, end to end, with no Python call for each.
+flatten_and_join: Callable[[Sequence[torch.Tensor]], torch.Tensor] = optional(
+    "torch._utils:_flatten_dense_tensors",
+    lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors]),
+)
+
+
+def jagged_constructor() -> Callable[..., torch.Tensor]:
+    """``torch.nested.nested_tensor_from_jagged``, which logs a warning about torch.fx."""
+    view: Callable[..., torch.Tensor] = optional(
+        "torch.nested._internal.nested_tensor:nested_view_from_values_offsets",
+        torch.nested.nested_tensor_from_jagged,
+    )
+    return view

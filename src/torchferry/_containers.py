@@ -1,0 +1,169 @@
+"""Containers: how each kind is opened, and made again around new children."""
+
+import copy
+import dataclasses
+import sys
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchferry._compat import registries
+from torchferry._errors import Attribute
+
+
+class Node(NamedTuple):
+    """One level of a container."""
+
+    keys: Sequence[object]
+    children: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def open_node(x: Any) -> Node | None:
+    """The children of the container `x`, or None if `x` is a leaf."""
+    cls = type(x)
+    if cls is list or cls is tuple:
+        return Node(range(len(x)), tuple(x), cls)
+    if cls is dict:
+        keys = list(x)
+        return Node(keys, list(x.values()), lambda new: dict(zip(keys, new, strict=True)))
+    if isinstance(x, (torch.Tensor, np.ndarray, torch.Size, type)):
+        return None
+    if isinstance(x, tuple) and hasattr(cls, "_fields"):
+        return _open_sequence(x, [Attribute(name) for name in cls._fields])
+    if cls is not OrderedDict and cls is not defaultdict:
+        registered = registries.PYTREES.get(cls)
+        if registered is not None:
+            return _open_registered(x, registered)
+    if isinstance(x, Mapping):
+        return None if _is_sparse_matrix(x) else _open_mapping(x)
+    if isinstance(x, (list, tuple)):
+        return _open_sequence(x, range(len(x)))
+    if dataclasses.is_dataclass(cls):
+        return _open_dataclass(x)
+    return None
+
+
+def _is_sparse_matrix(x: Any) -> bool:
+    # SciPy's dok_array is a dict.
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(x))
+
+
+def _open_registered(x: Any, entry: Any) -> Node:
+    children, context = entry.flatten_fn(x)
+    children = list(children)
+    keys: Sequence[object] = range(len(children))
+    if isinstance(x, Mapping) and len(x) == len(children):
+        keys = list(x)
+    elif dataclasses.is_dataclass(x) and len(dataclasses.fields(x)) == len(children):
+        keys = [Attribute(field.name) for field in dataclasses.fields(x)]
+    return Node(keys, children, lambda new: entry.unflatten_fn(new, context))
+
+
+# The rebuilders go around __init__. A subclass may give it any signature, and it may
+# check or convert its arguments, which would refuse the new children or undo our work.
+
+
+def _open_sequence(x: Any, keys: Sequence[object]) -> Node:
+    cls = type(x)
+
+    def rebuild(new: list[Any]) -> Any:
+        if hasattr(cls, "n_sequence_fields"):  # a struct sequence, such as os.stat_result
+            return cls(new)
+        if isinstance(x, tuple):
+            made: Any = cls._make(new) if hasattr(cls, "_make") else tuple.__new__(cls, new)
+        else:
+            made = list.__new__(cls)
+            list.extend(made, new)
+        _set_state(made, _state(x))
+        return made
+
+    return Node(keys, tuple(x), rebuild)
+
+
+def _open_dataclass(x: Any) -> Node:
+    names = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
+
+    def rebuild(new: list[Any]) -> Any:
+        cls: Any = type(x)
+        made = cls.__new__(cls)
+        _set_state(made, {**_state(x), **dict(zip(names, new, strict=True))})
+        return made
+
+    return Node([Attribute(name) for name in names], [getattr(x, name) for name in names], rebuild)
+
+
+def _open_mapping(x: Mapping[Any, Any]) -> Node:
+    old = {key: x[key] for key in x}
+
+    def rebuild(new: list[Any]) -> Any:
+        items = dict(zip(old, new, strict=True))
+        for make in (_clone_mapping, _construct_mapping):
+            try:
+                made = make(x, old, items)
+                if len(made) == len(items) and all(made[key] is items[key] for key in items):
+                    return made
+            except Exception:  # foreign code, which may refuse in any way
+                continue
+        # A view of something else, such as an open .npz file, cannot hold other values.
+        return items
+
+    return Node(list(old), list(old.values()), rebuild)
+
+
+def _clone_mapping(x: Any, old: dict[Any, Any], items: dict[Any, Any]) -> Any:
+    """A twin of `x` that holds `items`, wherever `x` keeps `old`. No write reaches `x`."""
+    cls = type(x)
+    state = _state(x)
+    replaced = isinstance(x, dict)
+    for name, value in state.items():
+        if name in old and value is old[name]:  # an item mirrored as an attribute
+            state[name], replaced = items[name], True
+        elif isinstance(value, dict) and value is not x and _holds(value, old):
+            state[name], replaced = copy.copy(value), True
+            state[name].update(items)
+    if not replaced:
+        raise TypeError("the mapping keeps its items out of reach")
+    if not isinstance(x, dict):
+        made = object.__new__(cls)
+    else:
+        base: Any = OrderedDict if isinstance(x, OrderedDict) else dict
+        made = base.__new__(cls)
+        for key, value in items.items():
+            base.__setitem__(made, key, value)
+        if getattr(x, "__dict__", None) is x:
+            object.__setattr__(made, "__dict__", made)
+            return made
+    _set_state(made, state)
+    return made
+
+
+def _construct_mapping(x: Any, old: dict[Any, Any], items: dict[Any, Any]) -> Any:
+    return type(x)(items)
+
+
+def _holds(store: dict[Any, Any], items: dict[Any, Any]) -> bool:
+    return len(store) == len(items) and all(
+        key in store and store[key] is value for key, value in items.items()
+    )
+
+
+def _state(x: Any) -> dict[str, Any]:
+    """The instance attributes of `x`, slots included."""
+    state = dict(vars(x)) if type(x).__dictoffset__ else {}
+    for cls in type(x).__mro__:
+        if cls is defaultdict or "__slots__" in vars(cls):
+            for name, member in vars(cls).items():
+                if isinstance(member, types.MemberDescriptorType) and hasattr(x, name):
+                    state[name] = getattr(x, name)
+    return state
+
+
+def _set_state(made: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        object.__setattr__(made, name, value)

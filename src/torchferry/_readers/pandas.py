@@ -1,0 +1,112 @@
+"""Reader of pandas frames, series, indexes and extension arrays."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torchferry._readers import arrow, protocols
+from torchferry._readers.model import MISSING, Block, Fresh, Pieces, Source, spans
+from torchferry._rules import dtypes
+from torchferry._rules.sharing import read_only, tied_to
+
+
+def owns(cls: type) -> bool:
+    """Whether `cls` is one of the pandas types that hold an array."""
+    pd = sys.modules.get("pandas")
+    return pd is not None and issubclass(
+        cls, (pd.DataFrame, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)
+    )
+
+
+def columns(x: Any) -> list[tuple[Any, Any]] | None:
+    """The columns of a frame, without its index, or the fields of Arrow structs."""
+    pd = sys.modules["pandas"]
+    if isinstance(x, pd.DataFrame):
+        return _frame_columns(x)
+    return arrow.columns(_arrow_data(x)) if isinstance(x.dtype, pd.ArrowDtype) else None
+
+
+def _frame_columns(frame: Any) -> list[tuple[Any, Any]]:
+    # Making a series takes longer than converting a short column. Pandas has no public way
+    # around it, so the public way remains for any version that lacks the private one.
+    if not hasattr(type(frame), "_iter_column_arrays"):
+        return list(frame.items())
+    owner = _snapshot(frame)
+    pairs: list[tuple[Any, Any]] = []
+    for name, array in zip(frame.columns.tolist(), frame._iter_column_arrays(), strict=True):
+        is_plain = type(array) is np.ndarray and array.dtype.kind in "biufc"
+        pairs.append((name, tied_to(array, owner) if is_plain else frame.iloc[:, len(pairs)]))
+    return pairs
+
+
+def _snapshot(x: Any) -> Any:
+    """While this lives, pandas copies the data of `x` before it writes to it.
+
+    So a later change to `x` reaches no result of ours, be that a view or a copy.
+    """
+    return x.copy(deep=False)
+
+
+def read(x: Any) -> Source:
+    """The elements of a series, an index or an extension array."""
+    pd = sys.modules["pandas"]
+    if isinstance(x.dtype, pd.ArrowDtype):
+        return arrow.read(_arrow_data(x))
+    if isinstance(x.dtype, np.dtype):
+        source: Source = np.asarray(x)
+    else:
+        source = _read_extension(getattr(x, "array", x))
+    if not isinstance(source, np.ndarray):
+        return source
+    if isinstance(x, pd.Series) and dtypes.number_kind(source.dtype):
+        return tied_to(source, _snapshot(x))
+    return read_only(source)
+
+
+def _arrow_data(x: Any) -> Any:
+    return getattr(x, "array", x).__arrow_array__()
+
+
+def _read_extension(array: Any) -> Source:
+    pd = sys.modules["pandas"]
+    if isinstance(array, (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)):
+        return _read_nullable(array)
+    if isinstance(array, pd.Categorical):
+        return _read_categorical(array)
+    if isinstance(array, pd.arrays.SparseArray):
+        return Fresh(np.array(array), "is sparse")
+    return protocols.read_array_method(array)
+
+
+def _read_nullable(array: Any) -> Source:
+    dtype = array.dtype.numpy_dtype
+    if not any(array[span].isna().any() for span in spans(len(array))):
+        return np.asarray(array.to_numpy(dtype))
+
+    def blocks() -> Iterator[Block]:
+        for span in spans(len(array)):
+            part = array[span]
+            yield Block(part.to_numpy(dtype, na_value=dtype.type(0)), part.isna())
+
+    return Pieces((len(array),), dtype, MISSING, blocks)
+
+
+def _read_categorical(array: Any) -> Source:
+    categories = np.asarray(array.categories)
+    if categories.dtype.kind == "O" and array.categories.inferred_type == "boolean":
+        categories = categories.astype(bool)
+    if not dtypes.number_kind(categories.dtype):
+        objects = np.array(array)
+        if objects.dtype.kind == "O":
+            objects[array.codes < 0] = None  # pandas puts NaN, which we would take for a value
+        return Fresh(objects, "is categorical")
+    values = np.append(categories, np.zeros(1, categories.dtype))  # a missing value has code -1
+
+    def blocks() -> Iterator[Block]:
+        for span in spans(len(array)):
+            codes = array.codes[span]
+            yield Block(values[codes], codes < 0)
+
+    return Pieces((len(array),), values.dtype, "is categorical", blocks)

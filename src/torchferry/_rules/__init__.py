@@ -1,0 +1,1 @@
+"""The rules that every path follows. Each has one owner here."""
