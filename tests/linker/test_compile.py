@@ -13,7 +13,7 @@ from pytensor.raise_op import Assert
 from tests.linker import test_linalg, test_tensor_ops
 from tests.linker.ops import Cbrt
 from tests.linker.oracle import check, normal, plain, table
-from torchferry.pytensor import _segment, mode, register_lowering
+from torchferry.pytensor import _program, mode, register_lowering
 
 X, INDEX = pt.dvector("x"), pt.lvector("index")
 
@@ -52,7 +52,7 @@ def test_compiled_code_follows_its_inputs(linked):
 
 def test_other_layouts_never_reach_code_made_for_one(linked, monkeypatch):
     f, _ = linked
-    monkeypatch.setattr(_segment, "MOST_VERSIONS", 1)
+    monkeypatch.setattr(_program, "MOST_VERSIONS", 1)
     long = normal(40)
     for x in (
         long,
@@ -105,7 +105,7 @@ def test_auto_compiles_once_that_pays(monkeypatch):
     for _ in range(5):
         f(data)
     assert versions(f) == 0
-    monkeypatch.setattr(_segment, "COMPILE_SECONDS", 0.0)
+    monkeypatch.setattr(_program, "COMPILE_SECONDS", 0.0)
     for x in (data, -data, data + 1, np.repeat(data, 2)[::-2], data * 2):
         assert f(x) == pytest.approx(x @ data - 2 * x[2] + 2)
     assert versions(f) == 1

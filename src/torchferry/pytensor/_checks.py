@@ -1,4 +1,4 @@
-"""Checks on the values in a tensor, which can be put off where values cannot be read."""
+"""Checks on the values in a tensor, which can be deferred while tracing or under vmap."""
 
 import contextlib
 import contextvars
@@ -13,7 +13,7 @@ class Check(NamedTuple):
     error: Callable[[], Exception]
 
 
-_put_off: contextvars.ContextVar[list[Check] | None] = contextvars.ContextVar(
+_deferred: contextvars.ContextVar[list[Check] | None] = contextvars.ContextVar(
     "torchferry_checks", default=None
 )
 
@@ -23,7 +23,7 @@ def require(holds: torch.Tensor, error: Callable[[], Exception]) -> None:
 
     Under `deferred` this returns either way, so what follows must be safe on bad values.
     """
-    pending = _put_off.get()
+    pending = _deferred.get()
     if pending is not None:
         pending.append(Check(holds.all(), error))
     elif not holds.is_meta and not _all_hold(holds):
@@ -39,8 +39,8 @@ def _all_hold(holds: torch.Tensor) -> bool:
 def deferred() -> Iterator[list[Check]]:
     """Collect checks in place of making them. The caller must make them later."""
     pending: list[Check] = []
-    token = _put_off.set(pending)
+    token = _deferred.set(pending)
     try:
         yield pending
     finally:
-        _put_off.reset(token)
+        _deferred.reset(token)

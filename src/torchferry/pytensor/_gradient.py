@@ -10,10 +10,11 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor.random.type import RandomType
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._registry import Context
+from torchferry.pytensor._types import Node, StepFunction, Value, Var
 
-Run = Callable[..., Sequence[Any]]
+Run = StepFunction
 Build = Callable[[Sequence[Any], Sequence[Any], Context], Callable[[Sequence[Any]], list[Any]]]
 
 
@@ -23,7 +24,7 @@ class SymbolicGradient:
     `build` turns the inputs and outputs of a graph into a function.
     """
 
-    def __init__(self, node: Any, run: Run, context: Context, build: Build) -> None:
+    def __init__(self, node: Node, run: Run, context: Context, build: Build) -> None:
         self.context = context
         self.node = node
         self.run = run
@@ -31,15 +32,15 @@ class SymbolicGradient:
         self.pullback = functools.cache(functools.partial(self._make_pullback, build))
         self._drops_gradient = any(map(_cannot_carry_gradient, node.outputs))
 
-    def __call__(self, *values: Any) -> Sequence[Any]:
-        if not _values.is_recorded(values):
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        if not _tensors.is_recorded(values):
             return self.run(*values)
-        if self._drops_gradient and any(map(_values.carries_gradient, values)):
+        if self._drops_gradient and any(map(_tensors.carries_gradient, values)):
             raise self._no_gradient("its result is not a real, dense tensor")
         results: Sequence[Any] = _Apply.apply(self, *values)  # type: ignore[no-untyped-call]
         return results
 
-    def _make_pullback(self, build: Build, wanted: tuple[int, ...]) -> Any:
+    def _make_pullback(self, build: Build, wanted: tuple[int, ...]) -> Value:
         inputs = [variable.type() for variable in self.node.inputs]
         # Some gradients are defined only for a constant axis or order.
         arguments = [
@@ -68,12 +69,12 @@ class SymbolicGradient:
         )
 
 
-def _is_float(variable: Any) -> bool:
-    return _values.is_dense(variable) and variable.type.dtype.startswith("float")
+def _is_float(variable: Var) -> bool:
+    return _tensors.is_dense(variable) and variable.type.dtype.startswith("float")
 
 
-def _cannot_carry_gradient(variable: Any) -> bool:
-    if _values.is_dense(variable):
+def _cannot_carry_gradient(variable: Var) -> bool:
+    if _tensors.is_dense(variable):
         return bool(variable.type.dtype.startswith("complex"))
     return not isinstance(variable.type, RandomType)
 
@@ -82,7 +83,7 @@ class _Apply(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(rule: SymbolicGradient, *values: Any) -> tuple[Any, ...]:
+    def forward(rule: SymbolicGradient, *values: Value) -> tuple[Any, ...]:
         return tuple(rule.run(*values))
 
     @staticmethod
@@ -95,9 +96,9 @@ class _Apply(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         values = [ctx.others.get(i, tensor) for i, tensor in enumerate(ctx.saved_tensors)]
         for i, variable in enumerate(ctx.rule.node.inputs):
-            if i in ctx.others and _values.is_dense(variable):
-                dtype = _values.dtype_of(variable)
-                values[i] = _values.as_tensor(values[i], dtype, ctx.rule.context.device)
+            if i in ctx.others and _tensors.is_dense(variable):
+                dtype = _tensors.dtype_of(variable)
+                values[i] = _tensors.as_tensor(values[i], dtype, ctx.rule.context.device)
         wanted = tuple(i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
         seeds = [cotangents[i] for i in ctx.rule.smooth_outputs]
         gradients = dict(zip(wanted, ctx.rule.pullback(wanted)(values + seeds), strict=True))

@@ -1,18 +1,19 @@
 """Questions about PyTensor graphs, and the rewrites that suit torch."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 from pytensor.compile.mode import Mode, optdb
 from pytensor.configdefaults import config
 from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import toposort
 
-from torchferry.pytensor import _registry, _values
+from torchferry.pytensor import _registry, _tensors
+from torchferry.pytensor._types import Node, Var
 
 EXCLUDED_REWRITES = (
     "cxx_only",
@@ -45,29 +46,29 @@ _SHAPE_ARITHMETIC = dict.fromkeys(
     True,
 )
 _CONDITIONAL = {"ifelse.IfElse": True, "conditional.IfElse": True}
-_LONGEST_SHAPE = 64
+_MAX_SHAPE_LENGTH = 64
 
 
-def may_be_shape(variable: Any) -> bool:
+def may_be_shape(variable: Var) -> bool:
     """Whether `variable` is small enough to take part in arithmetic on shapes."""
-    if not _values.is_dense(variable):
+    if not _tensors.is_dense(variable):
         return True
-    if isinstance(variable, Constant) and np.size(variable.data) > _LONGEST_SHAPE:
+    if isinstance(variable, Constant) and np.size(variable.data) > _MAX_SHAPE_LENGTH:
         return False
     return bool(variable.type.ndim <= 1)
 
 
-def is_shape_arithmetic(node: Any) -> bool:
+def is_shape_arithmetic(node: Node) -> bool:
     """Whether `node`, if its inputs are known on the host, is best computed there."""
     known = hasattr(node.op, "impl") or _registry.find(type(node.op), _SHAPE_ARITHMETIC)
     return bool(known) and all(map(may_be_shape, node.inputs + node.outputs))
 
 
-def is_conditional(node: Any) -> bool:
+def is_conditional(node: Node) -> bool:
     return _registry.find(type(node.op), _CONDITIONAL) is not None
 
 
-def inner_graph(op: Any) -> tuple[list[Any], list[Any]]:
+def inner_graph(op: HasInnerGraph) -> tuple[list[Var], list[Var]]:
     """The inputs and outputs of the graph inside `op`, stabilised and simplified."""
     graph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
     # Recent PyTensors rewrite inner graphs with the outer one. Older ones leave it to the linker.
@@ -76,7 +77,7 @@ def inner_graph(op: Any) -> tuple[list[Any], list[Any]]:
     return rewritten(graph.inputs, graph.outputs)
 
 
-def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def rewritten(inputs: Sequence[Var], outputs: Sequence[Var]) -> tuple[list[Var], list[Var]]:
     """A rewritten copy of a graph."""
     fresh = [variable.type() for variable in inputs]
     cloned = clone_replace(list(outputs), dict(zip(inputs, fresh, strict=True)))
@@ -89,8 +90,8 @@ def rewritten(inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[list[Any],
     return graph.inputs, graph.outputs
 
 
-def unconditional_nodes(inputs: Collection[Any], outputs: Sequence[Any]) -> list[Any]:
-    """The nodes that run whichever branch each IfElse takes, in an order that works."""
+def unconditional_nodes(inputs: Collection[Var], outputs: Sequence[Var]) -> list[Node]:
+    """The nodes that run whichever branch each IfElse takes, in topological order."""
     given = set(inputs)
     needed = set()
     pending = list(outputs)

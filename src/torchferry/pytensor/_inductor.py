@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchferry._compat import inductor as compat_inductor
-from torchferry.pytensor import _checks, _values
+from torchferry.pytensor import _checks, _tensors
 from torchferry.pytensor._decompositions import decompositions
 from torchferry.pytensor._folding import fold_constants, inline_numbers
 from torchferry.pytensor._steps import Step, run_steps
@@ -43,7 +43,7 @@ class Compiled:
             slots = {**known, **dict(zip(fed + bound, tensors, strict=False))}
             with _checks.deferred() as checks:
                 run_steps(steps, slots)
-            results = [_values.copy_of(slots[slot]) for slot in produced]
+            results = [_tensors.copy_of(slots[slot]) for slot in produced]
             if checks:
                 results.append(functools.reduce(torch.logical_and, [c.holds for c in checks]))
             return tuple(results)

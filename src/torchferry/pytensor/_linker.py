@@ -1,16 +1,20 @@
 """The linker and its mode."""
 
 import copy
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Literal, Self
 
 import torch
 from pytensor.compile.mode import Mode
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.link.basic import PerformLinker
+from pytensor.link.basic import Container, PerformLinker
 
 from torchferry import _errors
 from torchferry.pytensor import _graphs
 from torchferry.pytensor._registry import Context
+from torchferry.pytensor._types import Cell, Node
 from torchferry.pytensor._vm import VM
 
 
@@ -66,16 +70,22 @@ class TorchLinker(PerformLinker):
             f"compile={self.compile!r}, fallback={self.fallback!r})"
         )
 
-    def accept(self, fgraph: Any, no_recycling: Any = None, profile: Any = None) -> Self:
+    def accept(
+        self, fgraph: FunctionGraph, no_recycling: object = None, profile: object = None
+    ) -> Self:
         """A linker with the same options, tied to `fgraph`."""
         linker = copy.copy(self)
         linker.fgraph = fgraph
         return linker
 
-    def make_all(
-        self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
-    ) -> Any:
+    def make_all(  # type: ignore[override]
+        self,
+        input_storage: Sequence[Cell] | None = None,
+        output_storage: Sequence[Cell] | None = None,
+        storage_map: object = None,
+    ) -> tuple[VM, list[Container], list[Container], list[object], list[Node]]:
         """The callable, its input and output containers, and no thunks or nodes of its own."""
+        assert self.fgraph is not None
         # "cuda" becomes "cuda:0", which is what tensors report.
         device = torch.empty(0, device=self.device).device
         context = Context(device, self.compile, self.fallback, not self.coerce_to_numpy)
@@ -119,15 +129,15 @@ def mode(
     return Mode(linker, RewriteDatabaseQuery(include=["fast_run"]))
 
 
-def fallbacks(function: Any) -> list[Any]:
-    """The Ops of a function that run through NumPy for want of a lowering.
+def fallbacks(function: object) -> list[Op]:
+    """The Ops of a function that run through NumPy because they have no lowering.
 
     Ops of inner graphs are included. Random variables, which always run on NumPy, are not.
 
     Parameters
     ----------
     function : pytensor Function
-        Made with a `TorchLinker`. What PyMC's ``compile_logp`` and its kin return will also do.
+        Made with a `TorchLinker`. The result of PyMC's ``compile_logp`` is accepted too.
 
     Examples
     --------

@@ -1,29 +1,30 @@
 """Running a node through its Op's own Python or C code."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from pytensor.graph.utils import MethodNotDefined
 from pytensor.link.c.op import COp, _NoPythonCOp
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._registry import Context
+from torchferry.pytensor._types import Cell, Node, StepFunction, Value, Var
 
 
-def on_host(node: Any) -> Callable[..., list[Any]]:
+def on_host(node: Node) -> StepFunction:
     """A function from the node's inputs to its outputs, all in host form."""
-    storage: dict[Any, list[Any]] = {variable: [None] for variable in node.inputs + node.outputs}
+    storage: dict[Var, Cell] = {variable: [None] for variable in node.inputs + node.outputs}
     computed = {variable: [True] for variable in storage}
-    # An Op that works in place must not get at state, constants or the caller's arrays.
+    # An Op that works in place must not overwrite state, constants or the caller's arrays.
     destroyed = {node.inputs[i] for positions in node.op.destroy_map.values() for i in positions}
 
-    def make_thunk(impl: str | None) -> Any:
-        return node.op.make_thunk(node, storage, computed, [], impl=impl)
+    def make_thunk(impl: str | None) -> Callable[[], object]:
+        thunk: Callable[[], object] = node.op.make_thunk(node, storage, computed, [], impl=impl)
+        return thunk
 
     thunk = make_thunk(None if isinstance(node.op, _NoPythonCOp) else "py")
 
-    def run(*values: Any) -> list[Any]:
+    def run(*values: Value) -> list[Value]:
         nonlocal thunk
         for variable, value in zip(node.inputs, values, strict=True):
             storage[variable][0] = copy.deepcopy(value) if variable in destroyed else value
@@ -37,22 +38,22 @@ def on_host(node: Any) -> Callable[..., list[Any]]:
                 thunk()
             return [storage[variable][0] for variable in node.outputs]
         finally:
-            # An Op writes into an output that it finds there, and that belongs to the last call.
+            # An Op reuses an output that it finds in its cell, which the last caller now owns.
             for cell in storage.values():
                 cell[0] = None
 
     return run
 
 
-def on_device(node: Any, context: Context) -> Callable[..., Sequence[Any]]:
+def on_device(node: Node, context: Context) -> StepFunction:
     """Like `on_host`, but it takes either form and gives tensors wherever it can."""
     perform = on_host(node)
-    dtypes = [_values.dtype_of(out) if _values.is_dense(out) else None for out in node.outputs]
+    dtypes = [_tensors.dtype_of(out) if _tensors.is_dense(out) else None for out in node.outputs]
 
-    def run(*values: Any) -> list[Any]:
-        results = perform(*map(_values.as_host, values, node.inputs))
+    def run(*values: Value) -> list[Value]:
+        results = perform(*map(_tensors.as_host, values, node.inputs))
         return [
-            result if dtype is None else _values.as_tensor(result, dtype, context.device)
+            result if dtype is None else _tensors.as_tensor(result, dtype, context.device)
             for result, dtype in zip(results, dtypes, strict=True)
         ]
 

@@ -19,18 +19,18 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
 
-from torchferry.pytensor import _graphs, _perform, _registry, _values
+from torchferry.pytensor import _graphs, _perform, _registry, _tensors
 from torchferry.pytensor._gradient import SymbolicGradient
-from torchferry.pytensor._kernel import as_step_function
 from torchferry.pytensor._program import Program
-from torchferry.pytensor._registry import Context, Kernel
+from torchferry.pytensor._registry import Context, Kernel, as_step_function
 from torchferry.pytensor._steps import Step
+from torchferry.pytensor._types import Node, StepFunction, Value, Var
 
 
 def plan(
-    inputs: Sequence[Any], outputs: Sequence[Any], context: Context, *, copy_outputs: bool = False
+    inputs: Sequence[Var], outputs: Sequence[Var], context: Context, *, copy_outputs: bool = False
 ) -> Program:
-    """The program that computes `outputs`. Whatever a tensor can hold goes in and out as one."""
+    """The program that computes `outputs`. Dense inputs and outputs are tensors."""
     planner = _Planner(context)
     given = [planner.new_value(variable) for variable in inputs]
     input_slots = [planner.device_form(value) for value in given]
@@ -40,15 +40,15 @@ def plan(
     return Program(planner.steps, input_slots, output_slots, planner.constants, context)
 
 
-def _rewrite_and_plan(inputs: Sequence[Any], outputs: Sequence[Any], context: Context) -> Program:
+def _rewrite_and_plan(inputs: Sequence[Var], outputs: Sequence[Var], context: Context) -> Program:
     return plan(*_graphs.rewritten(inputs, outputs), context)
 
 
 @dataclasses.dataclass
-class _Value:
+class _Slots:
     """The slots that hold a variable, in the forms made so far."""
 
-    variable: Any
+    variable: Var
     tensor: int | None = None
     host: int | None = None
     static: bool = False
@@ -58,18 +58,19 @@ class _Planner:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.steps: list[Step] = []
-        self.constants: dict[int, Any] = {}
+        self.constants: dict[int, Value] = {}
         self._slots = itertools.count()
 
-    def new_value(self, variable: Any) -> _Value:
-        if _values.is_dense(variable):
-            return _Value(variable, tensor=next(self._slots))
-        return _Value(variable, host=next(self._slots))
+    def new_value(self, variable: Var) -> _Slots:
+        if _tensors.is_dense(variable):
+            return _Slots(variable, tensor=next(self._slots))
+        return _Slots(variable, host=next(self._slots))
 
-    def add_graph(self, values: dict[Any, _Value], outputs: Sequence[Any]) -> list[_Value]:
-        def value_of(variable: Any) -> _Value:
+    def add_graph(self, values: dict[Var, _Slots], outputs: Sequence[Var]) -> list[_Slots]:
+        def value_of(variable: Var) -> _Slots:
             if variable not in values:
-                values[variable] = _Value(variable, host=self._constant(variable.data), static=True)
+                assert isinstance(variable, Constant)
+                values[variable] = _Slots(variable, host=self._constant(variable.data), static=True)
             return values[variable]
 
         for node in _graphs.unconditional_nodes(values, outputs):
@@ -80,56 +81,58 @@ class _Planner:
             values.update(zip(node.outputs, results, strict=True))
         return [value_of(variable) for variable in outputs]
 
-    def add_copy(self, value: _Value) -> int:
+    def add_copy(self, value: _Slots) -> int:
         slot = self.device_form(value)
-        return slot if value.tensor is None else self._convert(_values.copy_of, slot, True)
+        return slot if value.tensor is None else self._convert(_tensors.copy_of, slot, True)
 
-    def device_form(self, value: _Value) -> int:
+    def device_form(self, value: _Slots) -> int:
         """The slot of `value` as a tensor, or as it is if no tensor can hold it."""
-        if not _values.is_dense(value.variable):
+        if not _tensors.is_dense(value.variable):
             return self._host_form(value)
         if value.tensor is None:
-            dtype, device = _values.dtype_of(value.variable), self.context.device
+            dtype, device = _tensors.dtype_of(value.variable), self.context.device
             if isinstance(value.variable, Constant):
-                value.tensor = self._constant(_values.as_tensor(value.variable.data, dtype, device))
+                value.tensor = self._constant(
+                    _tensors.as_tensor(value.variable.data, dtype, device)
+                )
             else:
-                convert = functools.partial(_values.literal, dtype=dtype, device=device)
+                convert = functools.partial(_tensors.literal, dtype=dtype, device=device)
                 value.tensor = self._convert(convert, self._host_form(value), value.static)
         return value.tensor
 
-    def _host_form(self, value: _Value) -> int:
+    def _host_form(self, value: _Slots) -> int:
         if value.host is None:
-            convert = functools.partial(_values.read_on_host, variable=value.variable)
+            convert = functools.partial(_tensors.read_on_host, variable=value.variable)
             value.host = self._convert(convert, self.device_form(value), False)
         return value.host
 
-    def _nearest_form(self, value: _Value) -> int:
+    def _nearest_form(self, value: _Slots) -> int:
         return self._host_form(value) if value.static else self.device_form(value)
 
-    def _constant(self, data: Any) -> int:
+    def _constant(self, data: Value) -> int:
         slot = next(self._slots)
         self.constants[slot] = data
         return slot
 
-    def _convert(self, convert: Callable[[Any], Any], slot: int, traceable: bool) -> int:
+    def _convert(self, convert: Callable[[Value], Value], slot: int, traceable: bool) -> int:
         result = next(self._slots)
         self.steps.append(Step(lambda value: (convert(value),), [slot], [result], traceable))
         return result
 
     def _add_step(
-        self, node: Any, run: Callable[..., Any], slots: Sequence[int], traceable: bool
-    ) -> list[_Value]:
+        self, node: Node, run: StepFunction, slots: Sequence[int], traceable: bool
+    ) -> list[_Slots]:
         results = [self.new_value(variable) for variable in node.outputs]
         self.steps.append(Step(run, slots, list(map(self.device_form, results)), traceable, node))
         return results
 
-    def _add_static(self, node: Any, run: Callable[..., Any], slots: Sequence[int]) -> list[_Value]:
-        results = [_Value(out, host=next(self._slots), static=True) for out in node.outputs]
+    def _add_static(self, node: Node, run: StepFunction, slots: Sequence[int]) -> list[_Slots]:
+        results = [_Slots(out, host=next(self._slots), static=True) for out in node.outputs]
         self.steps.append(Step(run, slots, list(map(self._host_form, results)), True, node))
         return results
 
-    def _add_node(self, node: Any, inputs: Sequence[_Value]) -> list[_Value]:
-        if isinstance(node.op, (Shape, Shape_i)) and _values.is_dense(node.inputs[0]):
+    def _add_node(self, node: Node, inputs: Sequence[_Slots]) -> list[_Slots]:
+        if isinstance(node.op, (Shape, Shape_i)) and _tensors.is_dense(node.inputs[0]):
             axes = node.op.i if isinstance(node.op, Shape_i) else slice(None)
             return self._add_static(
                 node,
@@ -147,24 +150,24 @@ class _Planner:
             return self._add_static(node, _perform.on_host(node), slots)
         return self._add_kernel(node, kernel, inputs)
 
-    def _add_kernel(self, node: Any, kernel: Kernel, inputs: Sequence[_Value]) -> list[_Value]:
-        traceable = kernel.traceable and all(map(_values.is_compilable, node.outputs))
+    def _add_kernel(self, node: Node, kernel: Kernel, inputs: Sequence[_Slots]) -> list[_Slots]:
+        traceable = kernel.traceable and all(map(_tensors.is_compilable, node.outputs))
         slots = []
         for position, value in enumerate(inputs):
-            if position in kernel.host_inputs or not _values.is_dense(value.variable):
+            if position in kernel.host_inputs or not _tensors.is_dense(value.variable):
                 slots.append(self._host_form(value))
                 traceable &= value.static
             elif position in kernel.static_inputs and value.static:
                 slots.append(self._host_form(value))
             else:
                 slots.append(self.device_form(value))
-                traceable &= _values.is_compilable(value.variable)
+                traceable &= _tensors.is_compilable(value.variable)
         run = as_step_function(kernel, node)
         if not kernel.autograd:
             run = self._with_gradient(node, run)
         return self._add_step(node, run, slots, traceable)
 
-    def _add_fallback(self, node: Any, inputs: Sequence[_Value]) -> list[_Value]:
+    def _add_fallback(self, node: Node, inputs: Sequence[_Slots]) -> list[_Slots]:
         # Draws are made by NumPy on purpose, so that a seed means the same in every backend.
         if not isinstance(node.op, RNGConsumerOp):
             if self.context.fallback == "raise":
@@ -178,12 +181,12 @@ class _Planner:
         run = self._with_gradient(node, _perform.on_device(node, self.context))
         return self._add_step(node, run, list(map(self._nearest_form, inputs)), False)
 
-    def _with_gradient(self, node: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    def _with_gradient(self, node: Node, run: StepFunction) -> StepFunction:
         if not self.context.differentiable:
             return run
         return SymbolicGradient(node, run, self.context, _rewrite_and_plan)
 
-    def _add_branches(self, node: Any, test: _Value, values: dict[Any, _Value]) -> list[_Value]:
+    def _add_branches(self, node: Node, test: _Slots, values: dict[Var, _Slots]) -> list[_Slots]:
         # Each branch is a program of its own, since the one not taken may raise.
         known = [variable for variable in values if not isinstance(variable, Constant)]
         used = [v for v in ancestors(node.inputs[1:], blockers=known) if v in values]
@@ -192,7 +195,7 @@ class _Planner:
         if_true = plan(used, node.inputs[1 : 1 + count], self.context)
         if_false = plan(used, node.inputs[1 + count :], self.context)
 
-        def run(condition: torch.Tensor, *arguments: Any) -> list[Any]:
+        def run(condition: torch.Tensor, *arguments: Any) -> list[Value]:
             return if_true(arguments) if condition else if_false(arguments)
 
         slots = [self._nearest_form(test), *(self.device_form(values[v]) for v in used)]

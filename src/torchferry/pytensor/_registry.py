@@ -1,10 +1,15 @@
-"""Lowerings: what one is, and how the one for an Op is found."""
+"""Lowerings: what one is, how the one for an Op is found, and how its results are checked."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
+from pytensor.graph.op import Op
+
+from torchferry import _errors
+from torchferry.pytensor import _tensors
+from torchferry.pytensor._types import Node, StepFunction, Value
 
 T = TypeVar("T")
 
@@ -18,7 +23,7 @@ class Context:
     fallback: Literal["allow", "raise"]
     # Whether tensors leave the function, so that autograd may record it.
     differentiable: bool
-    fallen_back: list[Any] = dataclasses.field(default_factory=list)
+    fallen_back: list[Op] = dataclasses.field(default_factory=list)
     compile_errors: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -56,7 +61,7 @@ class Kernel:
     static_inputs: Collection[int] = ()
 
 
-Lowering = Callable[[Any, Context], Kernel | Callable[..., Any] | None]
+Lowering = Callable[[Node, Context], Kernel | Callable[..., Any] | None]
 
 LOWERINGS: dict[type | str, Lowering] = {}
 
@@ -131,8 +136,42 @@ def find(op_type: type, table: Mapping[Any, T]) -> T | None:
     return None
 
 
-def lower(node: Any, context: Context) -> Kernel | None:
+def lower(node: Node, context: Context) -> Kernel | None:
     """The kernel of `node`, or None if it has none."""
     lowering = find(type(node.op), LOWERINGS)
     kernel = None if lowering is None else lowering(node, context)
     return kernel if kernel is None or isinstance(kernel, Kernel) else Kernel(kernel)
+
+
+def as_step_function(kernel: Kernel, node: Node, *, check_ndim: bool = True) -> StepFunction:
+    """`kernel.run`, made to return one value of the declared type for each output."""
+    run = kernel.run
+    declared = [
+        (_tensors.dtype_of(out), out.type.ndim) if _tensors.is_dense(out) else None
+        for out in node.outputs
+    ]
+
+    def conform(result: Value, expected: tuple[torch.dtype, int] | None) -> Value:
+        if expected is None:
+            return result
+        dtype, ndim = expected
+        if isinstance(result, torch.Tensor) and (result.ndim == ndim or not check_ndim):
+            return _tensors.cast(result, dtype)
+        found = f"{result.ndim}-D" if isinstance(result, torch.Tensor) else "of type"
+        raise TypeError(
+            f"torchferry.pytensor: the lowering of {node.op} must return a {ndim}-D tensor, "
+            f"but its result is {found} {_errors.type_name(result)}."
+        )
+
+    def step(*values: Value) -> list[Value]:
+        results = run(*values)
+        if not isinstance(results, (list, tuple)) or declared == [None]:
+            results = (results,)
+        if len(results) != len(declared):
+            raise TypeError(
+                f"torchferry.pytensor: the lowering of {node.op} must return {len(declared)} "
+                f"results, but returned {len(results)}."
+            )
+        return list(map(conform, results, declared))
+
+    return step

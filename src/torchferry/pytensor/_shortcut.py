@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchferry._compat import inductor as compat_inductor
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._inductor import Compiled
 
 # Up to this size, a copy is quicker than a new tensor, and the memory is not worth freeing.
@@ -54,7 +54,7 @@ class Shortcut:
         for cell, i, torch_dtype, shape, stride in self._shared:
             if type(cell[0]) is not np.ndarray:
                 return None
-            tensor = arguments[i] = _values.as_tensor(cell[0], torch_dtype, _values.CPU)
+            tensor = arguments[i] = _tensors.as_tensor(cell[0], torch_dtype, _tensors.CPU)
             if tensor.shape != shape or tensor.stride() != stride:
                 return None
         outputs = self._code(arguments)

@@ -1,17 +1,19 @@
 """Steps, which read and write numbered slots, and running them one by one."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from torchferry.pytensor._types import Node, StepFunction, Value
 
 
 class Step(NamedTuple):
     """One call. `run` returns a sequence with a value for each output slot."""
 
-    run: Callable[..., Sequence[Any]]
+    run: StepFunction
     inputs: Sequence[int]
     outputs: Sequence[int]
     traceable: bool
-    node: Any = None
+    node: Node | None = None
     last_uses: Sequence[int] = ()
 
 
@@ -26,7 +28,7 @@ def prune(steps: Sequence[Step], results: Collection[int]) -> list[Step]:
     return kept[::-1]
 
 
-def run_steps(steps: Sequence[Step], slots: dict[int, Any]) -> None:
+def run_steps(steps: Sequence[Step], slots: dict[int, Value]) -> None:
     for run, inputs, outputs, _, node, last_uses in steps:
         try:
             results = run(*[slots[slot] for slot in inputs])

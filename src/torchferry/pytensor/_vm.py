@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.link.basic import Container
 
 from torchferry._api import to_numpy
-from torchferry.pytensor import _state, _values
+from torchferry.pytensor import _shared_variables, _tensors
 from torchferry.pytensor._inductor import Compiled
 from torchferry.pytensor._inputs import AcceptsTensors
 from torchferry.pytensor._plan import plan
+from torchferry.pytensor._program import Segment
 from torchferry.pytensor._registry import Context
-from torchferry.pytensor._segment import Segment
 from torchferry.pytensor._shortcut import Shortcut
+from torchferry.pytensor._types import Cell, Value, Var
 
 # Not empty in a forked child that has yet to make or run a function.
 _just_forked: list[bool] = []
@@ -23,31 +25,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _just_forked.append(True))
 
 
-def _settle_after_fork() -> None:
-    # The parent's OpenMP threads are not here, and waiting for them would hang.
+def _use_one_thread() -> None:
+    # A forked child lacks its parent's OpenMP threads, and would wait for them for ever.
     torch.set_num_threads(1)
     _just_forked.clear()
 
 
-class _Cell:
+class _HostInput:
     """An input whose value lies in a cell on the host: an argument, or state on the CPU."""
 
-    def __init__(self, variable: Any, cell: list[Any]) -> None:
+    def __init__(self, variable: Var, cell: Cell) -> None:
         self.variable = variable
         self.cell = cell
-        self.dtype = _values.dtype_of(variable) if _values.is_dense(variable) else None
+        self.dtype = _tensors.dtype_of(variable) if _tensors.is_dense(variable) else None
         self.container = Container(variable, cell)
         if self.dtype is not None and not isinstance(variable, SharedVariable):
             self.container.type = AcceptsTensors(variable.type)
 
-    def read(self, device: torch.device) -> Any:
+    def read(self, device: torch.device) -> Value:
         value = self.cell[0]
-        return value if self.dtype is None else _values.as_tensor(value, self.dtype, device)
+        return value if self.dtype is None else _tensors.as_tensor(value, self.dtype, device)
 
-    def prepare(self, value: Any) -> Any:
-        return _values.as_host(value, self.variable)
+    def prepare(self, value: Value) -> Value:
+        return _tensors.as_host(value, self.variable)
 
-    def commit(self, value: Any) -> None:
+    def commit(self, value: Value) -> None:
         self.cell[0] = value
 
 
@@ -60,19 +62,19 @@ class VM:
 
     def __init__(
         self,
-        graph: Any,
-        input_cells: Sequence[list[Any]] | None,
-        output_cells: Sequence[list[Any]] | None,
+        graph: FunctionGraph,
+        input_cells: Sequence[Cell] | None,
+        output_cells: Sequence[Cell] | None,
         context: Context,
     ) -> None:
         if _just_forked:
-            _settle_after_fork()
+            _use_one_thread()
         self.context = context
         self._device_type = context.device.type
         self._may_autocast = torch.amp.autocast_mode.is_autocast_available(self._device_type)
-        self.storage_map: dict[Any, Any] = {}
+        self.storage_map: dict[Var, Cell] = {}
         self.program = plan(graph.inputs, graph.outputs, context, copy_outputs=True)
-        self._inputs: list[_Cell | _state.DeviceContainer] = []
+        self._inputs: list[_HostInput | _shared_variables.DeviceContainer] = []
         self.input_containers: list[Container] = []
         for variable, cell in zip(
             graph.inputs, input_cells or [[None] for _ in graph.inputs], strict=True
@@ -83,31 +85,32 @@ class VM:
             Container(variable, cell, readonly=True)
             for variable, cell in zip(graph.outputs, self._output_cells, strict=True)
         ]
-        self._updates = sorted((graph.update_mapping or {}).items())
+        # Pairs of positions: an output, and the input that it replaces.
+        self._updates = sorted(cast("dict[int, int]", graph.update_mapping or {}).items())
         self._returned = len(graph.outputs) - len(self._updates)
         self._shared = [i for i, v in enumerate(graph.inputs) if isinstance(v, SharedVariable)]
-        self._whole = self._segment_for_shortcut(graph)
+        self._only_segment = self._segment_for_shortcut(graph)
         self._shortcuts: dict[Compiled, Shortcut] = {}
         self._shortcut: Shortcut | None = None
 
-    def _add_input(self, variable: Any, cell: list[Any]) -> None:
+    def _add_input(self, variable: Var, cell: Cell) -> None:
         if (
             isinstance(variable, SharedVariable)
-            and _values.is_dense(variable)
-            and not _state.shares_host_memory(self.context.device)
+            and _tensors.is_dense(variable)
+            and not _shared_variables.shares_host_memory(self.context.device)
             and variable.container.storage is cell
         ):
-            container = _state.DeviceContainer.adopt(variable.container)
+            container = _shared_variables.DeviceContainer.adopt(variable.container)
             self._inputs.append(container)
-            self.input_containers.append(_state.Window(container))
+            self.input_containers.append(_shared_variables.ForwardingContainer(container))
         else:
-            source = _Cell(variable, cell)
+            source = _HostInput(variable, cell)
             self._inputs.append(source)
             self.input_containers.append(source.container)
 
-    def __call__(self, output_subset: object = None) -> list[Any]:
+    def __call__(self, output_subset: object = None) -> list[Value]:
         if _just_forked:
-            _settle_after_fork()
+            _use_one_thread()
         if self._may_autocast and torch.is_autocast_enabled(self._device_type):
             # The graph declares its dtypes, and compiled code counts on them.
             with torch.autocast(self._device_type, enabled=False):
@@ -124,7 +127,7 @@ class VM:
             cell[0] = output
         return outputs
 
-    def _run(self) -> list[Any]:
+    def _run(self) -> list[Value]:
         values = [source.read(self.context.device) for source in self._inputs]
         if self.context.differentiable:
             results = self.program(self._kept_for_backward(values))
@@ -138,22 +141,22 @@ class VM:
         staged = [self._inputs[i].prepare(_detached(results[out])) for out, i in self._updates]
         for (_, i), value in zip(self._updates, staged, strict=True):
             self._inputs[i].commit(value)
-        if self._whole is not None and self._whole.latest is not None:
-            self._take_shortcut(self._whole, self._whole.latest, values)
+        if self._only_segment is not None and self._only_segment.latest is not None:
+            self._select_shortcut(self._only_segment, self._only_segment.latest, values)
         return outputs
 
-    def _segment_for_shortcut(self, graph: Any) -> Segment | None:
+    def _segment_for_shortcut(self, graph: FunctionGraph) -> Segment | None:
         """The segment that is the whole program, if only NumPy arrays go in and out."""
         if (
             self.context.differentiable
-            or not _state.shares_host_memory(self.context.device)
-            or not all(map(_values.is_array, graph.inputs + graph.outputs))
+            or not _shared_variables.shares_host_memory(self.context.device)
+            or not all(map(_tensors.is_array, graph.inputs + graph.outputs))
             or not (self.program.traceable and self.program.segments)
         ):
             return None
         return self.program.segments[0]
 
-    def _take_shortcut(self, segment: Segment, compiled: Compiled, values: list[Any]) -> None:
+    def _select_shortcut(self, segment: Segment, compiled: Compiled, values: list[Value]) -> None:
         if compiled not in self._shortcuts:
             used = [self.program.inputs.index(slot) for slot in segment.inputs]
             cells = [self.input_containers[i].storage for i in used]
@@ -162,20 +165,20 @@ class VM:
                 self._shortcuts[compiled] = Shortcut(compiled, cells, [values[i] for i in used])
         self._shortcut = self._shortcuts[compiled]
 
-    def _kept_for_backward(self, values: list[Any]) -> list[Any]:
+    def _kept_for_backward(self, values: list[Value]) -> list[Value]:
         # The C backend may overwrite state in place before the backward pass reads it.
-        if any(map(_values.carries_gradient, values)):
+        if any(map(_tensors.carries_gradient, values)):
             for i in self._shared:
-                if isinstance(self._inputs[i], _Cell) and isinstance(values[i], torch.Tensor):
+                if isinstance(self._inputs[i], _HostInput) and isinstance(values[i], torch.Tensor):
                     values[i] = values[i].clone()
         return values
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: Value) -> Value:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-def _as_arrays(values: list[Any]) -> list[Any]:
+def _as_arrays(values: list[Value]) -> list[Value]:
     # In one call, so that a device is waited for once.
     arrays = iter(to_numpy([value for value in values if isinstance(value, torch.Tensor)]))
     return [next(arrays) if isinstance(value, torch.Tensor) else value for value in values]

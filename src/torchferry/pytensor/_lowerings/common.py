@@ -9,7 +9,7 @@ import torch
 from pytensor.graph.basic import Constant
 
 from torchferry._rules import dtypes as _dtypes
-from torchferry.pytensor import _checks, _values
+from torchferry.pytensor import _checks, _tensors
 from torchferry.pytensor._registry import Kernel
 
 
@@ -19,12 +19,12 @@ def working_dtype(*dtypes: str) -> torch.dtype:
     Wide unsigned integers become int64, which wraps as they do but does not order uint64.
     """
     name = np.result_type(*dtypes).name
-    return torch.int64 if name in _values.WIDE_UNSIGNED else _dtypes.torch_dtype(name)
+    return torch.int64 if name in _tensors.WIDE_UNSIGNED else _dtypes.torch_dtype(name)
 
 
 def casting(run: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
     """`run`, with every argument cast to `dtype` first."""
-    return lambda *inputs: run(*[_values.cast(x, dtype) for x in inputs])
+    return lambda *inputs: run(*[_tensors.cast(x, dtype) for x in inputs])
 
 
 def in_output_dtype(node: Any, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,7 +99,7 @@ def bounds_check(variable: Any) -> Callable[[torch.Tensor, int], torch.Tensor]:
 
     def check(index: torch.Tensor, size: int) -> torch.Tensor:
         error = functools.partial(IndexError, f"index is out of bounds for an axis of size {size}")
-        index = _values.cast(index, torch.int64)
+        index = _tensors.cast(index, torch.int64)
         if known is not None:
             if known[0] < -size or known[1] >= size:
                 raise error()

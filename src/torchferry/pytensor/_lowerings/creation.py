@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._registry import Context, Kernel, lowers
 
@@ -25,7 +25,7 @@ def _alloc(node: Any, context: Context) -> Kernel:
 @lowers("tensor.AllocEmpty")
 def _alloc_empty(node: Any, context: Context) -> Kernel:
     # Zeros, so that runs agree and no stray NaN reaches a gradient.
-    dtype = _values.dtype_of(node.outputs[0])
+    dtype = _tensors.dtype_of(node.outputs[0])
     return Kernel(
         lambda *sizes: torch.zeros(common.as_sizes(sizes), dtype=dtype, device=context.device),
         host_inputs=range(len(node.inputs)),
@@ -88,7 +88,7 @@ def _fill_diagonal(node: Any, context: Context) -> Kernel:
         for _ in range(x.ndim - 2):
             mask = mask[..., None] & square
         x = common.movable(x)
-        return torch.where(mask, _values.cast(value, x.dtype), x)
+        return torch.where(mask, _tensors.cast(value, x.dtype), x)
 
     return Kernel(fill, host_inputs=[2])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._lowerings.matrices import (
     check_square,
@@ -109,7 +109,7 @@ def _eigenpairs(lower: bool, a: torch.Tensor, b: torch.Tensor | None = None) -> 
 
 @lowers("tensor.Eigh", "tensor.Eigvalsh")
 def _eigh(node: Any, context: Context) -> Callable[..., Any]:
-    lower, count = _reads_lower(node.op), sum(map(_values.is_dense, node.inputs))
+    lower, count = _reads_lower(node.op), sum(map(_tensors.is_dense, node.inputs))
     run = in_lapack_dtype(node, lambda *matrices: _eigenpairs(lower, *matrices))
     return lambda *inputs: tuple(run(*inputs[:count]))[: len(node.outputs)]
 

@@ -9,10 +9,9 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import toposort
 from pytensor.scalar.basic import get_scalar_type
 
-from torchferry.pytensor import _registry, _values
-from torchferry.pytensor._kernel import as_step_function
+from torchferry.pytensor import _registry, _tensors
 from torchferry.pytensor._lowerings import common
-from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._registry import Context, Kernel, as_step_function, lowers
 
 
 def lower_scalar_op(op: Any, dtypes: Sequence[str], context: Context) -> Kernel | None:
@@ -63,7 +62,7 @@ def _lower_graph(op: Any, context: Context) -> Kernel | None:
     if len(found) < len(nodes):
         return None
     constants = {
-        v: _values.literal(v.data, _values.dtype_of(v), context.device)
+        v: _tensors.literal(v.data, _tensors.dtype_of(v), context.device)
         for v in [*op.outputs, *(v for node in nodes for v in node.inputs)]
         if isinstance(v, Constant)
     }

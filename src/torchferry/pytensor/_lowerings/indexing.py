@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pytensor.graph.basic import Constant
 
-from torchferry.pytensor import _checks, _values
+from torchferry.pytensor import _checks, _tensors
 from torchferry.pytensor._lowerings import common, numpy_index
 from torchferry.pytensor._registry import Context, Kernel, lowers
 
@@ -32,7 +32,7 @@ class _Index:
         arrays = {
             i: node.inputs[i]
             for i in self.entries
-            if isinstance(i, int) and _values.is_dense(node.inputs[i])
+            if isinstance(i, int) and _tensors.is_dense(node.inputs[i])
         }
         self.masks = {i: v for i, v in arrays.items() if v.type.dtype == "bool"}
         self.scalars = [i for i, v in arrays.items() if v.type.ndim == 0 and i not in self.masks]
@@ -88,7 +88,7 @@ def _mask_indices(mask: Any, x: torch.Tensor, axis: int) -> Sequence[torch.Tenso
         )
     if isinstance(mask, torch.Tensor):
         return mask.nonzero(as_tuple=True)
-    return [_values.literal(part, torch.int64, x.device) for part in mask.nonzero()]
+    return [_tensors.literal(part, torch.int64, x.device) for part in mask.nonzero()]
 
 
 @lowers("tensor.MakeSlice")
@@ -145,7 +145,7 @@ def _confined(index: torch.Tensor, size: int, mode: str) -> torch.Tensor:
 
 @lowers("tensor.Choose")
 def _choose(node: Any, context: Context) -> Callable[..., Any] | None:
-    if not _values.is_dense(node.inputs[1]):
+    if not _tensors.is_dense(node.inputs[1]):
         return None
 
     def choose(index: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:

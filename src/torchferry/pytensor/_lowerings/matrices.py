@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings import common
 
 
 def in_lapack_dtype(node: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` on inputs cast to a dtype that LAPACK has, and that holds the node's result."""
-    dtypes = [variable.type.dtype for variable in node.inputs if _values.is_dense(variable)]
-    real = torch.promote_types(_values.dtype_of(node.outputs[0]), torch.float32).to_real()
+    dtypes = [variable.type.dtype for variable in node.inputs if _tensors.is_dense(variable)]
+    real = torch.promote_types(_tensors.dtype_of(node.outputs[0]), torch.float32).to_real()
     return common.casting(run, torch.promote_types(common.working_dtype(*dtypes, "float32"), real))
 
 

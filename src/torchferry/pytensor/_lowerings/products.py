@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._registry import Context, Kernel, lowers
 
@@ -27,8 +27,8 @@ def _dot(node: Any, context: Context) -> Callable[..., Any]:
 
 @lowers("sparse.Dot", "sparse.StructuredDot")
 def _sparse_dot(node: Any, context: Context) -> Kernel | None:
-    dense = [_values.is_dense(variable) for variable in node.inputs]
-    if sum(dense) != 1 or not _values.is_dense(node.outputs[0]):
+    dense = [_tensors.is_dense(variable) for variable in node.inputs]
+    if sum(dense) != 1 or not _tensors.is_dense(node.outputs[0]):
         return None
     dtype = common.working_dtype(node.outputs[0].type.dtype)
 
@@ -36,10 +36,10 @@ def _sparse_dot(node: Any, context: Context) -> Kernel | None:
         if matrix.shape[1] != len(x):
             raise ValueError(f"Shape mismatch: cannot multiply {matrix.shape} by {tuple(x.shape)}.")
         entries = matrix.tocoo()
-        rows = _values.as_tensor(entries.row, torch.int64, x.device)
-        columns = _values.as_tensor(entries.col, torch.int64, x.device)
-        weights = _values.as_tensor(entries.data, dtype, x.device)
-        terms = weights.reshape(-1, *[1] * (x.ndim - 1)) * _values.cast(x, dtype)[columns]
+        rows = _tensors.as_tensor(entries.row, torch.int64, x.device)
+        columns = _tensors.as_tensor(entries.col, torch.int64, x.device)
+        weights = _tensors.as_tensor(entries.data, dtype, x.device)
+        terms = weights.reshape(-1, *[1] * (x.ndim - 1)) * _tensors.cast(x, dtype)[columns]
         return terms.new_zeros((matrix.shape[0], *x.shape[1:])).index_add(0, rows, terms)
 
     run = product if dense[1] else lambda x, matrix: product(matrix.T, x.t()).t()
@@ -55,7 +55,7 @@ def _convolve(node: Any, context: Context) -> Kernel:
             raise ValueError("cannot convolve an empty array.")
         if x.numel() < kernel.numel():
             x, kernel = kernel, x
-        x, kernel = _values.cast(x, dtype), _values.cast(kernel, dtype)
+        x, kernel = _tensors.cast(x, dtype), _tensors.cast(kernel, dtype)
         if full:
             x = torch.nn.functional.pad(x, [n - 1 for n in kernel.shape[::-1] for _ in range(2)])
         elif any(have < need for have, need in zip(x.shape, kernel.shape, strict=True)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings.matrices import in_lapack_dtype
 from torchferry.pytensor._registry import Context, lowers
 
@@ -33,7 +33,9 @@ def _spline(node: Any, context: Context) -> Callable[..., Any] | None:
     degree = len(heights) - len(knots) + 1
     if degree > 1 or spline.ext != 1:
         return None
-    knots, heights = (_values.as_tensor(v, torch.float64, context.device) for v in (knots, heights))
+    knots, heights = (
+        _tensors.as_tensor(v, torch.float64, context.device) for v in (knots, heights)
+    )
     slopes = heights.diff() / knots.diff() if degree else torch.zeros_like(heights)
 
     def evaluate(x: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry.pytensor import _registry, _values
+from torchferry.pytensor import _registry, _tensors
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._lowerings.elemwise import lower_scalar_op
 from torchferry.pytensor._registry import Context, Kernel, lowers
@@ -79,7 +79,7 @@ def _careduce(node: Any, context: Context) -> Callable[..., Any] | None:
     initial = node.op.initial_value(accumulator) if getattr(node.op, "initial", False) else None
 
     def run(x: torch.Tensor) -> torch.Tensor:
-        x = _values.cast(x, dtype)
+        x = _tensors.cast(x, dtype)
         if initial is not None and x.numel() == 0:
             return x.new_full(_merged_last(x, axes).shape[:-1], initial)
         return reduce(x, axes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _checks, _values
+from torchferry.pytensor import _checks, _tensors
 from torchferry.pytensor._gradient import ignoring_unused
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._registry import Context, Kernel, lowers
@@ -145,7 +145,7 @@ def elementwise(
     """`function`, computed in `dtype`."""
     if context.differentiable and not linear:
         function = ignoring_unused(function)
-    if all(_values.dtype_of(variable) is dtype for variable in node.inputs):
+    if all(_tensors.dtype_of(variable) is dtype for variable in node.inputs):
         return function
     return common.casting(function, dtype)
 
@@ -171,8 +171,8 @@ lowers("tensor.MulWithoutZeros")(functools.partial(_lower, "MulWithoutZeros", _m
 
 @lowers("scalar.Cast")
 def _cast(node: Any, context: Context) -> Function:
-    dtype = _values.dtype_of(node.outputs[0])
-    return lambda x: _values.cast(x, dtype)
+    dtype = _tensors.dtype_of(node.outputs[0])
+    return lambda x: _tensors.cast(x, dtype)
 
 
 @lowers("scalar.Second")
@@ -184,13 +184,13 @@ def _second(node: Any, context: Context) -> Function:
 def _switch(node: Any, context: Context) -> Function:
     dtype = common.working_dtype(node.outputs[0].type.dtype)
     return lambda condition, x, y: torch.where(
-        _values.cast(condition, torch.bool), _values.cast(x, dtype), _values.cast(y, dtype)
+        _tensors.cast(condition, torch.bool), _tensors.cast(x, dtype), _tensors.cast(y, dtype)
     )
 
 
 @lowers("scalar.Complex")
 def _complex(node: Any, context: Context) -> Function:
-    return common.casting(torch.complex, _values.dtype_of(node.outputs[0]).to_real())
+    return common.casting(torch.complex, _tensors.dtype_of(node.outputs[0]).to_real())
 
 
 @lowers("scalar.ComplexFromPolar")
@@ -199,4 +199,4 @@ def _polar(node: Any, context: Context) -> Function:
         _checks.require(~(radius < 0), lambda: ValueError("polar radius must be non-negative"))
         return torch.polar(radius, angle)
 
-    return common.casting(polar, _values.dtype_of(node.outputs[0]).to_real())
+    return common.casting(polar, _tensors.dtype_of(node.outputs[0]).to_real())

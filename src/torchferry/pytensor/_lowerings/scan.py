@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _graphs, _values
+from torchferry.pytensor import _graphs, _tensors
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._registry import Context, Kernel, lowers
@@ -110,4 +110,4 @@ def _stacked(rows: list[torch.Tensor], variable: Any, context: Context) -> torch
 
 def _no_rows(variable: Any, context: Context) -> torch.Tensor:
     shape = (0,) * variable.type.ndim
-    return torch.zeros(shape, dtype=_values.dtype_of(variable), device=context.device)
+    return torch.zeros(shape, dtype=_tensors.dtype_of(variable), device=context.device)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index
 
-from torchferry.pytensor import _checks, _values
+from torchferry.pytensor import _checks, _tensors
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._registry import Context, Kernel, lowers
 
@@ -21,7 +21,7 @@ from torchferry.pytensor._registry import Context, Kernel, lowers
     "tensor.TensorFromScalar",
 )
 def _identity(node: Any, context: Context) -> Callable[..., Any] | None:
-    if _values.is_dense(node.inputs[0]) != _values.is_dense(node.outputs[0]):
+    if _tensors.is_dense(node.inputs[0]) != _tensors.is_dense(node.outputs[0]):
         return None
     return lambda x: x
 
@@ -29,7 +29,7 @@ def _identity(node: Any, context: Context) -> Callable[..., Any] | None:
 @lowers("compile.DeepCopyOp")
 def _deep_copy(node: Any, context: Context) -> Callable[..., Any]:
     # No step writes to a tensor, and the function's outputs are copied anyway.
-    return (lambda x: x) if _values.is_dense(node.inputs[0]) else copy.deepcopy
+    return (lambda x: x) if _tensors.is_dense(node.inputs[0]) else copy.deepcopy
 
 
 @lowers("raise_op.CheckAndRaise")
@@ -41,7 +41,7 @@ def _check_and_raise(node: Any, context: Context) -> Kernel:
     def check(value: Any, *conditions: Any) -> Any:
         for condition in conditions:
             if isinstance(condition, torch.Tensor):
-                _checks.require(_values.cast(condition, torch.bool), error)
+                _checks.require(_tensors.cast(condition, torch.bool), error)
             elif not condition:
                 raise error()
         return value
@@ -114,14 +114,14 @@ def _split_dims(node: Any, context: Context) -> Kernel:
 
 @lowers("tensor.Join")
 def _join(node: Any, context: Context) -> Kernel:
-    dtype = _values.dtype_of(node.outputs[0])
+    dtype = _tensors.dtype_of(node.outputs[0])
 
     def join(axis: int, *parts: torch.Tensor) -> torch.Tensor:
         axis = normalize_axis_index(axis, parts[0].ndim)
         if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
             shapes = [tuple(part.shape) for part in parts]
             raise ValueError(f"cannot join shapes {shapes} along axis {axis}.")
-        return torch.cat([_values.cast(part, dtype) for part in parts], axis)
+        return torch.cat([_tensors.cast(part, dtype) for part in parts], axis)
 
     return common.with_axis(node, join, 0)
 
@@ -149,7 +149,7 @@ def _repeat(node: Any, context: Context) -> Kernel:
         # NumPy checks the counts, and the result's length is known without asking the device.
         sources = np.repeat(np.arange(x.shape[along]), repeats)
         return common.movable(x).index_select(
-            along, _values.literal(sources, torch.int64, x.device)
+            along, _tensors.literal(sources, torch.int64, x.device)
         )
 
     return Kernel(repeat, host_inputs=[1])

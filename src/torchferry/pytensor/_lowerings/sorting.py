@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings import common
 from torchferry.pytensor._registry import Context, Kernel, lowers
 
@@ -29,7 +29,7 @@ def _searchsorted(node: Any, context: Context) -> Callable[..., Any] | None:
     side, check = node.op.side, common.bounds_check(node.inputs[-1])
 
     def search(x: torch.Tensor, v: torch.Tensor, sorter: torch.Tensor | None = None) -> Any:
-        x, v = _values.cast(x, dtype), _values.cast(v, dtype).contiguous()
+        x, v = _tensors.cast(x, dtype), _tensors.cast(v, dtype).contiguous()
         x = x.contiguous() if sorter is None else x[check(sorter, len(x))]
         if not dtype.is_floating_point:
             return torch.searchsorted(x, v, side=side)

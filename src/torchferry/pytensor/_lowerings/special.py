@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import special
 
-from torchferry.pytensor import _values
+from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings import common, iterative
 from torchferry.pytensor._lowerings.scalar import Function, elementwise
 from torchferry.pytensor._registry import Context, Kernel, lowers
@@ -104,7 +104,7 @@ def _lower(name: str, function: Function, node: Any, context: Context) -> Kernel
     if name in _ITERATIVE:
         run = common.casting(lambda *xs: function(*torch.broadcast_tensors(*xs)), torch.float64)
         return Kernel(run, traceable=False, autograd=False)
-    dtype = torch.promote_types(_values.dtype_of(node.outputs[0]), torch.float32)
+    dtype = torch.promote_types(_tensors.dtype_of(node.outputs[0]), torch.float32)
     if name in _OPAQUE:
         return Kernel(common.casting(function, dtype), autograd=False)
     return Kernel(elementwise(node, context, function, dtype))

@@ -1,7 +1,6 @@
 """The two forms of a PyTensor value: a tensor on the device, or a Python object on the host."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch.autograd import forward_ad
 from torchferry._api import to_numpy, to_torch
 from torchferry._compat import modes
 from torchferry._rules import dtypes
+from torchferry.pytensor._types import Value, Var
 
 # torch can hold these, but has few kernels for them.
 WIDE_UNSIGNED = ("uint16", "uint32", "uint64")
@@ -19,12 +19,12 @@ CPU = torch.device("cpu")
 _SIMPLE = {np.dtype(name): getattr(torch, name) for name in ("float64", "float32", "int64")}
 
 
-def is_dense(variable: Any) -> bool:
+def is_dense(variable: Var) -> bool:
     """Whether a tensor can hold `variable`. Slices, generators and sparse matrices stay on host."""
     return isinstance(variable.type, ScalarType) or is_array(variable)
 
 
-def is_array(variable: Any) -> bool:
+def is_array(variable: Var) -> bool:
     """Whether the host form of `variable` is a NumPy array."""
     # Importing the type of arrays with named axes would warn that it is experimental.
     return (
@@ -32,12 +32,12 @@ def is_array(variable: Any) -> bool:
     )
 
 
-def is_compilable(variable: Any) -> bool:
+def is_compilable(variable: Var) -> bool:
     """Whether Inductor generates code for the type of `variable`."""
     return is_dense(variable) and not variable.type.dtype.startswith(("complex", *WIDE_UNSIGNED))
 
 
-def dtype_of(variable: Any) -> torch.dtype:
+def dtype_of(variable: Var) -> torch.dtype:
     return dtypes.torch_dtype(variable.type.dtype)
 
 
@@ -50,7 +50,7 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype)
 
 
-def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def as_tensor(value: Value, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A tensor with the contents of an array, a number or a tensor. It may share memory."""
     if isinstance(value, torch.Tensor):
         return cast(value if value.device == device else value.to(device), dtype)
@@ -63,7 +63,7 @@ def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Ten
     return tensor
 
 
-def literal(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def literal(value: Value, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A tensor for a host value, made so that a trace keeps it as a constant."""
     array = np.asarray(value)
     if array.size == 1 and dtype is not torch.uint64:
@@ -71,14 +71,14 @@ def literal(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tenso
     return torch.tensor(np.array(array, dtypes.TO_NUMPY[dtype], order="C"), device=device)
 
 
-def as_host(value: Any, variable: Any) -> Any:
+def as_host(value: Value, variable: Var) -> Value:
     """`value` as the `perform` of an Op expects it."""
     if isinstance(value, torch.Tensor):
         value = to_numpy(value)
     return np.asarray(value)[()] if isinstance(variable.type, ScalarType) else value
 
 
-def read_on_host(tensor: torch.Tensor, variable: Any) -> Any:
+def read_on_host(tensor: torch.Tensor, variable: Var) -> Value:
     """The host form of a size, a bound or the like, through which no gradient can pass."""
     if carries_gradient(tensor):
         raise NotImplementedError(
@@ -88,7 +88,7 @@ def read_on_host(tensor: torch.Tensor, variable: Any) -> Any:
     return as_host(tensor, variable)
 
 
-def carries_gradient(value: Any) -> bool:
+def carries_gradient(value: Value) -> bool:
     """Whether autograd, in either mode, follows what is computed from `value`."""
     return isinstance(value, torch.Tensor) and (
         (value.requires_grad and torch.is_grad_enabled())
@@ -96,7 +96,7 @@ def carries_gradient(value: Any) -> bool:
     )
 
 
-def is_recorded(values: Iterable[Any]) -> bool:
+def is_recorded(values: Iterable[Value]) -> bool:
     """Whether autograd, a transform or a tracer must see each op applied to `values`."""
     return modes.is_traced_or_transformed() or any(map(carries_gradient, values))
 
