@@ -3,7 +3,7 @@ import pytest
 
 from torchferry import _memory
 from torchferry._memory import hook_build, write_hook
-from torchferry._memory.support import Unavailable
+from torchferry._memory.linux import Unavailable
 
 SIZE = 1 << 19  # 2 MB of float32: large enough for either mechanism to be chosen.
 
@@ -18,7 +18,7 @@ def frozen(array):
 def hook():
     """Skip on a torch that cannot have the write hook. On any other it must work."""
     try:
-        hook_build.fingerprint()
+        hook_build.headers()
     except Unavailable as error:
         pytest.skip(str(error))
     assert _memory.mechanisms()[write_hook.NAME] is None

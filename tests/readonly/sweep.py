@@ -18,7 +18,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchferry._memory import file_map, loans, write_hook
+from torchferry._memory import file_map, write_hook
 from torchferry._rules import dtypes as _dtypes
 
 MECHANISMS = {mechanism.NAME: mechanism for mechanism in (file_map, write_hook)}
@@ -47,7 +47,7 @@ class Twins:
             content = _dtypes.view_as_array(flat).tobytes()
             array = np.frombuffer(self._memory(content), _dtypes.TO_NUMPY[tensor.dtype])
             self.sources.append((array, content))
-            flat = self.mechanism.share(array, loans.span_of(array))
+            flat = (write_hook.load() if self.mechanism is write_hook else file_map).share(array)
         twin = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
         return twin.requires_grad_(tensor.requires_grad)
 

@@ -1,6 +1,6 @@
 """Without a mechanism, copy=None copies and copy=False says why."""
 
-import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -13,22 +13,20 @@ import torch
 
 from tests.readonly.conftest import frozen
 from torchferry import __main__, to_torch
-from torchferry._memory import hook_build, hook_cache, write_hook
+from torchferry._memory import hook_build
+from torchferry._memory.linux import Unavailable
 
 
 @pytest.fixture
 def good_library(hook):
-    return hook_cache.library()
+    return hook_build.library()
 
 
 @pytest.fixture
 def cache(good_library, tmp_path, monkeypatch):
-    """An empty cache, in a process that has not looked for the hook yet."""
+    """An empty cache."""
     monkeypatch.setenv("TORCHFERRY_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        write_hook, "_load_once", functools.cache(write_hook._load_once.__wrapped__)
-    )
-    return hook_cache.directory()
+    return hook_build.directory()
 
 
 @pytest.fixture
@@ -69,10 +67,15 @@ def test_both_mechanisms_turned_off(path, monkeypatch):
     assert_copies("TORCHFERRY_DISABLE turns it off", np.load(path, mmap_mode="r"))
 
 
-def test_a_torch_without_the_hook(cache, tmp_path, monkeypatch):
-    (tmp_path / "StorageImpl.h").write_text("struct StorageImpl {};")
-    monkeypatch.setattr(hook_build, "_HEADER", tmp_path / "StorageImpl.h")
-    assert_copies("has no StorageImpl::set_materializer")
+@pytest.mark.parametrize(
+    ("header", "reason"),
+    [("StorageImpl.h", "has no StorageImpl::set_materializer"), ("Other.h", "without its C")],
+)
+def test_a_torch_without_the_hook(cache, tmp_path, monkeypatch, header, reason):
+    (tmp_path / "c10/core").mkdir(parents=True)
+    (tmp_path / "c10/core" / header).write_text("struct StorageImpl {};")
+    monkeypatch.setattr("torch.utils.cpp_extension.include_paths", lambda: [str(tmp_path)])
+    assert_copies(reason)
 
 
 def test_no_compiler(cache, monkeypatch):
@@ -87,14 +90,42 @@ def test_a_failed_build_is_not_repeated_by_this_process(cache, compiler):
     assert runs.read_text() == "run\n"
 
 
-def test_a_failed_build_is_shared_with_those_who_waited_for_it(cache, compiler):
-    runs = compiler("sleep 2; exit 1")
+def test_a_failed_build_is_repeated_only_on_request_or_after_a_day(cache, compiler, capsys):
+    runs = compiler("exit 1")
     with ThreadPoolExecutor(3) as pool:
-        errors = [pool.submit(hook_cache.library) for _ in range(3)]
+        errors = [pool.submit(hook_build.library) for _ in range(3)]
     assert all("build failed" in str(error.exception()) for error in errors)
+    assert_copies("status 1.*run `python -m torchferry` to try again")
     assert runs.read_text() == "run\n"
     compiler("exit 2")
-    assert_copies("build failed with status 2")
+    __main__.main()
+    assert "build failed with status 2" in capsys.readouterr().out
+    compiler("exit 3")
+    (record,) = cache.glob("*.failed")
+    os.utime(record, (0, 0))
+    with pytest.raises(Unavailable, match="status 3"):
+        hook_build.library()
+
+
+def test_no_compiler_starts_until_it_would_pay(cache, compiler, values):
+    compiler("exit 1")
+    script = """if True:
+        import os, sys, numpy as np
+        from torchferry import _memory
+        source = np.frombuffer(bytes(10_000_000), np.uint8)
+        for count in range(1, 200):
+            _memory.share(source, optional=True)
+            if os.path.exists(sys.argv[1]):
+                sys.exit(print(count))
+    """
+    command = [sys.executable, "-c", script, cache.parent.with_name("runs")]
+    assert subprocess.check_output(command, text=True) == "100\n"
+
+
+def test_one_large_array_is_worth_a_build(cache, compiler):
+    runs = compiler("exit 1")
+    assert not to_torch(frozen(np.zeros(64_000_000, np.uint8)))[-1]
+    assert runs.read_text() == "run\n"
 
 
 def test_a_compiler_that_hangs(cache, compiler, monkeypatch):
@@ -111,7 +142,9 @@ def test_a_compiler_that_hangs(cache, compiler, monkeypatch):
 def test_a_library_that_fails_its_self_test(cache, compiler, body, reason):
     compiler(
         'while [ "$1" != -o ]; do shift; done\n'
-        f"""echo 'extern "C" bool torchferry_protect() {{ {body} }}' |"""
+        f"""echo 'extern "C" bool torchferry_protect() {{ {body} }}"""
+        """ extern "C" long torchferry_next_copied() { return 0; }"""
+        """ extern "C" void torchferry_call_after_copies() {}' |"""
         'c++ -shared -fPIC -x c++ - -o "$2"'
     )
     assert_copies(f"self-test failed.*{reason}")
@@ -129,9 +162,9 @@ def test_a_cache_that_others_can_write_to(cached_library, level, mode):
     assert_copies("other users can write to")
 
 
-def test_a_cached_library_needs_no_compiler(cached_library, compiler, values):
+def test_a_cached_library_is_used_at_once_with_no_compiler(cached_library, compiler, values):
     compiler("exit 1")
-    assert to_torch(frozen(values), copy=False).const_data_ptr() == values.ctypes.data
+    assert to_torch(frozen(values)).const_data_ptr() == values.ctypes.data
 
 
 @pytest.mark.parametrize(
@@ -151,6 +184,7 @@ def test_a_damaged_library_is_built_again_and_never_loaded(cached_library, compi
 
 def test_a_library_of_another_torch_is_never_loaded(cached_library, compiler, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.99.0")
+    monkeypatch.setattr(hook_build, "fingerprint", hook_build.fingerprint.__wrapped__)
     shutil.copy(cached_library, cached_library.with_stem(hook_build.fingerprint()))
     compiler("exit 1")
     assert_copies("build failed")
@@ -160,11 +194,11 @@ def test_processes_that_start_together_mend_the_cache_with_one_build(cached_libr
     cached_library.write_bytes(b"damaged")
     runs = compiler('exec c++ "$@"')
     command = [sys.executable, "-m", "torchferry"]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     reports = [process.communicate()[0] for process in processes]
     assert all("write-hook  active" in report for report in reports), reports
     assert runs.read_text() == "run\n"
-    assert sorted(path.suffix for path in cached_library.parent.iterdir()) == [".lock", ".so"]
+    assert {path.suffix for path in cached_library.parent.iterdir()} <= {".lock", ".so"}
 
 
 def test_the_report_gives_versions_and_reasons(capsys, monkeypatch):

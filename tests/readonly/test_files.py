@@ -5,23 +5,24 @@ import ctypes
 import fcntl
 import mmap
 import os
+import resource
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.readonly.conftest import SIZE, frozen
-from torchferry import to_torch
-from torchferry._memory import file_map, regions
+from torchferry import _memory, to_torch
+from torchferry._errors import Refusal
+from torchferry._memory import linux
 
 
-@pytest.fixture(params=["queries", "scans"])
-def kernel(request, monkeypatch):
-    """Turn the hook off, and run both with the ioctls of a new kernel and without."""
+@pytest.fixture
+def kernel(monkeypatch):
+    """Leave copy on write to the kernel."""
     monkeypatch.setenv("TORCHFERRY_DISABLE", "write-hook")
-    if request.param == "scans":
-        monkeypatch.setattr(regions, "_PROCMAP_QUERY", 0)
-        monkeypatch.setattr(regions, "_PAGEMAP_SCAN", 0)
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def without_descriptor(path):
 
 
 def anonymous_kilobytes(address):
-    start = regions.region_at(address).start
+    start = linux.region_at(address).start
     smaps = Path("/proc/self/smaps").read_text().partition(f"\n{start:08x}-")[2]
     return int(smaps.partition("Anonymous:")[2].split()[0])
 
@@ -177,7 +178,7 @@ def test_no_descriptor_or_mapping_is_left_behind(kernel, raw, load):
 
 def test_mappings_are_rationed(kernel, path, values, monkeypatch):
     source = np.load(path, mmap_mode="r")
-    monkeypatch.setattr(file_map, "MAX_MAPPINGS", 0)
+    monkeypatch.setattr(linux, "MAX_MAPPINGS", 0)
     assert np.array_equal(to_torch(source).numpy(), values)
     with pytest.raises(ValueError, match="hold a mapping already"):
         to_torch(source, copy=False)
@@ -189,3 +190,103 @@ def test_a_lock_on_the_file_is_kept(kernel, raw):
         fcntl.lockf(file, fcntl.LOCK_EX)
         to_torch(source, copy=False)
         assert "POSIX" in Path(f"/proc/self/fdinfo/{file.fileno()}").read_text()
+
+
+@pytest.mark.parametrize("access", [mmap.ACCESS_READ, mmap.ACCESS_WRITE, mmap.ACCESS_COPY])
+def test_an_old_kernel_gives_the_same_region(raw, access):
+    array = np.frombuffer(mapped(raw, access=access, offset=mmap.PAGESIZE), np.uint8)
+    region = linux.listed_region_at(array.ctypes.data + 5)
+    assert region == linux.region_at(array.ctypes.data + 5)
+    assert (region.start, region.offset) == (array.ctypes.data, mmap.PAGESIZE)
+    assert (region.inode, region.path()) == (raw.stat().st_ino, str(raw))
+
+
+@pytest.mark.parametrize("order", ["as opened", "afterwards", "shuffled"])
+def test_work_is_linear_in_the_number_of_live_maps(kernel, tmp_path, order):
+    count = min(400, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    for index in range(count):
+        np.full(4, index, np.int32).tofile(tmp_path / str(index))
+    indices = np.random.default_rng(0).permutation(count) if order == "shuffled" else range(count)
+    maps = (np.memmap(tmp_path / str(index), np.int32, "r") for index in range(count))
+    if order != "as opened":
+        maps = map(list(maps).__getitem__, indices)
+    calls = []
+    sys.setprofile(lambda frame, event, function: function is os.stat and calls.append(event))
+    try:
+        tensors = [to_torch(source, copy=False) for source in maps]
+    finally:
+        sys.setprofile(None)
+    assert [int(tensor[0]) for tensor in tensors] == list(indices)
+    assert count <= calls.count("c_call") < 40 * count
+
+
+@pytest.mark.parametrize("disable", ["", "write-hook", "file-map"])
+@pytest.mark.parametrize("size", [10, SIZE // 8, SIZE])
+def test_closing_a_map_is_refused_or_harmless(raw, values, size, disable, monkeypatch):
+    _memory.mechanisms()
+    monkeypatch.setenv("TORCHFERRY_DISABLE", disable)
+    source = np.memmap(raw, np.float32, "r", shape=size)
+    tensor = to_torch(source)
+    with contextlib.suppress(BufferError):
+        source.base.close()
+    assert torch.equal(tensor, torch.tensor(values[:size]))
+    del tensor
+    source.base.close()
+
+
+def test_a_kept_map_cannot_be_closed(raw, values):
+    source = np.memmap(raw, np.float32, "r+", offset=8)
+    view = _memory.keep_mapped(source[::-3])
+    with pytest.raises(BufferError):
+        source.base.close()
+    view[0] = values[-1] = -1
+    assert np.array_equal(view, values[2:][::-3])
+    assert source[-1] == -1
+
+
+def arrow_map(path):
+    with pytest.importorskip("pyarrow").memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), np.float32)
+
+
+MAPS = {
+    "memmap": lambda path: np.memmap(path, np.float32, "r"),
+    "writable": lambda path: np.memmap(path, np.float32, "r+"),
+    "private": lambda path: np.memmap(path, np.float32, "c"),
+    "buffer": lambda path: np.frombuffer(mapped(path), np.float32),
+    "windows": lambda path: np.lib.stride_tricks.sliding_window_view(MAPS["memmap"](path), 1),
+    "arrow": arrow_map,
+}
+
+
+@pytest.mark.parametrize("length", [0, 8192])
+@pytest.mark.parametrize("load", MAPS.values(), ids=MAPS)
+def test_only_what_was_cut_from_a_file_is_refused(raw, load, length):
+    source = load(raw)
+    _memory.check_source(source)
+    os.truncate(raw, length)
+    _memory.check_source(source[: length // 4])
+    for part in (source, source[::-1], source[: length // 4 + 1], source[-1:]):
+        with pytest.raises(Refusal, match="has been cut"):
+            _memory.check_source(part)
+
+
+def test_a_cut_within_a_page_is_refused(raw):
+    source = np.memmap(raw, np.float32, "r", offset=70_000, shape=10)
+    os.truncate(raw, 70_039)
+    _memory.check_source(source[:9])
+    with pytest.raises(Refusal, match="ends at byte 70040 .* cut to 70039 bytes"):
+        _memory.check_source(source)
+
+
+def test_a_closed_map_is_refused(raw):
+    source = np.memmap(raw, np.float32, "r")
+    part = np.asarray(source[3:])
+    source.base.close()
+    with pytest.raises(Refusal, match="was closed"):
+        _memory.check_source(part)
+
+
+def test_a_map_without_a_file_is_accepted():
+    source = np.frombuffer(mmap.mmap(-1, 1 << 17), np.uint8)
+    assert not to_torch(frozen(source)).any()

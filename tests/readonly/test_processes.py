@@ -1,9 +1,16 @@
-"""Forked workers and interpreter exit, each in a new process that holds no other threads."""
+"""Forked and spawned workers, and interpreter exit."""
 
+import copy
+import io
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+
+from torchferry import to_torch
 
 PRELUDE = """
 import os, signal, sys, threading
@@ -80,3 +87,34 @@ def test_forks_and_exit_are_safe(mechanism, path, request, monkeypatch):
     command = [sys.executable, "-W", "ignore", "-c", script, path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (result.returncode, result.stdout, result.stderr) == (0, "-2", "")
+
+
+def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
+    def load():
+        return to_torch(np.load(path, mmap_mode="r")[1000:])
+
+    clean, written, moved = load(), load(), load().share_memory_()
+    written.numpy()[7] = -1
+    columns = [clean, clean.view(torch.int32), written, moved]
+    dataset = torch.utils.data.TensorDataset(*columns)
+    loader = torch.utils.data.DataLoader(
+        dataset, 9, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
+    )
+    before = set(torch.multiprocessing.active_children())
+    for batch, column in zip(next(iter(loader)), columns, strict=True):
+        assert torch.equal(batch, column[:9])
+    (worker,) = set(torch.multiprocessing.active_children()) - before
+    assert Path(f"/proc/{worker.pid}/maps").read_text().count(str(path)) == 1
+    assert [column.is_shared() for column in columns] == [False, False, True, True]
+    assert np.array_equal(clean.numpy(), values[1000:])
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_the_storage_of_a_mapped_file_is_copied_and_saved_like_any_other(path, values):
+    storage = to_torch(np.load(path, mmap_mode="r")).untyped_storage()
+    file = io.BytesIO()
+    torch.save([storage[:]], file)
+    (saved,) = torch.load(io.BytesIO(file.getvalue()))
+    for other in (saved.untyped(), storage.clone(), copy.deepcopy(storage), storage[:]):
+        assert type(other) is torch.UntypedStorage
+        assert np.array_equal(torch.empty(0).set_(other).numpy(), values)

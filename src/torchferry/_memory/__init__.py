@@ -4,15 +4,26 @@ There are two mechanisms. `file_map` has the kernel copy single pages of a mappe
 file. `write_hook` has torch copy a whole storage, and serves any memory.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
-from torchferry._memory import file_map, loans, write_hook
+from torchferry._memory import file_map, sources, write_hook
+from torchferry._memory.linux import Unavailable
 from torchferry._memory.loans import ACTIVE, shared_view
-from torchferry._memory.support import Unavailable
+from torchferry._memory.sources import check_source, keep_mapped
 from torchferry._rules import dtypes
 
-__all__ = ["ACTIVE", "mechanisms", "share", "shared_view", "worth_sharing"]
+__all__ = [
+    "ACTIVE",
+    "check_source",
+    "keep_mapped",
+    "mechanisms",
+    "share",
+    "shared_view",
+    "worth_sharing",
+]
 
 # Up to this size a copy is as cheap as any wrapper.
 _SMALL = 64 << 10
@@ -20,27 +31,41 @@ _SMALL = 64 << 10
 _WORTH_MAPPING = 1 << 20
 # The hook copies the gaps between elements too. It may copy this many times the data.
 _MAX_SPREAD = 16
+# Building the hook takes seconds. It pays for one array of the first size, or once arrays of
+# the second size in all have been copied for lack of it.
+_WORTH_BUILDING, _WORTH_BUILDING_IN_ALL = 64_000_000, 1_000_000_000
+_copied_without_hook = 0
 
 
-def share(array: np.ndarray) -> torch.Tensor | str:
+def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     """A writable tensor that shares a read-only array, or the reason why there is none.
 
-    The dtype, alignment and strides of `array` must be ones that torch can hold.
+    The dtype, alignment and strides of `array` must be ones that torch can hold. `optional`
+    says that the caller will copy instead, so the hook is built only where that pays.
     """
+    global _copied_without_hook
     if array.size == 0:
         return dtypes.view_as_tensor(array.copy())
-    span = loans.span_of(array)
-    order = [write_hook, file_map]
-    if span.size >= _WORTH_MAPPING and file_map.is_stored_file(array, span):
-        order.reverse()
-    reasons = []
-    for mechanism in order:
+    check_source(array)
+    total = _copied_without_hook + array.nbytes
+    build = not optional or array.nbytes >= _WORTH_BUILDING or total >= _WORTH_BUILDING_IN_ALL
+    attempts: list[tuple[str, Callable[[np.ndarray], torch.Tensor]]] = [
+        (write_hook.NAME, lambda array: write_hook.load(build=False).share(array)),
+        (file_map.NAME, file_map.share),
+    ]
+    if sources.span_of(array).size >= _WORTH_MAPPING and file_map.is_stored_file(array):
+        attempts.reverse()
+    if build:
+        attempts.append((write_hook.NAME, lambda array: write_hook.load().share(array)))
+    reasons = {}
+    for name, attempt in attempts:
         try:
-            tensor: torch.Tensor = mechanism.share(array, span)
-            return tensor
+            return attempt(array)
         except Unavailable as error:
-            reasons.append(f"{mechanism.NAME}: {error}")
-    return f"no copy-on-write mechanism can share it ({'; '.join(reasons)})"
+            reasons[name] = str(error)
+    _copied_without_hook = total
+    listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    return f"no copy-on-write mechanism can share it ({listed})"
 
 
 def worth_sharing(array: np.ndarray) -> bool:
@@ -52,8 +77,8 @@ def worth_sharing(array: np.ndarray) -> bool:
     # Where elements share an address, torch refuses a write or applies it to them all.
     if _may_overlap(array):
         return False
-    span = loans.span_of(array)
-    return span.size <= _MAX_SPREAD * array.nbytes or file_map.is_stored_file(array, span)
+    is_dense = sources.span_of(array).size <= _MAX_SPREAD * array.nbytes
+    return is_dense or file_map.is_stored_file(array)
 
 
 def _may_overlap(array: np.ndarray) -> bool:
@@ -65,13 +90,19 @@ def _may_overlap(array: np.ndarray) -> bool:
     return False
 
 
-def mechanisms() -> dict[str, str | None]:
-    """For each mechanism, the reason why it is inactive, or None if it is active."""
-    reasons: dict[str, str | None] = {}
-    for mechanism in (file_map, write_hook):
+def mechanisms(*, retry: bool = False) -> dict[str, str | None]:
+    """For each mechanism, the reason why it is inactive, or None if it is active.
+
+    This builds the hook if need be. `retry` does so even if a build has failed before.
+    """
+    checks: dict[str, Callable[[], object]] = {
+        file_map.NAME: file_map.check,
+        write_hook.NAME: lambda: write_hook.load(retry=retry),
+    }
+    reasons: dict[str, str | None] = dict.fromkeys(checks)
+    for name, check in checks.items():
         try:
-            mechanism.check()
-            reasons[mechanism.NAME] = None
+            check()
         except Unavailable as error:
-            reasons[mechanism.NAME] = str(error)
+            reasons[name] = str(error)
     return reasons

@@ -5,55 +5,51 @@ import ctypes
 import functools
 import mmap
 import os
-import platform
 import stat
-from collections.abc import Generator
-from typing import ClassVar
+from collections.abc import Callable, Generator
+from multiprocessing import context, reduction
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import reduce_storage
 
-from torchferry._errors import Refusal
-from torchferry._memory import loans, regions
-from torchferry._memory.loans import Span
-from torchferry._memory.regions import Region
-from torchferry._memory.support import Unavailable, require_enabled
+from torchferry._compat import modes
+from torchferry._memory import linux, sources
+from torchferry._memory.linux import Mapping, Region, Unavailable
+from torchferry._memory.loans import Loan
+from torchferry._memory.sources import Span
 
 NAME = "file-map"
 
-# A process may have about 65,000 mappings, and malloc fails once they are used up.
-MAX_MAPPINGS = 16_384
 
-# Without this flag, Linux refuses a private writable mapping that is larger than memory.
-# Python names it from 3.13.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if "ppc" in platform.machine() else 0x4000)
-_MAP_FAILED = ctypes.c_void_p(-1).value
-
-
-def share(array: np.ndarray, span: Span) -> torch.Tensor:
+def share(array: np.ndarray) -> torch.Tensor:
     """A tensor on a private mapping of the file behind `array`. Raises Unavailable."""
     check()
-    return loans.lend(_map_again(span), array)
+    return _lend(_map_again(sources.span_of(array)), array)
+
+
+def _lend(span: Span, like: np.ndarray) -> torch.Tensor:
+    tensor = Loan(span).tensor(like)
+    if not modes.has_dispatch_modes():
+        _FileStorage.adopt(torch.func.debug_unwrap(tensor).untyped_storage())
+    return tensor
 
 
 def check() -> None:
     """Raise Unavailable unless this process can share file-backed arrays."""
-    require_enabled(NAME)
+    linux.require_enabled(NAME)
     failure = _self_test()
     if failure is not None:
         raise Unavailable(failure)
 
 
-def is_stored_file(array: np.ndarray, span: Span) -> bool:
-    """Whether `array` lies in a mapped file, as against heap or a shared-memory segment."""
-    owner: object = array
-    while isinstance(owner, np.ndarray) and owner.base is not None:
-        owner = owner.base
-    if isinstance(owner, bytes) or (isinstance(owner, np.ndarray) and owner.flags.owndata):
+def is_stored_file(array: np.ndarray) -> bool:
+    """Whether `array` lies in a mapped file, and not on the heap or in a shared-memory segment."""
+    if sources.is_on_heap(array):
         return False
     try:
-        require_enabled(NAME)
-        region = regions.region_at(span.address)
+        linux.require_enabled(NAME)
+        region = linux.region_at(array.ctypes.data)
         return region.inode != 0 and not (region.writable and region.path().endswith("(deleted)"))
     except (OSError, Unavailable):
         return False
@@ -61,8 +57,6 @@ def is_stored_file(array: np.ndarray, span: Span) -> bool:
 
 def _map_again(span: Span) -> Span:
     """The bytes of `span` in a new private mapping."""
-    if len(_Mapping.live) >= MAX_MAPPINGS:
-        raise Unavailable(f"{MAX_MAPPINGS} tensors hold a mapping already")
     try:
         region = _file_region(span)
         lead = span.address % mmap.PAGESIZE
@@ -71,14 +65,15 @@ def _map_again(span: Span) -> Span:
         with contextlib.closing(_descriptors(region)) as descriptors:
             for descriptor in descriptors:
                 try:
-                    mapping = _Mapping(descriptor, position[2], lead + span.size)
+                    mapping = Mapping(descriptor, position[2], lead + span.size)
                 except OSError as error:
                     problem = f"the file cannot be mapped again ({error.strerror})"
                     continue
                 # Only the kernel can tell that it is the same file: names and descriptors
                 # get reused, and overlay file systems report other devices to stat.
-                if regions.region_at(mapping.address).file_position(mapping.address) == position:
-                    _require_length(descriptor, position[2] + lead + span.size)
+                if linux.region_at(mapping.address).file_position(mapping.address) == position:
+                    end = position[2] + mapping.size
+                    sources.check_file_length(os.fstat(descriptor).st_size, end)
                     # The source may be what stops its owner from reusing these pages.
                     return Span(mapping.address + lead, span.size, (mapping, span.owner))
     except OSError as error:
@@ -88,48 +83,37 @@ def _map_again(span: Span) -> Span:
 
 def _file_region(span: Span) -> Region:
     """The region where `span` starts, if all of the span shows one file's own bytes."""
-    first = region = regions.region_at(span.address)
+    first = region = linux.region_at(span.address)
     while True:
         if region.inode == 0:
             raise Unavailable("the array is not in a mapped file")
         if not region.shared and (
-            region.writable or regions.has_private_pages(span.address, span.size)
+            region.writable or linux.has_private_pages(span.address, span.size)
         ):
             raise Unavailable("the array is in a private mapping that may differ from its file")
         if span.address + span.size <= region.end:
             return first
         # madvise and mlock split a mapping into several regions.
-        region = regions.region_at(region.end)
+        region = linux.region_at(region.end)
         if region.file_position(region.start) != first.file_position(region.start):
             raise Unavailable("the array is in more than one mapping")
 
 
-def _require_length(descriptor: int, length: int) -> None:
-    found = os.fstat(descriptor).st_size
-    if found < length:
-        # No reason to fall back on: a copy would read the same pages and die of SIGBUS.
-        raise Refusal(
-            ValueError,
-            f"ends at byte {length} of a mapped file that has been cut to {found} bytes. "
-            "Load the file again.",
-        )
-
-
 # Inode numbers to descriptors that other code holds. Only hints: each is checked before use.
 _open_files: dict[int | None, int] = {}
+_last_found = 0
+_NEARBY = 16
 
 
 def _descriptors(region: Region) -> Generator[int, None, None]:
     """Descriptors that may be of the file of `region`, each valid until the next."""
-    global _open_files
+    global _last_found
     # One that is open already comes first. It outlasts the file's name, and closing one of
     # our own would drop the POSIX locks that the process holds on the file.
-    hint = _open_files.get(region.inode)
-    if hint is not None and _inode(hint) == region.inode:
-        yield hint
-    found = [(_inode(fd), fd) for fd in map(int, os.listdir("/proc/self/fd"))]
-    _open_files = dict(found)
-    yield from (fd for inode, fd in found if inode == region.inode)
+    for descriptor in _open_descriptors(region.inode):
+        if _inode(descriptor) == region.inode:
+            _last_found = descriptor
+            yield descriptor
     path = region.path()
     if _inode(path) == region.inode:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -139,8 +123,19 @@ def _descriptors(region: Region) -> Generator[int, None, None]:
             os.close(descriptor)
 
 
+def _open_descriptors(inode: int) -> Generator[int, None, None]:
+    """Guesses at a descriptor of the file `inode`, then a search of all that are open."""
+    global _open_files
+    yield _open_files.get(inode, _last_found)
+    # Files that are opened and converted in turn have neighbouring descriptors.
+    yield from range(_last_found, _last_found + _NEARBY)
+    found = [(_inode(fd), fd) for fd in map(int, os.listdir("/proc/self/fd"))]
+    _open_files = dict(found)
+    yield from (descriptor for other, descriptor in found if other == inode)
+
+
 def _inode(file: int | str) -> int | None:
-    """The inode number of a regular file. Devices and the like have none for us."""
+    """The inode number of a regular file, or None for anything else."""
     try:
         status = os.stat(file)
     except OSError:
@@ -148,35 +143,50 @@ def _inode(file: int | str) -> int | None:
     return status.st_ino if stat.S_ISREG(status.st_mode) else None
 
 
-class _Mapping:
-    """A private, writable mapping. Unlike ``mmap.mmap`` it holds no descriptor."""
+class _FileStorage(torch.UntypedStorage):
+    """A storage that a spawned process maps from its file, where torch would copy all of it."""
 
-    live: ClassVar[list[None]] = []
-    address = 0
+    _address: int
 
-    def __init__(self, descriptor: int, offset: int, size: int) -> None:
-        self._libc = _libc()
-        self._size = size
-        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
-        address = self._libc.mmap(None, size, protection, flags, descriptor, offset)
-        if address == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self.live.append(None)
-        self.address = address
+    @classmethod
+    def adopt(cls, storage: torch.UntypedStorage) -> None:
+        # torch keeps this one Python object for as long as any tensor has the storage.
+        vars(storage)["_address"] = storage.data_ptr()
+        storage.__class__ = cls
+        reduction.register(cls, cls._send)
 
-    def __del__(self) -> None:
-        if self.address:
-            self._libc.munmap(self.address, self._size)
-            self.live.pop()
+    def __new__(cls, *args: object, **kwargs: object) -> torch.UntypedStorage:  # type: ignore[misc]
+        """Copies, which torch makes with ``type(storage)(size)``, are ordinary storages."""
+        return torch.UntypedStorage(*args, **kwargs)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        # torch.save knows only its own classes, and would call this again for ever.
+        reduced: str | tuple[object, ...] = self[:].__reduce__()
+        return reduced
+
+    def _send(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        # A queue makes a tensor's writes visible on both sides, so that is left to torch.
+        if context.get_spawning_popen() is not None and self.data_ptr() == self._address:
+            with contextlib.suppress(OSError):
+                region, size = linux.region_at(self._address), self.nbytes()
+                path = region.path()
+                if _inode(path) == region.inode and not linux.has_private_pages(
+                    self._address, size
+                ):
+                    return _receive, (path, *region.file_position(self._address)[1:], size)
+        rebuild, arguments = reduce_storage(self)
+        return rebuild, (torch.UntypedStorage, *arguments[1:])
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
+def _receive(path: str, inode: int, offset: int, size: int) -> torch.UntypedStorage:
+    lead = offset % mmap.PAGESIZE
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        if status.st_ino != inode or status.st_size < offset + size:
+            raise OSError(f"{path} was replaced or cut while a process that shares it started.")
+        mapping = Mapping(file.fileno(), offset - lead, lead + size)
+    span = Span(mapping.address + lead, size, mapping)
+    return _lend(span, np.asarray(sources.Bytes(span, readonly=True))).untyped_storage()
 
 
 @functools.cache
@@ -188,7 +198,7 @@ def _self_test() -> str | None:
         with open(os.memfd_create("torchferry"), "r+b", buffering=0) as file:
             file.write(content)
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        span = _map_again(loans.span_of(np.frombuffer(mapped, np.uint8, offset=start)))
+        span = _map_again(sources.span_of(np.frombuffer(mapped, np.uint8, offset=start)))
     except (AttributeError, OSError, Unavailable) as error:
         return f"its self-test failed: {error}"
     seen = ctypes.string_at(span.address, span.size)

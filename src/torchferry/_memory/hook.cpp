@@ -1,7 +1,7 @@
 // Copy on write for a torch storage that lies on read-only memory.
 //
 // This file depends on the layout of c10::StorageImpl, so it ships as source and is compiled
-// against the running torch. It never calls Python: it runs with or without the GIL.
+// against the running torch. The copy runs with or without the GIL, and never waits for it.
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/StorageImpl.h>
@@ -15,11 +15,23 @@
 #include <cstring>
 #include <mutex>
 #include <new>
+#include <vector>
+
+// From Python's stable ABI. Its headers may not be installed.
+extern "C" {
+int Py_IsInitialized();
+int Py_AddPendingCall(int (*)(void*), void*);
+void* PyObject_CallNoArgs(void*);
+void Py_IncRef(void*);
+void Py_DecRef(void*);
+}
 
 namespace {
 
-// The source outlives the first write, since another thread may still be reading it.
+// A kernel may still be reading the source after the first write. So `source` stays, and
+// Python, which knows it by `ticket`, releases the memory behind it when that is safe.
 struct Buffers {
+  uint64_t ticket;
   c10::DataPtr source;
   c10::DataPtr copy;
 };
@@ -34,11 +46,38 @@ std::mutex& lock_of(const c10::StorageImpl* storage) {
   return locks[reinterpret_cast<uintptr_t>(storage) % locks.size()];
 }
 
+// The tickets of the storages that were copied, and the Python function that collects them.
+std::mutex copied_lock;
+auto& copied = *new std::vector<uint64_t>;  // never destroyed: a thread may write during exit
+void* collector = nullptr;
+bool collector_is_due = false;
+
+int call_collector(void*) {
+  {
+    const std::lock_guard<std::mutex> guard(copied_lock);
+    collector_is_due = false;
+  }
+  void* result = PyObject_CallNoArgs(collector);
+  Py_DecRef(result);
+  return result == nullptr ? -1 : 0;
+}
+
+// Python's main thread calls the collector between two of its instructions.
+void report_copy(uint64_t ticket) {
+  const std::lock_guard<std::mutex> guard(copied_lock);
+  copied.push_back(ticket);
+  if (!collector_is_due && Py_IsInitialized()) {
+    collector_is_due = Py_AddPendingCall(call_collector, nullptr) == 0;
+  }
+}
+
 void lock_all() {
   for (auto& lock : locks) lock.lock();
+  copied_lock.lock();
 }
 
 void unlock_all() {
+  copied_lock.unlock();
   for (auto& lock : locks) lock.unlock();
 }
 
@@ -76,22 +115,40 @@ void copy_before_write(c10::StorageImpl* storage) {
   prefer_huge_pages(buffers->copy.get(), size);
   copy_in_pieces(static_cast<char*>(buffers->copy.get()),
                  static_cast<const char*>(buffers->source.get()), size);
-  // Readers take no lock. They see the old address or the new one, and both stay valid.
+  // Readers take no lock. They see the old address or the new one, and both are valid.
   current = c10::DataPtr(buffers->copy.get(), current.release_context(), delete_buffers,
                          current.device());
+  report_copy(buffers->ticket);
 }
 
 }  // namespace
 
 // Make a new storage copy itself before its first write. Returns false, and changes nothing,
 // unless the storage lies at `address`.
-extern "C" bool torchferry_protect(c10::StorageImpl* storage, void* address) noexcept {
+extern "C" bool torchferry_protect(uint64_t ticket, c10::StorageImpl* storage,
+                                   void* address) noexcept {
   c10::DataPtr& current = storage->_mutable_data_ptr_no_checks();
   if (!fork_is_safe || current.get() != address || storage->has_materializer()) return false;
   auto* buffers = new (std::nothrow) Buffers;
   if (buffers == nullptr) return false;
+  buffers->ticket = ticket;
   buffers->source = std::move(current);
   current = c10::DataPtr(address, buffers, delete_buffers, buffers->source.device());
   storage->set_materializer(copy_before_write);
   return true;
+}
+
+// Have `function` called soon after any storage is copied. It is kept for ever.
+extern "C" void torchferry_call_after_copies(void* function) noexcept {
+  Py_IncRef(function);
+  collector = function;
+}
+
+// The ticket of a storage that was copied, each once, or 0 if there is none.
+extern "C" uint64_t torchferry_next_copied() noexcept {
+  const std::lock_guard<std::mutex> guard(copied_lock);
+  if (copied.empty()) return 0;
+  const uint64_t ticket = copied.back();
+  copied.pop_back();
+  return ticket;
 }

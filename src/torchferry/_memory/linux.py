@@ -1,0 +1,159 @@
+"""What this package asks of Linux: making mappings, and describing the ones that exist."""
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import platform
+import struct
+import sys
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+# A process may have about 65,000 mappings, and malloc fails once they are used up.
+MAX_MAPPINGS = 16_384
+
+# Without this flag, Linux refuses a private writable mapping that is larger than memory.
+# Python names it from 3.13.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if "ppc" in platform.machine() else 0x4000)
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_MADV_POPULATE_READ = 22
+_PR_GET_DUMPABLE = 3
+
+# From <linux/fs.h>: struct procmap_query, its ioctl and its flags.
+_REGION_QUERY = struct.Struct("9Q4I2Q")
+_PROCMAP_QUERY = 0xC0686611
+_WRITABLE, _SHARED = 0x2, 0x8
+
+_PAGES_PER_READ = 1 << 14
+
+
+class Unavailable(Exception):
+    """A mechanism cannot serve this process or this array. The message says why."""
+
+
+def require_enabled(mechanism: str) -> None:
+    """Raise Unavailable if the system or the user rules out `mechanism`."""
+    if sys.platform != "linux":
+        raise Unavailable(f"it needs Linux, and this is {sys.platform}")
+    if is_turned_off(mechanism):
+        raise Unavailable("TORCHFERRY_DISABLE turns it off")
+
+
+def is_turned_off(mechanism: str) -> bool:
+    """Whether the user has ruled out `mechanism`."""
+    return mechanism in os.environ.get("TORCHFERRY_DISABLE", "").replace(",", " ").split()
+
+
+class Mapping:
+    """A writable mapping of a file. Unlike ``mmap.mmap`` it holds no descriptor."""
+
+    _live: ClassVar[set[int]] = set()
+    address = 0
+
+    def __init__(self, descriptor: int, offset: int, size: int, *, shared: bool = False) -> None:
+        if len(self._live) >= MAX_MAPPINGS:
+            raise OSError(errno.ENOMEM, f"{MAX_MAPPINGS} tensors hold a mapping already")
+        self._libc = _libc()  # Module globals may be gone when the last tensors die at exit.
+        self.size = size
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _MAP_NORESERVE
+        address = self._libc.mmap(None, size, protection, flags, descriptor, offset)
+        if address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.address = address
+        self._live.add(address)
+
+    def __del__(self) -> None:
+        if self.address:
+            self._live.discard(self.address)
+            self._libc.munmap(self.address, self.size)
+
+
+class Region(NamedTuple):
+    """One line of ``/proc/self/maps``. Memory without a file has inode 0."""
+
+    start: int
+    end: int
+    writable: bool
+    shared: bool
+    offset: int
+    device: int
+    inode: int
+
+    def file_position(self, address: int) -> tuple[int, int, int]:
+        """The device, inode and offset of the byte at `address`."""
+        return self.device, self.inode, self.offset + address - self.start
+
+    def path(self) -> str:
+        """The file's present name, with " (deleted)" after it if it has none."""
+        return os.readlink(f"/proc/self/map_files/{self.start:x}-{self.end:x}")
+
+
+def region_at(address: int) -> Region:
+    """The region that holds `address`. Raises OSError if there is none."""
+    import fcntl  # Windows has none.
+
+    query = bytearray(_REGION_QUERY.pack(_REGION_QUERY.size, 0, address, *[0] * 12))
+    with open("/proc/self/maps", "rb", buffering=0) as maps:
+        try:
+            fcntl.ioctl(maps, _PROCMAP_QUERY, query)
+        except OSError:  # Before Linux 6.11 the file can only be read from its start.
+            return listed_region_at(address)
+    start, end, flags, _, offset, inode, major, minor = _REGION_QUERY.unpack(query)[3:11]
+    writable, shared = bool(flags & _WRITABLE), bool(flags & _SHARED)
+    return Region(start, end, writable, shared, offset, os.makedev(major, minor), inode)
+
+
+def listed_region_at(address: int) -> Region:
+    """As `region_at`, in time that grows with the number of regions."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            bounds, mode, offset, device, inode = line.split(maxsplit=5)[:5]
+            start, end = (int(bound, 16) for bound in bounds.split(b"-"))
+            if start <= address < end:
+                number = os.makedev(*(int(part, 16) for part in device.split(b":")))
+                access = b"w" in mode, b"s" in mode
+                return Region(start, end, *access, int(offset, 16), number, int(inode))
+    raise OSError(f"/proc/self/maps does not list address {address:#x}")
+
+
+def has_private_pages(address: int, size: int) -> bool:
+    """Whether this part of a private file mapping was ever written to."""
+    pages = range(address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE + 1)
+    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        for page in pages[::_PAGES_PER_READ]:
+            count = min(_PAGES_PER_READ, pages.stop - page)
+            content = os.pread(pagemap.fileno(), 8 * count, 8 * page)
+            if len(content) != 8 * count:
+                raise OSError("/proc/self/pagemap is incomplete")
+            # The top three bits of an entry mean present, swapped and from a file.
+            state = (np.frombuffer(content, np.uint64) >> np.uint64(61)).astype(np.uint8)
+            if ((state & 0b110 != 0) & (state & 0b001 == 0)).any():
+                return True
+    return False
+
+
+def read_would_fault(address: int) -> bool:
+    """Whether reading `address` would end in SIGBUS. Linux can tell from 5.14."""
+    if sys.platform != "linux":
+        return False
+    failed = _libc().madvise(address - address % mmap.PAGESIZE, 1, _MADV_POPULATE_READ)
+    return bool(failed) and ctypes.get_errno() == errno.EFAULT
+
+
+def shows_descriptors() -> bool:
+    """Whether the user's other processes may open this one's descriptors through /proc."""
+    return bool(_libc().prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return libc
