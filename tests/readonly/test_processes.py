@@ -113,8 +113,8 @@ def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
 def test_the_storage_of_a_mapped_file_is_copied_and_saved_like_any_other(path, values):
     storage = to_torch(np.load(path, mmap_mode="r")).untyped_storage()
     file = io.BytesIO()
-    torch.save([storage[:]], file)
-    (saved,) = torch.load(io.BytesIO(file.getvalue()))
-    for other in (saved.untyped(), storage.clone(), copy.deepcopy(storage), storage[:]):
+    torch.save([storage], file)
+    (saved,) = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for other in (saved.untyped(), storage.clone(), copy.deepcopy(storage)):
         assert type(other) is torch.UntypedStorage
         assert np.array_equal(torch.empty(0).set_(other).numpy(), values)

@@ -1,6 +1,7 @@
 """Copy on write by the kernel: map an array's file a second time, privately."""
 
 import contextlib
+import copy
 import ctypes
 import functools
 import mmap
@@ -146,7 +147,7 @@ def _inode(file: int | str) -> int | None:
 class _FileStorage(torch.UntypedStorage):
     """A storage that a spawned process maps from its file, where torch would copy all of it."""
 
-    _address: int
+    _address = 0  # Slices have this class too, and are left to torch.
 
     @classmethod
     def adopt(cls, storage: torch.UntypedStorage) -> None:
@@ -161,7 +162,7 @@ class _FileStorage(torch.UntypedStorage):
 
     def __reduce__(self) -> str | tuple[object, ...]:
         # torch.save knows only its own classes, and would call this again for ever.
-        reduced: str | tuple[object, ...] = self[:].__reduce__()
+        reduced: str | tuple[object, ...] = copy.copy(self).__reduce__()
         return reduced
 
     def _send(self) -> tuple[Callable[..., object], tuple[object, ...]]:

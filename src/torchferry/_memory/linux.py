@@ -129,9 +129,10 @@ def has_private_pages(address: int, size: int) -> bool:
             content = os.pread(pagemap.fileno(), 8 * count, 8 * page)
             if len(content) != 8 * count:
                 raise OSError("/proc/self/pagemap is incomplete")
-            # The top three bits of an entry mean present, swapped and from a file.
-            state = (np.frombuffer(content, np.uint64) >> np.uint64(61)).astype(np.uint8)
-            if ((state & 0b110 != 0) & (state & 0b001 == 0)).any():
+            # The top three bits of an entry mean present, swapped and from a file. As signed
+            # numbers, present private pages (100) are the lowest and swapped ones the highest.
+            entries = np.frombuffer(content, np.int64)
+            if entries.min() < -(3 << 61) or entries.max() >= 1 << 62:
                 return True
     return False
 
