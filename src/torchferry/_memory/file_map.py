@@ -160,10 +160,9 @@ class _FileStorage(torch.UntypedStorage):
         """Copies, which torch makes with ``type(storage)(size)``, are ordinary storages."""
         return torch.UntypedStorage(*args, **kwargs)
 
-    def __reduce__(self) -> str | tuple[object, ...]:
-        # torch.save knows only its own classes, and would call this again for ever.
-        reduced: str | tuple[object, ...] = copy.copy(self).__reduce__()
-        return reduced
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        # torch.save knows a bare storage by its exact class.
+        return copy.copy, (copy.copy(self),)
 
     def _send(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         # A queue makes a tensor's writes visible on both sides, so that is left to torch.
