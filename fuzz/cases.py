@@ -12,11 +12,12 @@ from tests.building.strategies import (
     NUMPY_DTYPES,
     TORCH_DTYPES,
     assert_identical,
+    collate_twin,
+    map_leaves_twin,
     outcome,
     twin,
 )
 from torchferry import _tree
-from torchferry._build.collate import collate_py
 from torchferry._errors import Refusal
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -110,7 +111,7 @@ def check_tensor(maker):
 def check_collate(maker):
     pad = maker.choice(PADS)
     samples = maker.samples(1 + maker.below(3))
-    assert_identical(*(outcome(f, samples, pad=pad) for f in (torchferry.collate, collate_py)))
+    assert_identical(*(outcome(f, samples, pad=pad) for f in (torchferry.collate, collate_twin)))
 
 
 def check_walker(maker):
@@ -122,7 +123,7 @@ def check_walker(maker):
         return id(leaf)
 
     results = []
-    for walk in (_tree.map_leaves, _tree.map_leaves_py):
+    for walk in (_tree.map_leaves, map_leaves_twin):
         try:
             results.append(repr(walk(convert, tree)))
         except Refusal as refusal:

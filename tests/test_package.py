@@ -11,14 +11,16 @@ import torchferry
 from tests.snippets import ROOT
 
 SIGNATURES = {
+    "Pad": "value side multiple_of length mask lengths",
     "allow_numpy": "",
-    "collate": "samples / pad",
+    "collate": "samples / pad keep dtype dtypes fill_value categories nan_is_missing",
     "debug_callback": "fn / args kwargs",
     "numpy_function": "fn / coerce_to_numpy dtype device",
     "numpy_op": "fn / signature out dtype vectorized finite_differences workers name version",
-    "tensor": "data / dtype device requires_grad pin_memory pad layout fill_value",
+    "tensor": "data / dtype device requires_grad pin_memory pad layout fill_value "
+    "categories nan_is_missing",
     "to_numpy": "x / dtype copy",
-    "to_torch": "x / dtype device copy fill_value",
+    "to_torch": "x / dtype device copy fill_value pad dtypes categories nan_is_missing",
 }
 
 
@@ -52,7 +54,7 @@ assert vars(torch.Tensor).keys() == before[1].keys()
 print(*set(sys.modules) - modules)
 """)
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
-    assert packages <= {"torchferry", "numpy"}
+    assert packages <= {"torchferry", "numpy", "ml_dtypes", "cloudpickle", "filelock"}
 
 
 def test_an_integration_without_its_library_names_its_extra():

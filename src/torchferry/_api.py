@@ -1,16 +1,73 @@
-"""to_numpy and to_torch: the public functions, which pick the path that a call takes."""
+"""to_numpy, to_torch, tensor and collate.
 
-from typing import Any
+Each asks once whether Dynamo is at work, offers the call to the C core, and turns a Refusal into
+an error that names the function.
+"""
 
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
 from torch.compiler import is_dynamo_compiling
 
-from torchferry._convert import compiled, general
-from torchferry._convert.compiled import is_watched
+from torchferry._build import batches, nested
+from torchferry._build.eager import EAGER, Eager
+from torchferry._compat.modes import is_dynamo_waiting
+from torchferry._convert import to_numpy as numpy_path
+from torchferry._convert import to_torch as torch_path
 from torchferry._errors import Refusal
 from torchferry._native import core as native
+from torchferry._rules import padding
+from torchferry._rules.fill import Number
+from torchferry._rules.options import Options, parse
+from torchferry._rules.padding import Pad
+
+AnyDType: TypeAlias = torch.dtype | DTypeLike
+DTypeOption: TypeAlias = AnyDType | Mapping[Any, AnyDType] | None
+DeviceOption: TypeAlias = torch.device | str | int | None
+FillOption: TypeAlias = Number | np.generic | torch.Tensor | Mapping[Any, Any] | None
+PadOption: TypeAlias = Number | np.generic | Pad | Mapping[Any, Any] | None
+Categories: TypeAlias = Literal["values", "codes"]
+
+_Key = TypeVar("_Key")
+# The overloads take their argument through a TypeVar, even the last. An array's type contains
+# Any, and mypy gives Any for such an argument if it matches overloads with different parameters.
+_Array = TypeVar("_Array", bound=torch.Tensor | np.ndarray)
+_Other = TypeVar("_Other")
 
 
-def to_numpy(x: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Any:
+class _NumpyKeywords(TypedDict, total=False):
+    dtype: DTypeOption
+    copy: bool | None
+
+
+class _TorchKeywords(_NumpyKeywords, total=False):
+    device: DeviceOption
+    fill_value: FillOption
+    pad: PadOption
+    dtypes: Mapping[Any, Any] | None
+    categories: Categories
+    nan_is_missing: bool
+
+
+_NUMPY_LEAF = functools.partial(numpy_path.leaf, parse("to_numpy", {}))
+_TORCH_LEAF = functools.partial(torch_path.leaf, parse("to_torch", {"fill_value": None}))
+
+
+@overload
+def to_numpy(x: _Array, /, **options: Unpack[_NumpyKeywords]) -> NDArray[Any]: ...
+@overload
+def to_numpy(
+    x: dict[_Key, _Array], /, **options: Unpack[_NumpyKeywords]
+) -> dict[_Key, NDArray[Any]]: ...
+@overload
+def to_numpy(x: list[_Array], /, **options: Unpack[_NumpyKeywords]) -> list[NDArray[Any]]: ...
+@overload
+def to_numpy(x: _Other, /, **options: Unpack[_NumpyKeywords]) -> Any: ...
+def to_numpy(x: object, /, *, dtype: DTypeOption = None, copy: bool | None = None) -> Any:
     """Convert every tensor, and every other array, in a structure to NumPy.
 
     Tensors may be on any device, require grad, or be under ``grad``, ``jvp`` or
@@ -44,26 +101,42 @@ def to_numpy(x: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Any:
     >>> torchferry.to_numpy({"name": "a", "w": torch.ones(2, requires_grad=True)})
     {'name': 'a', 'w': array([1., 1.], dtype=float32)}
     """
-    if is_dynamo_compiling() or is_watched():
-        return compiled.to_numpy(x, dtype, copy)
+    if is_dynamo_compiling() or is_dynamo_waiting():
+        from torchferry._compile import conversion
+
+        return conversion.to_numpy(x, {"dtype": dtype, "copy": copy})
     try:
         if dtype is None and copy is None:
-            result = native.to_numpy(x, general.numpy_leaf)
+            result = native.to_numpy(x, _NUMPY_LEAF)
             if result is not NotImplemented:
                 return result
-        return general.to_numpy(x, dtype, copy)
+        return numpy_path.structure(x, parse("to_numpy", {"dtype": dtype, "copy": copy}))
     except Refusal as refusal:
         raise refusal.error("to_numpy", "x") from None
 
 
+@overload
+def to_torch(x: _Array, /, **options: Unpack[_TorchKeywords]) -> torch.Tensor: ...
+@overload
 def to_torch(
-    x: Any,
+    x: dict[_Key, _Array], /, **options: Unpack[_TorchKeywords]
+) -> dict[_Key, torch.Tensor]: ...
+@overload
+def to_torch(x: list[_Array], /, **options: Unpack[_TorchKeywords]) -> list[torch.Tensor]: ...
+@overload
+def to_torch(x: _Other, /, **options: Unpack[_TorchKeywords]) -> Any: ...
+def to_torch(
+    x: object,
     /,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeOption = None,
+    device: DeviceOption = None,
     copy: bool | None = None,
-    fill_value: Any = None,
+    fill_value: FillOption = None,
+    pad: PadOption = None,
+    dtypes: Mapping[Any, Any] | None = None,
+    categories: Categories = "values",
+    nan_is_missing: bool = False,
 ) -> Any:
     """Convert every array in a structure to a tensor.
 
@@ -84,7 +157,17 @@ def to_torch(
         None shares memory where that is safe, True always copies, and False shares or raises
         ValueError.
     fill_value
-        What nulls and masked elements become. Without it they raise ValueError.
+        What nulls and masked elements become, or a mapping from field name to that. Without it
+        they raise ValueError.
+    pad
+        A number or a `Pad`, or a mapping from field name to one. It makes one tensor of a column
+        whose rows differ in length.
+    dtypes
+        A mapping from field name to dtype, which wins over `dtype`.
+    categories
+        ``"codes"`` gives the int64 codes of categorical columns, and not their values.
+    nan_is_missing
+        Whether NaN is a missing value too.
 
     Returns
     -------
@@ -98,13 +181,249 @@ def to_torch(
     >>> torchferry.to_torch(batch, dtype={"float64": "float32"})
     {'x': tensor([2., 1., 0.]), 'label': tensor([0, 1, 1])}
     """
-    if is_dynamo_compiling() or is_watched():
-        return compiled.to_torch(x, dtype, device, copy, fill_value)
+    is_compiled = is_dynamo_compiling() or is_dynamo_waiting()
     try:
-        if dtype is None and device is None and copy is None and fill_value is None:
-            result = native.to_torch(x, general.torch_leaf)
+        if (
+            not (is_compiled or nan_is_missing)
+            and dtype is device is copy is fill_value is pad is dtypes is None
+            and categories == "values"
+        ):
+            result = native.to_torch(x, _TORCH_LEAF)
             if result is not NotImplemented:
                 return result
-        return general.to_torch(x, dtype, device, copy, fill_value)
+        arguments = {
+            "dtype": dtype,
+            "device": device,
+            "copy": copy,
+            "fill_value": fill_value,
+            "pad": pad,
+            "dtypes": dtypes,
+            "categories": categories,
+            "nan_is_missing": nan_is_missing,
+        }
+        if not is_compiled:
+            return torch_path.structure(x, parse("to_torch", arguments))
     except Refusal as refusal:
         raise refusal.error("to_torch", "x") from None
+    from torchferry._compile import conversion
+
+    return conversion.to_torch(x, arguments)
+
+
+def tensor(
+    data: object,
+    /,
+    *,
+    dtype: DTypeOption = None,
+    device: DeviceOption = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    pad: PadOption = None,
+    layout: torch.layout = torch.strided,
+    fill_value: object = None,
+    categories: Categories = "values",
+    nan_is_missing: bool = False,
+) -> torch.Tensor:
+    """Build one new tensor from nested data.
+
+    The result has the values, shape and dtype that `torch.tensor` gives wherever that is
+    right. Unlike it, this stacks tensor leaves and keeps their gradients, keeps symbolic sizes
+    symbolic, and never lets ragged rows or an integer that does not fit pass in silence.
+
+    Parameters
+    ----------
+    data
+        Numbers, tensors, arrays of any library, storages or tables, alone or in nested
+        sequences.
+    dtype
+        As in `to_torch`. By default, the promotion of the leaves' dtypes.
+    device
+        By default, torch's default device if one is set, else that of the tensor leaves.
+    requires_grad
+        If true, the result is a new leaf of the autograd graph.
+    pin_memory
+        If true, a CPU result is in page-locked memory.
+    pad
+        The number that fills out short rows, in every dimension, or a `Pad`.
+    layout
+        ``torch.jagged`` gives a nested tensor whose rows keep their own lengths.
+    fill_value
+        What None, nulls and masked elements become. For a table it may be a mapping by column.
+    categories, nan_is_missing
+        As in `to_torch`.
+
+    Returns
+    -------
+    torch.Tensor
+        A tensor that shares no memory with `data`.
+
+    Raises
+    ------
+    ValueError
+        If rows are ragged, values are missing, or a list contains itself.
+    TypeError
+        If a leaf is not numeric.
+    OverflowError
+        If a value is outside the range of an integer dtype.
+    MemoryError
+        If the result is too large to allocate.
+
+    Examples
+    --------
+    >>> import torch, torchferry
+    >>> torchferry.tensor([[1, 2, 3], [4]], pad=0)
+    tensor([[1, 2, 3],
+            [4, 0, 0]])
+    >>> x = torch.tensor(2.0, requires_grad=True)
+    >>> torchferry.tensor([x * x, 2 * x, 1]).sum().backward()
+    >>> x.grad
+    tensor(6.)
+    """
+    is_traced = is_dynamo_compiling()
+    made = NotImplemented
+    if not (is_traced or pin_memory or nan_is_missing) and (
+        layout is torch.strided and fill_value is None and categories == "values"
+    ):
+        made = native.build(data, dtype, pad, False, None, None)
+        if made is not None and made is not NotImplemented:
+            made = made if device is None else made.to(device=device)
+            return _new_leaf(made) if requires_grad else made
+    arguments = {
+        "dtype": dtype,
+        "device": device,
+        "requires_grad": requires_grad,
+        "pin_memory": pin_memory,
+        "pad": pad,
+        "layout": layout,
+        "fill_value": fill_value,
+        "categories": categories,
+        "nan_is_missing": nan_is_missing,
+    }
+    if is_traced or is_dynamo_waiting():
+        from torchferry._compile import building
+
+        return building.call(_tensor, "tensor", data, arguments)
+    return _tensor(data, arguments, EAGER, is_declined=made is None)
+
+
+def _tensor(
+    data: object, arguments: dict[str, Any], steps: Eager, is_declined: bool = False
+) -> torch.Tensor:
+    layout, value = arguments["layout"], arguments["fill_value"]
+    if layout != torch.strided and layout != torch.jagged:
+        raise ValueError(f"tensor: layout must be torch.strided or torch.jagged, not {layout}.")
+    if layout == torch.jagged and arguments["pad"] is not None:
+        raise ValueError("tensor: pad= and layout=torch.jagged exclude each other. Pass one.")
+    # Here None may also give way to a whole row, or to a tensor with its gradient.
+    if isinstance(value, (list, tuple)) or (
+        isinstance(value, (np.ndarray, torch.Tensor))
+        and (value.ndim or getattr(value, "requires_grad", False))
+    ):
+        options = parse("tensor", {**arguments, "fill_value": None})._replace(fill_value=value)
+    else:
+        options = parse("tensor", arguments)
+    if layout == torch.jagged:
+        options = options._replace(jagged=True)
+    if arguments["pin_memory"]:
+        options = options._replace(empty=functools.partial(torch.empty, pin_memory=True))
+    try:
+        made = nested.build(data, options, steps, is_declined)
+        if isinstance(made, padding.Padded):
+            raise padding.no_place_for_siblings()
+        options.check_names()
+    except Refusal as refusal:
+        raise refusal.error("tensor", "data") from None
+    if arguments["pin_memory"] and made.is_cpu:
+        made = made.pin_memory()  # no copy, if it was built in pinned memory
+    return _new_leaf(made) if arguments["requires_grad"] else made
+
+
+def _new_leaf(made: torch.Tensor) -> torch.Tensor:
+    if not (made.is_floating_point() or made.is_complex()):
+        raise TypeError(
+            f"tensor: data has dtype {made.dtype}, which cannot require gradients. "
+            "Pass a floating-point dtype=."
+        )
+    return (made.detach() if made.requires_grad else made).requires_grad_()
+
+
+def collate(
+    samples: Sequence[object],
+    /,
+    *,
+    pad: PadOption = None,
+    keep: Collection[Hashable] | int = (),
+    dtype: DTypeOption = None,
+    dtypes: Mapping[Any, Any] | None = None,
+    fill_value: FillOption = None,
+    categories: Categories = "values",
+    nan_is_missing: bool = False,
+) -> Any:
+    """Build a batch from a list of samples: a faster, stricter ``default_collate``.
+
+    Pass it to a DataLoader as `collate_fn`, through `functools.partial` to set options.
+    A field name is a key, an attribute or an index, at any depth, and covers all that is under it.
+
+    Parameters
+    ----------
+    samples
+        Numbers, strings, tensors or arrays of any library, alone or in structures that are
+        alike.
+    pad
+        A number or a `Pad`, or a mapping from field name to one. In those fields, lists of
+        numbers and arrays become one tensor, with short rows filled out.
+    keep
+        The names of fields that stay lists of the samples' own values.
+    dtype, dtypes, fill_value, categories, nan_is_missing
+        As in `to_torch`.
+
+    Returns
+    -------
+    Any
+        The structure of one sample, with a new first dimension on each leaf. A field that is
+        None in every sample is None, unless `fill_value` names it.
+
+    Examples
+    --------
+    >>> import torchferry
+    >>> samples = [{"tokens": [7, 8, 9], "label": 1}, {"tokens": [5], "label": 0}]
+    >>> torchferry.collate(samples, pad={"tokens": 0})
+    {'tokens': tensor([[7, 8, 9],
+            [5, 0, 0]]), 'label': tensor([1, 0])}
+    """
+    arguments = {
+        "pad": pad,
+        "keep": keep,
+        "dtype": dtype,
+        "dtypes": dtypes,
+        "fill_value": fill_value,
+        "categories": categories,
+        "nan_is_missing": nan_is_missing,
+    }
+    if is_dynamo_compiling() or is_dynamo_waiting():
+        from torchferry._compile import building
+
+        return building.call(_collate, "collate", samples, arguments)
+    return _collate(samples, arguments, EAGER)
+
+
+def _collate(samples: object, arguments: dict[str, Any], steps: Eager) -> Any:
+    # As in default_collate, a Python float is a float64.
+    options = parse("collate", arguments, real=torch.float64)
+    try:
+        return batches.collate(samples, options, steps)
+    except Refusal as refusal:
+        raise refusal.error("collate", "batch") from None
+
+
+def exact_tensor(data: object, place: dict[str, Any], steps: Eager = EAGER) -> torch.Tensor:
+    """`tensor` for an argument of another function, in which a Python float is a float64.
+
+    `place` has the names of that ``"function"`` and that ``"argument"``.
+    """
+    try:
+        made = nested.build(data, Options(place["function"], real=torch.float64), steps)
+    except Refusal as refusal:
+        raise refusal.error(place["function"], place["argument"]) from None
+    assert isinstance(made, torch.Tensor)
+    return made

@@ -23,46 +23,71 @@ class Node(NamedTuple):
     rebuild: Callable[[list[Any]], Any]
 
 
+class Leaf:
+    """A base for our own dataclasses that stand for one array, so that no walk opens them."""
+
+    __slots__ = ()
+
+
+def kind_of(cls: type) -> str | None:
+    """Which kind of container the instances of `cls` are, or None if they are leaves.
+
+    Every walk asks this, traced or not, so that all of them find the same leaves.
+    """
+    if cls is list or cls is tuple or cls is dict:
+        return cls.__name__
+    if issubclass(cls, (torch.Tensor, np.ndarray, torch.Size, type, Leaf)):
+        return None
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return "namedtuple"
+    if cls in registries.PYTREES and cls is not OrderedDict and cls is not defaultdict:
+        return "registered"
+    if issubclass(cls, Mapping):
+        return None if _is_sparse_matrix(cls) else "mapping"
+    if issubclass(cls, (list, tuple)):
+        return "sequence"
+    return "dataclass" if dataclasses.is_dataclass(cls) else None
+
+
 def open_node(x: Any) -> Node | None:
     """The children of the container `x`, or None if `x` is a leaf."""
-    cls = type(x)
-    if cls is list or cls is tuple:
-        return Node(range(len(x)), tuple(x), cls)
-    if cls is dict:
+    kind = kind_of(type(x))
+    if kind is None:
+        return None
+    if kind in ("list", "tuple"):
+        return Node(range(len(x)), tuple(x), type(x))
+    if kind == "dict":
         keys = list(x)
         return Node(keys, list(x.values()), lambda new: dict(zip(keys, new, strict=True)))
-    if isinstance(x, (torch.Tensor, np.ndarray, torch.Size, type)):
-        return None
-    if isinstance(x, tuple) and hasattr(cls, "_fields"):
-        return _open_sequence(x, [Attribute(name) for name in cls._fields])
-    if cls is not OrderedDict and cls is not defaultdict:
-        registered = registries.PYTREES.get(cls)
-        if registered is not None:
-            return _open_registered(x, registered)
-    if isinstance(x, Mapping):
-        return None if _is_sparse_matrix(x) else _open_mapping(x)
-    if isinstance(x, (list, tuple)):
+    if kind == "namedtuple":
+        return _open_sequence(x, [Attribute(name) for name in x._fields])
+    if kind == "sequence":
         return _open_sequence(x, range(len(x)))
-    if dataclasses.is_dataclass(cls):
-        return _open_dataclass(x)
-    return None
+    if kind == "registered":
+        return _open_registered(x, registries.PYTREES[type(x)])
+    return _open_mapping(x) if kind == "mapping" else _open_dataclass(x)
 
 
-def _is_sparse_matrix(x: Any) -> bool:
+def _is_sparse_matrix(cls: type) -> bool:
     # SciPy's dok_array is a dict.
     sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and bool(sparse.issparse(x))
+    return sparse is not None and issubclass(cls, (sparse.sparray, sparse.spmatrix))
 
 
-def _open_registered(x: Any, entry: Any) -> Node:
+def _open_registered(x: Any, entry: registries.PytreeEntry) -> Node:
     children, context = entry.flatten_fn(x)
     children = list(children)
-    keys: Sequence[object] = range(len(children))
-    if isinstance(x, Mapping) and len(x) == len(children):
-        keys = list(x)
-    elif dataclasses.is_dataclass(x) and len(dataclasses.fields(x)) == len(children):
-        keys = [Attribute(field.name) for field in dataclasses.fields(x)]
+    keys = registered_keys(x, len(children))
     return Node(keys, children, lambda new: entry.unflatten_fn(new, context))
+
+
+def registered_keys(x: object, count: int) -> Sequence[object]:
+    """The keys of the `count` children of an instance of a type in torch's pytree registry."""
+    if isinstance(x, Mapping) and len(x) == count:
+        return list(x)
+    if dataclasses.is_dataclass(type(x)) and len(dataclasses.fields(x)) == count:  # type: ignore[arg-type]
+        return [Attribute(field.name) for field in dataclasses.fields(x)]  # type: ignore[arg-type]
+    return range(count)
 
 
 # The rebuilders go around __init__. A subclass may give it any signature, and it may
@@ -117,7 +142,7 @@ def _open_mapping(x: Mapping[Any, Any]) -> Node:
 
 
 def _clone_mapping(x: Any, old: dict[Any, Any], items: dict[Any, Any]) -> Any:
-    """A twin of `x` that holds `items`, wherever `x` keeps `old`. No write reaches `x`."""
+    """A copy of `x` that holds `items`, wherever `x` keeps `old`. No write reaches `x`."""
     cls = type(x)
     state = _state(x)
     replaced = isinstance(x, dict)

@@ -1,7 +1,9 @@
 """Errors that say where in a nested input they were found."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self, TypeVar
+
+_Result = TypeVar("_Result")
 
 
 class Attribute(NamedTuple):
@@ -54,6 +56,26 @@ def type_name(value: object) -> str:
     cls = type(value)
     package = cls.__module__.partition(".")[0]
     return cls.__name__ if package in ("builtins", "__main__") else f"{package}.{cls.__name__}"
+
+
+def a_type(value: object) -> str:
+    """The type of `value` with its article, such as "an int"."""
+    name = type_name(value)
+    return f"{'an' if name[0].lower() in 'aeiox' else 'a'} {name}"
+
+
+def each(
+    convert: Callable[..., _Result], keys: Iterable[object], *items: Iterable[Any]
+) -> list[_Result]:
+    """``list(map(convert, *items))``, in which a Refusal gains the key of its item."""
+    results = []
+    for key, *arguments in zip(keys, *items):  # noqa: B905 (the keys may be endless)
+        try:
+            results.append(convert(*arguments))
+        except Refusal as refusal:
+            refusal.inside(key)
+            raise
+    return results
 
 
 def missing_extra(extra: str) -> ImportError:

@@ -11,11 +11,9 @@ import torch
 
 from torchferry import _tree
 from torchferry._api import to_numpy, to_torch
+from torchferry._compat import modes, wrappers
 from torchferry._compat import storage as compat_storage
-from torchferry._compat import wrappers
-from torchferry._convert import compiled
 from torchferry._errors import Refusal, type_name
-from torchferry._rules import transforms
 
 _Function = Callable[..., Any]
 
@@ -94,7 +92,7 @@ class NumpyFunction:
         if not self._options[0]:
             return self._call(args, kwargs)
         with torch.no_grad():
-            if torch.compiler.is_dynamo_compiling() or compiled.is_watched():
+            if torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting():
                 return to_numpy(self._call(args, kwargs), copy=True)
             try:
                 result = _tree.map_leaves(_alias, self._call(args, kwargs))
@@ -174,11 +172,11 @@ def _unshared(leaf: Any) -> Any:
     """`leaf`, copied if it is a parameter, an argument or a buffer that the next call may reuse."""
     if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
         return leaf
-    return leaf if _is_sole_holder(leaf) else leaf.clone()
+    return leaf if _is_sole_holder(leaf) else to_torch(leaf, copy=True)
 
 
 def _is_sole_holder(tensor: torch.Tensor) -> bool:
-    if transforms.is_active() or wrappers.unwrap_once(tensor) is not tensor:
+    if modes.is_intercepted() or wrappers.unwrap_once(tensor) is not tensor:
         return False
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return False

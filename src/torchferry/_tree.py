@@ -1,13 +1,13 @@
 """Walks over nested structures."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
-
-from torch.compiler import is_dynamo_compiling
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from torchferry._containers import Node, open_node
-from torchferry._errors import Refusal, type_name
+from torchferry._errors import Refusal, a_type, each
 from torchferry._native import core as native
+
+_State = TypeVar("_State")
 
 MAX_DEPTH = 200
 MAX_REPEATS = 50_000
@@ -16,48 +16,48 @@ MAX_REPEATS = 50_000
 ATOMS = frozenset({str, bytes, type(None), bool, int, float, complex})
 
 
-def map_leaves_py(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with `fn` applied to each leaf that is not an atom.
-
-    An object that appears twice is visited once and comes back as one object.
-    A Refusal from `fn` gains the path of its leaf.
-    """
-    # Each entry keeps its source alive, so that no later object can take its id.
-    done: dict[int, tuple[Any, Any]] = {}
-
-    def visit(x: Any, ancestors: tuple[Any, ...]) -> Any:
-        if type(x) in ATOMS:
-            return x
-        if id(x) not in done:
-            node = open_node(x)
-            if node is None:
-                done[id(x)] = x, fn(x)
-            else:
-                done[id(x)] = x, node.rebuild(visit_children(visit, node, descend(ancestors, x)))
-        return done[id(x)][1]
-
-    return visit(tree, ())
-
-
+# ``map_leaves(fn, tree)`` is `tree` with `fn` applied to each leaf that is not an atom. An object
+# that appears twice is visited once and comes back as one object. A Refusal gains its path.
 map_leaves = native.map_leaves
 
 
-def visit_children(visit: Callable[..., Any], node: Node, *args: Any) -> list[Any]:
-    """``visit(child, *args)`` for each child. A Refusal gains the key of its child."""
-    results = []
-    for key, child in zip(node.keys, node.children, strict=True):
-        try:
-            results.append(visit(child, *args))
-        except Refusal as refusal:
-            refusal.inside(key)
-            raise
-    return results
+def map_fields(
+    fn: Callable[[Any, _State], object],
+    tree: object,
+    state: _State,
+    enter: Callable[[_State, object], _State],
+    rebuild: Callable[[Node, list[object]], object],
+) -> Any:
+    """As `map_leaves`, where `fn` also gets a state that `enter` derives from each key."""
+    # Each entry keeps its source and its state alive, so that no later object can take their ids.
+    done: dict[tuple[int, int], tuple[object, _State, object]] = {}
+
+    def visit(x: object, state: _State, ancestors: tuple[object, ...]) -> object:
+        if type(x) in ATOMS:
+            return x
+        place = id(x), id(state)
+        if place not in done:
+            node = open_node(x)
+            if node is None:
+                result = fn(x, state)
+            else:
+                inner = descend(ancestors, x)
+                children = each(
+                    lambda key, child: visit(child, enter(state, key), inner),
+                    node.keys,
+                    node.keys,
+                    node.children,
+                )
+                result = rebuild(node, children)
+            done[place] = x, state, result
+        return done[place][2]
+
+    return visit(tree, state, ())
 
 
-def descend(ancestors: tuple[Any, ...], container: Any) -> tuple[Any, ...]:
+def descend(ancestors: tuple[object, ...], container: object) -> tuple[object, ...]:
     """The ancestors of the children of `container`. Refuses cycles and deep nesting."""
-    # Dynamo gets only data that has been copied to a fixed depth, and older ones lack `is`.
-    for ancestor in () if is_dynamo_compiling() else ancestors:
+    for ancestor in ancestors:
         if ancestor is container:
             refuse_nesting(container, True)
     if len(ancestors) >= MAX_DEPTH:
@@ -65,11 +65,12 @@ def descend(ancestors: tuple[Any, ...], container: Any) -> tuple[Any, ...]:
     return (*ancestors, container)
 
 
-def refuse_nesting(container: Any, is_cycle: bool) -> NoReturn:
+def refuse_nesting(container: object, is_cycle: bool) -> NoReturn:
     """Refuse a container that is its own ancestor, or has too many."""
     if is_cycle:
-        name = type_name(container)
-        raise Refusal(ValueError, f"is a {name} that contains itself. Break the cycle first.")
+        raise Refusal(
+            ValueError, f"is {a_type(container)} that contains itself. Break the cycle first."
+        )
     raise Refusal(ValueError, f"is nested deeper than {MAX_DEPTH} levels. Flatten it first.")
 
 
@@ -80,7 +81,7 @@ class Repeats:
         self._seen: dict[int, Any] = {}  # keeps each alive, so that no other takes its id
         self._count = 0
 
-    def note(self, container: Any, length: int) -> None:
+    def note(self, container: object, length: int) -> None:
         """Count the children of `container` if it has been opened before."""
         if id(container) in self._seen:
             self._count += length

@@ -5,9 +5,12 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from torchferry._build import general
-from torchferry._build.options import Options
+from torchferry import _tree
+from torchferry._build import batches, fields
+from torchferry._build.eager import Eager
+from torchferry._build.nested import build
 from torchferry._errors import Refusal
+from torchferry._rules.options import parse
 
 NUMPY_DTYPES = [np.dtype(code) for code in "?BHILbhilefdFD"]
 TORCH_DTYPES = [torch.from_numpy(np.zeros(1, d)).dtype for d in NUMPY_DTYPES] + [torch.bfloat16]
@@ -52,12 +55,38 @@ def nested(draw, *, ragged=False, arrays=True, min_dims=0):
     return part(shape)
 
 
-def twin(data, **options):
-    """`tensor` with no help from the C core."""
+class WithoutCore(Eager):
+    """Builds with no help from the C core."""
+
+    def try_core(self, data, options):
+        return None
+
+    def split(self, column, options):
+        return fields.split(column, options, fields.open_sample)
+
+
+def twin(data, jagged=False, **arguments):
+    """`tensor` in Python alone."""
     try:
-        return general.build(data, Options(**options), use_core=False)
+        options = parse("tensor", arguments)._replace(jagged=jagged)
+        return build(data, options, WithoutCore())
     except Refusal as refusal:
         raise refusal.error("tensor", "data") from None
+
+
+def collate_twin(samples, **arguments):
+    """`collate` in Python alone."""
+    try:
+        return batches.collate(samples, parse("collate", arguments, torch.float64), WithoutCore())
+    except Refusal as refusal:
+        raise refusal.error("collate", "batch") from None
+
+
+def map_leaves_twin(fn, tree):
+    """The C core's `map_leaves` in Python."""
+    return _tree.map_fields(
+        lambda leaf, _: fn(leaf), tree, None, lambda *_: None, lambda node, new: node.rebuild(new)
+    )
 
 
 def outcome(function, *args, **kwargs):

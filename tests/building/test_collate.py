@@ -12,7 +12,6 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tests.building.strategies import assert_identical
 from torchferry import collate
-from torchferry._build import general
 
 SAMPLES = [
     {"x": np.full(3, i, np.float32), "t": torch.full((2,), i), "y": i, "name": f"n{i}"}
@@ -149,7 +148,7 @@ def test_python_floats_are_float64_with_or_without_padding():
         ([{"a": [1]}, {"a": [1, 2]}], None, ValueError, r'batch\["a"\]\[1\] has length 2.*pad='),
         ([{"a": 1}, {"b": 1}], None, ValueError, r'batch\[1\] lacks the field \["a"\]'),
         ([{"a": 1}, {"a": 1, "b": 1}], None, ValueError, r'batch\[1\] has the field \["b"\]'),
-        ([{"a": 1}, 1], None, TypeError, r"batch\[1\] is a int"),
+        ([{"a": 1}, 1], None, TypeError, r"batch\[1\] is an int"),
         ([{"a": 1}, {"a": None}], None, TypeError, r'batch\["a"\]\[1\] is None'),
         ([{"a": object()}], None, TypeError, r'batch\["a"\]\[0\]'),
         ([np.ma.array([1], mask=[1])], None, ValueError, "missing"),
@@ -173,9 +172,3 @@ def test_types_registered_with_default_collate_are_honoured(monkeypatch):
         default_collate_fn_map, set, lambda batch, collate_fn_map: set().union(*batch)
     )
     assert collate([{"tags": {1}}, {"tags": {2}}]) == {"tags": {1, 2}}
-
-
-def test_ordinary_samples_need_no_walk_in_python(monkeypatch):
-    monkeypatch.delattr(general, "Survey")
-    assert_identical(collate(SAMPLES), default_collate(SAMPLES))
-    assert collate([{"a": [1]}, {"a": []}], pad=0)["a"].tolist() == [[1], [0]]

@@ -16,11 +16,11 @@ from tests.building.strategies import (
     NUMPY_DTYPES,
     TORCH_DTYPES,
     assert_identical,
+    collate_twin,
     nested,
     outcome,
     twin,
 )
-from torchferry._build.collate import collate_py
 from torchferry._native import core as native
 
 dtypes = st.none() | st.sampled_from(TORCH_DTYPES)
@@ -137,4 +137,4 @@ sample_makers = st.recursive(
 def test_collate_and_its_twin_match_default_collate(samples):
     expected = default_collate(samples)
     assert_identical(torchferry.collate(samples), expected)
-    assert_identical(collate_py(samples), expected)
+    assert_identical(collate_twin(samples), expected)

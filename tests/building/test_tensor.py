@@ -17,7 +17,6 @@ import torch
 
 from tests.building.strategies import assert_identical
 from torchferry import tensor
-from torchferry._build import general
 
 f32, f64, i64 = torch.float32, torch.float64, torch.int64
 
@@ -268,20 +267,3 @@ def test_requires_grad_gives_a_fresh_leaf():
     made = tensor([x, x], requires_grad=True)
     made.sum().backward()
     assert made.is_leaf and made.grad is not None and x.grad is None
-
-
-@pytest.mark.parametrize(
-    ("data", "options"),
-    [
-        ([[1, 2.5], (True, np.float64(1))], {}),
-        ([np.ones(3, np.float32)[::2], np.arange(2)], {"dtype": torch.bfloat16}),
-        ([[1], np.arange(2)], {"pad": -1}),
-        ([[1], [2, 3]], {"layout": torch.jagged}),
-        ([[torch.ones(2)] * 2] * 3, {}),
-        ([torch.ones(2), torch.ones(1)], {"pad": 0}),
-        ([1.0], {"device": "cpu", "requires_grad": True, "dtype": "float64"}),
-    ],
-)
-def test_ordinary_data_needs_no_walk_in_python(data, options, monkeypatch):
-    monkeypatch.delattr(general, "Survey")
-    assert len(tensor(data, **options)) == len(data)

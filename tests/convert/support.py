@@ -6,7 +6,6 @@ import torch
 
 from torchferry._rules import dtypes
 
-dtypes.load_extended()
 DTYPES = list(dtypes.TO_NUMPY.items())
 
 # Torch warns once, as it makes the first tensor of each of these kinds.

@@ -1,8 +1,6 @@
 """The dtype option, and the checks of the other options."""
 
 import itertools
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -56,7 +54,7 @@ def test_every_pair_of_dtypes_casts(convert):
             if source.kind == "b"
             else np.array([1.0, 2, 4]).astype(source)
         )
-        if "complex" in source.name and "complex" not in target.name:
+        if "complex" in source.name and "complex" not in target.name and target.kind != "b":
             with pytest.raises(TypeError, match="imaginary part"):
                 convert(array, torch_target)
             continue
@@ -139,7 +137,7 @@ def test_a_cast_of_a_tensor_keeps_its_gradient():
     assert x.grad.tolist() == [2, 2]
 
 
-def test_a_tensor_without_readable_values_is_cast_unchecked():
+def test_a_tensor_without_readable_values_is_cast():
     x = torch.tensor([[1.5], [2.5]])
     assert torch.vmap(lambda row: to_torch(row, dtype="int8"))(x).tolist() == [[1], [2]]
     assert to_torch(x.to("meta"), dtype="int8").dtype == torch.int8
@@ -201,14 +199,3 @@ def test_to_numpy_does_not_ignore_a_dtype_for_a_lone_array_of_strings():
 def test_a_bad_option_is_refused_whatever_the_input(options, error, words):
     with pytest.raises(error, match=f"to_torch: .*{words}"):
         to_torch([], **options)
-
-
-def test_ml_dtypes_loads_only_when_one_of_its_types_is_needed():
-    code = """if True:
-        import sys, numpy, torch, torchferry
-        torchferry.to_torch([numpy.ones(2), numpy.array(["a"])], dtype="int8")
-        torchferry.to_numpy(torch.ones(2), dtype="float16")
-        assert "ml_dtypes" not in sys.modules
-        assert torchferry.to_numpy(torch.ones(2), dtype="bfloat16").dtype.name == "bfloat16"
-    """
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,11 +9,12 @@ import torch
 
 from tests.convert.support import bits
 from torchferry import _memory, to_numpy, to_torch
-from torchferry._convert import casts, devices, tensors
-from torchferry._convert.options import CPU, Options
+from torchferry._convert import devices, tensor_casts
+from torchferry._convert.to_numpy import leaf
 from torchferry._errors import Refusal
 from torchferry._readers import protocols
 from torchferry._rules import dtypes
+from torchferry._rules.options import CPU, Options
 
 
 def assortment():
@@ -57,7 +58,7 @@ def waits(monkeypatch):
 
 
 def download(tree, options=None):
-    finish = options and functools.partial(tensors.arrival_to_numpy, options)
+    finish = options and functools.partial(leaf, options)
     transfer = devices.Transfer(CPU, finish)
     return transfer.complete([transfer.add(tensor) for tensor in tree])
 
@@ -86,12 +87,12 @@ def test_staging_is_bounded(waits, monkeypatch):
 
 def test_a_download_is_cast_and_checked_with_its_place(waits):
     originals = [torch.tensor([1.5]), torch.tensor([2.0, 300.0])]
-    assert [a.tolist() for a in download(originals, Options("to_numpy", "int16"))] == [
+    assert [a.tolist() for a in download(originals, Options("to_numpy", dtype=torch.int16))] == [
         [1],
         [2, 300],
     ]
     with pytest.raises(Refusal) as caught:
-        download(originals, Options("to_numpy", "int8"))
+        download(originals, Options("to_numpy", dtype=torch.int8))
     assert caught.value.path == [1, 1]
 
 
@@ -149,9 +150,9 @@ def test_the_default_device_does_not_move_an_array():
 
 def test_two_extremes_settle_a_range_check():
     int8 = dtypes.TO_NUMPY[torch.int8]
-    assert casts.extremes_fit(torch.tensor([-128.0, 127.5]), int8)
-    assert not casts.extremes_fit(torch.tensor([1.0, 128.0]), int8)
-    assert not casts.extremes_fit(torch.tensor([1.0, np.nan, 2.0]), int8)
+    assert tensor_casts._extremes_fit(torch.tensor([-128.0, 127.5]), int8)
+    assert not tensor_casts._extremes_fit(torch.tensor([1.0, 128.0]), int8)
+    assert not tensor_casts._extremes_fit(torch.tensor([1.0, np.nan, 2.0]), int8)
 
 
 class DeviceArray:
@@ -176,7 +177,7 @@ def test_a_device_array_crosses_by_dlpack(monkeypatch):
     assert to_torch(DeviceArray(values), copy=False).data_ptr() == values.ctypes.data
     assert to_torch(DeviceArray(values[::-1])).tolist() == [2, 1, 0]
     assert to_numpy([DeviceArray(values[::-1])])[0].tolist() == [2, 1, 0]
-    monkeypatch.setattr(protocols, "is_immutable", lambda x: True)
+    monkeypatch.setattr(protocols, "_is_immutable", lambda x: True)
     to_torch(DeviceArray(values)).zero_()
     assert values.tolist() == [0, 1, 2]
     with pytest.raises(ValueError, match="is immutable"):

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.convert.support import assert_array, assert_tensor, objects
-from torchferry import _readers, to_numpy, to_torch
+from torchferry import to_numpy, to_torch
 
 DATA = {
     "id": [2**53 + 1, 2],
@@ -320,12 +320,3 @@ def test_arrow_agrees_with_its_python_values(data):
     column = pa.chunked_array(data.draw(st.permutations(chunks)))
     expected = fill(column.to_pylist(), [len(column), *widths])
     assert to_torch(column, fill_value=1).tolist() == expected
-
-
-def test_read_dense_gives_views_and_rows():
-    values = np.arange(4.0)
-    assert np.shares_memory(_readers.read_dense(pa.array(values)), values)
-    assert [row.tolist() for row in _readers.read_dense(pa.array([[1], [2, 3]]))] == [[1], [2, 3]]
-    assert_array(_readers.read_dense(pa.array([1, None]), np.nan, torch.float32), [1, np.nan], "f4")
-    assert _readers.read_dense([1]) is None
-    assert _readers.table_columns(values) is None

@@ -10,12 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.building.strategies import map_leaves_twin
 from torchferry import _tree, to_numpy, to_torch
 from torchferry._errors import Refusal
 
-walkers = pytest.mark.parametrize(
-    "walk", [_tree.map_leaves, _tree.map_leaves_py], ids=["C", "Python"]
-)
+walkers = pytest.mark.parametrize("walk", [_tree.map_leaves, map_leaves_twin], ids=["C", "Python"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,5 +186,5 @@ trees = st.recursive(
 def test_the_walkers_and_flatten_agree(tree):
     flat = _tree.flatten(tree)
     expected = flat.unflatten(f"<{x}>" if isinstance(x, np.int64) else x for x in flat.leaves)
-    for walk in (_tree.map_leaves, _tree.map_leaves_py):
+    for walk in (_tree.map_leaves, map_leaves_twin):
         assert repr(walk(lambda x: f"<{x}>", tree)) == repr(expected)

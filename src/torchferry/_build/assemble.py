@@ -1,31 +1,16 @@
-"""Builds a tensor with torch ops, so that autograd, transforms and tracers can follow.
-
-This is the Python twin of the C core's filling. Dynamo traces it.
-"""
+"""Writes surveyed data with torch ops, so that autograd, transforms and tracers can follow."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
-from torchferry._build.numbers import is_symbol, number_types, symbol_positions
-from torchferry._build.options import Options
-from torchferry._rules import dtypes
-from torchferry._rules.promotion import is_integer
-
-# Makes a CPU tensor from an array, or from a flat list of numbers.
-Constant = Callable[[Any, torch.dtype], torch.Tensor]
-
-
-def torch_constant(data: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A constant made without the C core."""
-    if isinstance(data, np.ndarray):
-        return dtypes.view_as_tensor(data.astype(data.dtype.str, order="C")).to(dtype)
-    if is_integer(dtype) and float in number_types(data):
-        data = [int(x) for x in data]  # torch refuses some that fit once truncated
-    return torch.tensor(data, dtype=dtype, device="cpu")
+from torchferry._build.eager import Eager
+from torchferry._build.elements import Constant, number_types
+from torchferry._build.survey import Stack
+from torchferry._errors import Refusal
+from torchferry._rules import casts, dtypes, promotion
+from torchferry._rules.options import Options
 
 
 class Assembly:
@@ -35,32 +20,30 @@ class Assembly:
     `options` has its dtype and device set.
     """
 
-    def __init__(self, options: Options, constant: Constant) -> None:
-        assert options.dtype is not None
+    def __init__(self, options: Options, steps: Eager) -> None:
+        assert isinstance(options.dtype, torch.dtype)
         self._options = options
         self._dtype = options.dtype
-        self._constant = constant
+        self._steps = steps
         self._pieces: list[torch.Tensor] = []
         self._numbers: list[Any] = []
         self._tensors: list[torch.Tensor] = []
 
-    def build(self, data: Any, shape: tuple[int, ...]) -> torch.Tensor:
-        """The tensor for simplified `data` of `shape`."""
-        if self._options.jagged:
-            for row in data:
-                self._add(row, (row_length(row), *shape[2:]))
-            shape = (sum(row_length(row) for row in data), *shape[2:])
-        else:
+    def build(self, data: Any, shape: tuple[int, ...], result: tuple[int, ...]) -> torch.Tensor:
+        """The tensor of shape `result` for `data` of `shape`. They differ if it is jagged."""
+        if not self._options.jagged or isinstance(data, (Constant, torch.Tensor)):
             self._add(data, shape)
+        else:
+            self._add_items(data, None, shape[2:])
         if self._tensors and not self._pieces and not self._options.jagged:
-            return self._stack_all(shape)
+            return self._stack_all(result)
         self._end_run()
         if not self._pieces:
-            return torch.empty(shape, dtype=self._dtype, device=self._options.device)
-        out = self._output(shape, self._pieces)
+            return torch.empty(result, dtype=self._dtype, device=self._options.device)
+        out = self._output(result, self._pieces)
         flat = [piece.reshape(-1) for piece in self._pieces]
         if out is None:
-            return _reshape(torch.cat(flat), shape)
+            return _reshape(torch.cat(flat), result)
         torch.cat(flat, out=out.view(-1))
         return out
 
@@ -73,35 +56,67 @@ class Assembly:
 
     def _output(self, shape: tuple[int, ...], parts: list[torch.Tensor]) -> torch.Tensor | None:
         empty = self._options.empty
-        if empty is None or not all(is_plain(part) for part in parts):
+        if empty is None or not all(_is_plain(part) for part in parts):
             return None
         return empty(shape, dtype=self._dtype, device=self._options.device)
 
     def _add(self, x: Any, shape: tuple[int, ...]) -> None:
         if isinstance(x, list):
-            inner = shape[1:]
-            if number_types(x):
+            if isinstance(x, Stack) and self._suits(x[0], shape[1:]):
+                self._add_tensor(x[0], shape[1:])
+                self._tensors.extend(x[1:])
+            elif number_types(x):
                 self._add_row(x)
             else:
-                for item in x:
-                    self._add(item, inner)
+                self._add_items(x, shape[1:], ())
             if self._options.pad is not None:
-                self._add_padding((shape[0] - len(x)) * math.prod(inner))
+                self._add_copies(self._options.pad, (shape[0] - len(x)) * math.prod(shape[1:]))
         elif isinstance(x, torch.Tensor):
             self._add_tensor(x, shape)
-        elif isinstance(x, np.ndarray):
-            self._add_tensor(self._constant(x, self._dtype), shape)
+        elif isinstance(x, Constant):
+            self._add_tensor(self._steps.constant(x, self._dtype, is_kept=False), shape)
+        elif x is None:
+            self._add_copies(self._options.fill_value, math.prod(shape))
         else:
+            self._check_number(x)
             self._add_row([x])
 
+    def _add_items(
+        self, items: list[Any], shape: tuple[int, ...] | None, inner: tuple[int, ...]
+    ) -> None:
+        """Add items of `shape` or, if that is None, rows of their own lengths around `inner`."""
+        for index, item in enumerate(items):
+            try:
+                self._add(item, (row_length(item), *inner) if shape is None else shape)
+            except Refusal as refusal:
+                refusal.inside(index)
+                raise
+
+    def _suits(self, tensor: torch.Tensor, shape: tuple[int, ...]) -> bool:
+        """Whether `tensor` goes into the output as it is."""
+        is_there = tensor.dtype == self._dtype and tensor.device == self._options.device
+        return is_there and tensor.shape == shape and not self._options.nan_is_missing
+
     def _add_row(self, row: list[Any]) -> None:
+        symbols = self._steps.symbol_positions(row)
+        if not _plainly_fits(row, set(symbols), self._dtype):
+            for index, number in enumerate(row):
+                try:
+                    self._check_number(number)
+                except Refusal as refusal:
+                    refusal.inside(index)
+                    raise
         start = 0
-        for position in symbol_positions(row):
+        for position in symbols:
             self._add_numbers(row[start:position])
-            symbol = torch.scalar_tensor(row[position], dtype=self._dtype, device="cpu")
-            self._add_tensor(symbol, ())
+            own = promotion.dtype_of_number(type(row[position]), torch.float64)
+            self._add_tensor(torch.scalar_tensor(row[position], dtype=own, device="cpu"), ())
             start = position + 1
         self._add_numbers(row[start:])
+
+    def _check_number(self, number: object) -> None:
+        if not self._steps.is_symbol(number):
+            casts.check_number(number, self._dtype)
 
     def _add_numbers(self, numbers: list[Any]) -> None:
         if numbers and self._tensors:
@@ -111,12 +126,11 @@ class Assembly:
     def _add_tensor(self, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
         if self._numbers or (self._tensors and self._ends_stack(shape)):
             self._end_run()
-        if tensor.dtype != self._dtype or tensor.device != self._options.device:
-            tensor = tensor.to(device=self._options.device, dtype=self._dtype)
+        tensor = self._steps.move(tensor, self._options)
         if self._options.pad is not None and shape:
             missing = [(0, full - own) for full, own in zip(shape, tensor.shape, strict=True)]
             widths = [width for pair in missing[::-1] for width in pair]
-            if any(is_symbol(width) or width for width in widths):
+            if any(self._steps.is_symbol(width) or width for width in widths):
                 tensor = torch.constant_pad_nd(tensor, widths, self._options.pad)
         self._tensors.append(tensor)
 
@@ -124,31 +138,47 @@ class Assembly:
         # Tensors at one depth have one shape, so no size, which may be a symbol, is compared.
         return self._options.jagged or self._tensors[0].ndim != len(shape)
 
-    def _add_padding(self, count: int) -> None:
-        pad, device = self._options.pad, self._options.device
-        if is_symbol(count) or is_symbol(pad):
+    def _add_copies(self, value: Any, count: int) -> None:
+        if self._steps.symbol_positions([value, count]):
             self._end_run()
-            self._pieces.append(torch.full((count,), pad, dtype=self._dtype, device=device))
+            device = self._options.device
+            self._pieces.append(torch.full((count,), value, dtype=self._dtype, device=device))
         else:
-            self._add_numbers([pad] * count)
+            self._add_numbers([value] * count)
 
     def _end_run(self) -> None:
         if self._numbers:
-            self._pieces.append(self._constant(self._numbers, self._dtype).to(self._options.device))
+            numbers = self._steps.numbers(self._numbers, self._dtype)
+            self._pieces.append(numbers.to(self._options.device))
         elif self._tensors:
             lone = len(self._tensors) == 1
             self._pieces.append(self._tensors[0] if lone else torch.stack(self._tensors))
         self._numbers, self._tensors = [], []
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def _plainly_fits(row: list[Any], symbols: set[int], dtype: torch.dtype) -> bool:
+    """A quick yes for most rows of numbers. Dynamo takes a millisecond to follow one call."""
+    if complex in number_types(row):
+        return False
+    is_integer = dtypes.number_kind(dtype) == "i"
+    low, high = casts.limits(dtype if is_integer else torch.int64)
+    risky = (int, float) if is_integer else (int,)
+    values = [x for i, x in enumerate(row) if type(x) in risky and i not in symbols]
+    return not [x for x in values if not low <= x <= high]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether an op on `tensor` can write its result into CPU memory of our choice."""
-    return type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad
+    if type(tensor) is not torch.Tensor or torch.func.debug_unwrap(tensor) is not tensor:
+        return False
+    return tensor.is_cpu and not tensor.requires_grad
 
 
 def row_length(row: Any) -> int:
-    """len(row), except that a symbolic size stays symbolic."""
-    return row.shape[0] if isinstance(row, torch.Tensor) else len(row)
+    """len(row), except that a symbolic size stays symbolic. A missing row has one element."""
+    if row is None:
+        return 1
+    return row.shape[0] if isinstance(row, (torch.Tensor, Constant)) else len(row)
 
 
 def _reshape(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,38 +1,77 @@
-"""Turns a column of containers into a container of columns."""
+"""Turns a column of containers into a container of columns.
+
+A column is the values that all samples have in one place.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchferry import _readers
-from torchferry._compat import registries
-from torchferry._containers import Node, open_node
-from torchferry._convert import compiled
-from torchferry._errors import Refusal, format_path, type_name
+from torchferry._build.elements import NUMBERS, SYMBOLS, number_types
+from torchferry._containers import Node, kind_of, open_node
+from torchferry._errors import Refusal, a_type, format_path
 from torchferry._native import core as native
-from torchferry._rules import dtypes
+from torchferry._readers.source import Table
+from torchferry._rules.options import Options
+from torchferry._tree import MAX_DEPTH
+
+_SCALARS = (*NUMBERS, *SYMBOLS, np.number, np.bool_)
+_ARRAYS = (np.ndarray, torch.Tensor)
 
 
-def split(column: Sequence[Any], use_core: bool) -> Node | None:
-    """The node of the first sample, with a column for each child. None for leaves."""
-    columns = native.columns(column) if use_core else None
+def split_quickly(column: Sequence[Any]) -> Node | None:
+    """As `split`, for samples that plainly have one type and the same fields. Else None."""
+    columns = native.columns(column)
     if columns is not None:
         return open_node(columns)
-    first = _open(column[0])
+    kind = kind_of(type(column[0]))
+    if kind is None or len(set(map(type, column))) > 1:
+        return None
+    first = open_sample(column[0])
+    assert first is not None
+    children: list[Any] | None = None
+    if kind in ("list", "tuple", "namedtuple") and len(set(map(len, column))) == 1:
+        children = list(zip(*column, strict=True))
+    elif kind in ("dict", "mapping"):
+        keys = set(first.keys)
+        if all(sample.keys() == keys for sample in column):
+            children = [[sample[key] for sample in column] for key in first.keys]
+    elif kind == "dataclass":
+        with contextlib.suppress(AttributeError):  # a field that some sample has not set
+            names = [field.name for field in dataclasses.fields(column[0])]
+            children = [list(map(attrgetter(name), column)) for name in names]
+    return None if children is None else Node(first.keys, children, first.rebuild)
+
+
+def open_sample(x: Any, open_container: Callable[[Any], Node | None] = open_node) -> Node | None:
+    """One level of a sample. As in default_collate, a plain sequence becomes a list."""
+    if isinstance(x, (torch.Tensor, int, float, str, bytes)):
+        return None
+    if isinstance(x, tuple) and not hasattr(x, "_fields"):
+        return Node(range(len(x)), x, list)
+    node = open_container(x.columns if isinstance(x, Table) else x)
+    if node is None and isinstance(x, Sequence):
+        return Node(range(len(x)), list(x), list)
+    return node
+
+
+def split(
+    column: Sequence[Any], options: Options, open_sample: Callable[[Any], Node | None]
+) -> Node | None:
+    """The node of the first sample, with a column for each child. None for leaves."""
+    first = open_sample(column[0])
     if first is None:
         return None
-    children = _split_alike(column, first) if use_core else None
-    if children is not None:
-        return Node(first.keys, children, first.rebuild)
     rows = [first.children]
     for index in range(1, len(column)):
         try:
-            rows.append(_children_like(first, column[0], column[index]))
+            node = open_sample(column[index])
+            rows.append(_children_like(first, column[0], node, column[index], options))
         except Refusal as refusal:
             refusal.inside(index)
             raise
@@ -42,85 +81,80 @@ def split(column: Sequence[Any], use_core: bool) -> Node | None:
     return Node(first.keys, children, first.rebuild)
 
 
-def _split_alike(column: Sequence[Any], first: Node) -> list[Any] | None:
-    """The columns of samples that plainly have one type and the same fields, else None."""
-    model = column[0]
-    cls = type(model)
-    if len(set(map(type, column))) > 1:
-        return None
-    if cls is list or isinstance(model, tuple):
-        return list(zip(*column, strict=True)) if len(set(map(len, column))) == 1 else None
-    if isinstance(model, Mapping) and list(model) == first.keys:
-        keys = set(first.keys)
-        if all(sample.keys() == keys for sample in column):
-            return [[sample[key] for sample in column] for key in first.keys]
-    elif dataclasses.is_dataclass(cls) and registries.PYTREES.get(cls) is None:
-        names = [field.name for field in dataclasses.fields(cls)]
-        if len(names) == len(first.keys):
-            with contextlib.suppress(AttributeError):
-                return [list(map(attrgetter(name), column)) for name in names]
-    return None
-
-
-def _open(x: Any) -> Node | None:
-    if isinstance(x, (torch.Tensor, int, float, str, bytes)):
-        return None
-    # As in default_collate, a plain tuple becomes a list.
-    if isinstance(x, tuple) and not hasattr(x, "_fields"):
-        return Node(range(len(x)), x, list)
-    if torch.compiler.is_dynamo_compiling():
-        return compiled.open_node(x)
-    node = open_node(x)
-    if node is not None:
-        return node
-    if not _readers.is_array_like(x):
-        return Node(range(len(x)), list(x), list) if isinstance(x, Sequence) else None
-    columns = _readers.table_columns(x)
-    return None if columns is None else open_node(columns)
-
-
-def _children_like(first: Node, model: Any, sample: Any) -> Sequence[Any]:
-    """The children of `sample`, in the order of those of the first sample, `model`."""
-    node = _open(sample)
-    is_sequence = isinstance(model, Sequence)
+def _children_like(
+    first: Node, first_sample: object, node: Node | None, sample: object, options: Options
+) -> Sequence[Any]:
+    """The children of `sample`, in the order of those of the first sample."""
+    is_sequence = isinstance(first_sample, Sequence)
     if node is None or is_sequence != isinstance(sample, Sequence):
         raise Refusal(
             TypeError,
-            f"is a {type_name(sample)}, but in the first sample it is a {type_name(model)}. "
-            "Give all samples the same structure.",
+            f"is {a_type(sample)}, but in the first sample it is {a_type(first_sample)}. "
+            f"Give all samples the same structure.{options.keep_advice()}",
         )
     if is_sequence and len(node.keys) != len(first.keys):
         raise Refusal(
             ValueError,
             f"has length {len(node.keys)}, but in the first sample it has {len(first.keys)}. "
-            "Ragged lists of numbers need pad=, for example pad=0.",
+            + options.ragged_advice(),
         )
     if list(node.keys) == list(first.keys) or (is_sequence and isinstance(node.keys, range)):
         return node.children
     children = dict(zip(node.keys, node.children, strict=True))
-    missing = [key for key in first.keys if key not in children]
-    extra = [key for key in children if key not in first.keys]
+    wanted = dict.fromkeys(first.keys)
+    missing = [key for key in wanted if key not in children]
+    extra = [key for key in children if key not in wanted]
     if missing or extra:
-        found = (
-            "lacks the field {}, which the first sample has"
-            if missing
-            else ("has the field {}, which the first sample lacks")
-        )
         field = format_path((missing or extra)[:1])
-        raise Refusal(ValueError, f"{found.format(field)}. Give all samples the same fields.")
+        found = f"has the field {field}, which the first sample lacks"
+        if missing:
+            found = f"lacks the field {field}, which the first sample has"
+        raise Refusal(ValueError, f"{found}. Give all samples the same fields.")
     return [children[key] for key in first.keys]
 
 
-def stack_formless(column: Sequence[Any]) -> np.ndarray[Any, Any] | None:
-    """Arrays of strings, dates or objects as one NumPy array. None for any other column."""
-    arrays = _readers.each(list(column), _readers.read_dense)
-    for index, array in enumerate(arrays):
-        if not isinstance(array, np.ndarray) or dtypes.number_kind(array.dtype):
-            return None
-        if array.shape != arrays[0].shape or array.dtype.kind != arrays[0].dtype.kind:
-            raise Refusal(
-                ValueError,
-                f"has shape {array.shape} and dtype {array.dtype}, but in the first sample it "
-                f"has {arrays[0].shape} and {arrays[0].dtype}. Make them alike first.",
-            ).inside(index)
-    return np.stack(arrays)
+def holds_rows(column: Sequence[Any], is_sample: bool) -> bool:
+    """Whether a padded column holds sequences that become one tensor, and not records."""
+    has_sequence = False
+    for value in column:
+        if value is None:
+            continue
+        if not _is_sequence(value):
+            if has_sequence:
+                continue
+            return False
+        has_sequence = True
+        # A tuple, or a whole sample, that holds arrays is a record, such as (image, mask).
+        rank = _rank(value, not (is_sample or isinstance(value, tuple)), 0)
+        if rank is not None:
+            # A tuple of lists is one too, such as (source tokens, target tokens).
+            return rank == 1 or (rank > 1 and not isinstance(value, tuple))
+    return True
+
+
+def _is_sequence(x: object) -> bool:
+    return isinstance(x, (list, tuple, range)) and not hasattr(x, "_fields")
+
+
+def _is_scalar(x: object, arrays_allowed: bool) -> bool:
+    if isinstance(x, _ARRAYS):
+        return arrays_allowed and x.ndim == 0
+    return isinstance(x, _SCALARS)
+
+
+def _rank(x: Any, arrays_allowed: bool, depth: int) -> int | None:
+    """The number of dimensions of numeric data; -1 for anything else; None if it is empty."""
+    if not _is_sequence(x):
+        return x.ndim if arrays_allowed and isinstance(x, _ARRAYS) else -1
+    if len(x) == 0:
+        return None
+    # Data that is too deep is refused, with its place, when it is built.
+    if isinstance(x, range) or number_types(x) or depth > MAX_DEPTH:
+        return 1
+    if _is_scalar(x[0], arrays_allowed):
+        return 1 if all(_is_scalar(item, arrays_allowed) for item in x) else -1
+    # Only the first item is followed down.
+    if not all(_is_sequence(item) or isinstance(item, _ARRAYS) for item in x):
+        return -1
+    rank = _rank(x[0], arrays_allowed, depth + 1)
+    return 2 if rank is None else -1 if rank == -1 else rank + 1

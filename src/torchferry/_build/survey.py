@@ -1,108 +1,137 @@
-"""The shape and dtypes of nested data, or the place where it has none.
-
-This is the Python twin of the C core's measuring. Dynamo traces it.
-"""
+"""The shape and dtypes of nested data, or the place where it has none."""
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from torchferry._build.leaves import simplify
-from torchferry._build.numbers import NUMBERS, is_symbol, number_types, symbol_positions
-from torchferry._build.options import Options
+from torchferry._build.eager import Eager
+from torchferry._build.elements import NUMBERS, SYMBOLS, Constant, number_types
 from torchferry._errors import Refusal
-from torchferry._rules import dtypes
-from torchferry._tree import MAX_DEPTH, descend, refuse_nesting
+from torchferry._rules import promotion
+from torchferry._rules.options import Options
+from torchferry._tree import MAX_DEPTH, refuse_nesting
 
-_RAGGED = "Ragged rows need pad=, for example pad=0, or tensor's layout=torch.jagged."
+
+class Stack(list[torch.Tensor]):
+    """A row of dense tensors with one shape, dtype and device."""
 
 
 class Part(NamedTuple):
-    """Simplified data and its shape."""
+    """Data that has been read, and its shape."""
 
     data: Any
     shape: tuple[int, ...]
     # With only empty lists at the bottom, the data could stand for more dimensions.
     is_open: bool = False
+    # A missing value stands for any shape.
+    is_missing: bool = False
 
 
 class Survey:
-    """One walk over the data, which visits each distinct object once."""
+    """One walk over the data, which reads each distinct object once."""
 
-    def __init__(self, data: Any, options: Options) -> None:
-        self.options = options
+    def __init__(self, data: object, options: Options, steps: Eager) -> None:
+        self._options = options
+        self._steps = steps
         self.dtypes: list[torch.dtype] = []
         self.devices: list[torch.device] = []  # of the tensor leaves
         self.has_symbols = False
+        self.has_missing = False
         # Each entry keeps its source alive, so that no later object can take its id.
-        self._done: dict[tuple[int, bool], tuple[Any, Part]] = {}
+        self._done: dict[tuple[int, bool], tuple[object, Part]] = {}
         part = self._visit(data, ())
         if len(part.shape) > MAX_DEPTH:  # a part that was seen before is not walked again
             refuse_nesting(data, False)
         self.data, self.shape = part.data, part.shape
 
-    def _visit(self, x: Any, ancestors: tuple[Any, ...]) -> Part:
-        if torch.compiler.is_dynamo_compiling() or type(x) in NUMBERS:
+    def _visit(self, x: object, ancestors: tuple[object, ...]) -> Part:
+        if not self._steps.has_identities or type(x) in NUMBERS:
             return self._describe(x, ancestors)
-        key = id(x), len(ancestors) == 1
+        key = id(x), self._options.jagged and len(ancestors) == 1
         if key not in self._done:
             self._done[key] = x, self._describe(x, ancestors)
         return self._done[key][1]
 
-    def _describe(self, x: Any, ancestors: tuple[Any, ...]) -> Part:
-        simple = simplify(x, self.options)
-        if isinstance(simple, list):
-            return self._describe_row(simple, descend(ancestors, x))
-        if isinstance(simple, torch.Tensor):
-            _add(self.devices, simple.device)
-            _add(self.dtypes, simple.dtype)
-            return Part(simple, tuple(simple.shape))
-        if isinstance(simple, np.ndarray):
-            _add(self.dtypes, dtypes.TO_TORCH[simple.dtype])
-            return Part(simple, simple.shape)
-        self.has_symbols = self.has_symbols or is_symbol(simple)
-        _add(self.dtypes, self._number_dtype(type(simple)))
-        return Part(simple, ())
+    def _describe(self, x: Any, ancestors: tuple[object, ...]) -> Part:
+        element = x
+        if isinstance(x, (list, tuple)):
+            element = list(x)
+        elif not (x is None or type(x) in NUMBERS or isinstance(x, SYMBOLS)):
+            element = self._steps.read(x, self._options)
+        if isinstance(element, list):
+            return self._describe_row(element, self._steps.descend(ancestors, x))
+        if isinstance(element, (torch.Tensor, Constant)):
+            self._note(element)
+            return Part(element, tuple(element.shape))
+        if element is None or (self._options.nan_is_missing and element != element):
+            return self._describe_missing(x, ancestors)
+        self._note_numbers([element], [type(element)])
+        return Part(element, ())
 
-    def _number_dtype(self, cls: type) -> torch.dtype:
-        if cls is bool or cls is torch.SymBool:
-            return torch.bool
-        if cls is int or cls is torch.SymInt:
-            return torch.int64
-        real = self.options.real_dtype()
-        if cls is not complex:
-            return real
-        return torch.complex128 if real == torch.float64 else torch.complex64
+    def _note(self, leaf: torch.Tensor | Constant) -> None:
+        _add(self.dtypes, leaf.dtype)
+        if isinstance(leaf, torch.Tensor):
+            _add(self.devices, leaf.device)
 
-    def _describe_row(self, items: list[Any], ancestors: tuple[Any, ...]) -> Part:
+    def _note_numbers(self, numbers: list[Any], classes: list[type]) -> None:
+        for cls in classes:
+            _add(self.dtypes, promotion.dtype_of_number(cls, self._options.real_dtype()))
+        self.has_symbols = self.has_symbols or bool(self._steps.symbol_positions(numbers))
+
+    def _describe_missing(self, x: object, ancestors: tuple[object, ...]) -> Part:
+        value = self._options.fill_value
+        if value is None:
+            remedy = "Pass fill_value=, for example fill_value=0."
+            raise Refusal(
+                ValueError if isinstance(x, (float, complex)) else TypeError,
+                f"is {x}, and a tensor cannot hold a missing value. "
+                + (remedy if "fill_value" in self._options.keywords else "Replace it first.")
+                + self._options.keep_advice(),
+            )
+        if not isinstance(value, NUMBERS):  # data of its own, such as a row
+            return self._visit(value, ancestors)
+        self.has_missing = True
+        # A list has no dtype of its own, so the value takes part in promotion, as a NaN would.
+        self._note_numbers([value], [type(value), *number_types([x])])
+        return Part(None, (), is_missing=True)
+
+    def _describe_row(self, items: list[Any], ancestors: tuple[object, ...]) -> Part:
         if not items:
-            if self.options.pad is None and not self.options.jagged:
-                _add(self.dtypes, self.options.real_dtype())
+            if self._options.pad is None and not self._options.jagged:
+                _add(self.dtypes, self._options.real_dtype())
             return Part(items, (0,), True)
         classes = number_types(items)
-        if classes:
-            for cls in classes:
-                _add(self.dtypes, self._number_dtype(cls))
-            self.has_symbols = self.has_symbols or bool(symbol_positions(items))
+        if classes and not (self._options.nan_is_missing and any(x != x for x in items)):
+            self._note_numbers(items, classes)
             return Part(items, (len(items),))
+        if isinstance(items[0], torch.Tensor) and self._steps.are_alike_tensors(items):
+            self._note(items[0])
+            return Part(Stack(items), (len(items), *items[0].shape))
 
-        rows_may_differ = self.options.jagged and len(ancestors) == 1
+        rows_may_differ = self._options.jagged and len(ancestors) == 1
         data: list[Any] = []
-        common = Part(None, ())
+        common = Part(None, (), is_missing=True)
         for index, item in enumerate(items):
             try:
                 part = self._visit(item, ancestors)
-                common = part if index == 0 else self._merge(common, part, rows_may_differ)
+                common = self._merge(common, part, rows_may_differ)
             except Refusal as refusal:
                 refusal.inside(index)
                 raise
             data.append(part.data)
+        if (
+            self._options.pad is not None
+            and common.shape[:1] == (0,)
+            and any(row is None for row in data)
+        ):
+            common = Part(None, (1, *common.shape[1:]))  # or nothing would show a missing row
         return Part(data, (len(data), *common.shape), common.is_open)
 
     def _merge(self, before: Part, part: Part, rows_may_differ: bool) -> Part:
         """What the earlier items of a row and one more have in common."""
-        padded = self.options.pad is not None
+        if before.is_missing or part.is_missing:
+            return part if before.is_missing else before
+        padded = self._options.pad is not None
         a, b = before.shape, part.shape
         if padded or rows_may_differ:
             if before.is_open and (padded or len(a) == 1):
@@ -110,23 +139,23 @@ class Survey:
             if part.is_open and (padded or len(b) == 1):
                 b = (*b, *a[len(b) :])
         if len(a) != len(b):
-            raise _mismatch(before, part, "All items of a row need the same number of dimensions.")
+            remedy = "All items of a row need the same number of dimensions."
+            raise _mismatch(before, part, remedy + self._options.keep_advice())
         is_open = before.is_open and part.is_open
         if padded:
-            return Part(None, tuple(_longer(m, n) for m, n in zip(a, b, strict=True)), is_open)
+            return Part(None, tuple(self._longer(m, n) for m, n in zip(a, b, strict=True)), is_open)
         if rows_may_differ and a[1:] != b[1:]:
             raise _mismatch(before, part, "Jagged rows may differ in length only; pad= pads more.")
         if not rows_may_differ and a != b:
-            raise _mismatch(before, part, _RAGGED)
+            raise _mismatch(before, part, self._options.ragged_advice())
         return Part(None, a, is_open)
 
+    def _longer(self, m: int, n: int) -> int:
+        # max() would tie the graph to which one is longer.
+        return torch.sym_max(m, n) if self._steps.symbol_positions([m, n]) else max(m, n)
 
-def _longer(m: Any, n: Any) -> Any:
-    # max() would tie the graph to which one is longer.
-    return torch.sym_max(m, n) if is_symbol(m) or is_symbol(n) else max(m, n)
 
-
-def _add(seen: list[Any], item: Any) -> None:
+def _add(seen: list[Any], item: object) -> None:
     if item not in seen:
         seen.append(item)
 

@@ -1,95 +1,89 @@
 """One matrix from the columns of a table."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchferry import _readers
-from torchferry._build.limits import check_size
-from torchferry._build.options import Options
-from torchferry._errors import Refusal
-from torchferry._rules import dtypes as _dtypes
-
-Array = np.ndarray[Any, Any]
+from torchferry._convert import to_numpy, write
+from torchferry._errors import Refusal, each
+from torchferry._readers.source import Dense, Ragged, Table
+from torchferry._rules import casts, dtypes, promotion
+from torchferry._rules.options import Options
 
 # Columns are written across a block of rows at a time, so that the block stays in the cache.
 _BLOCK_BYTES = 1 << 20
 
 
-def matrix(columns: dict[Any, Any], options: Options) -> Array:
-    """A new C-contiguous array of shape (rows, columns)."""
-    if not columns:
+def matrix(
+    table: Table, options: Options
+) -> tuple[tuple[int, int], torch.dtype, Callable[[np.dtype[Any]], np.ndarray]]:
+    """The shape and the dtype of the matrix, and a function that writes it in any dtype."""
+    names = list(table.columns)
+    if not names:
         raise Refusal(ValueError, "is a table with no columns. Select at least one.")
-    if options.dtype is None:
-        # The fill value has to suit the common dtype, not that of its column.
-        zeroed = options._replace(fill_value=None if options.fill_value is None else 0)
-        arrays = _read_all(columns, zeroed)
-        dtype = _common_dtype(list(arrays.values()))
-        _readers.each(arrays, lambda array: _check_exact(array, dtype))
-        if options.fill_value is not None:
-            arrays = _read_all(columns, options._replace(dtype=_dtypes.TO_TORCH[dtype]))
-    else:
-        arrays = _read_all(columns, options)
-        dtype = _dtypes.TO_NUMPY[options.dtype]
-        _readers.each(arrays, lambda array: _dtypes.check_cast(array, dtype))
+    by_column = [options.field(name) for name in names]
+    columns = each(_read_column, names, table.columns.values(), by_column)
+    if len({column.shape for column in columns}) > 1:
+        raise Refusal(ValueError, "has columns of several lengths. Select columns of one length.")
+    common = promotion.common_column_dtype(column.dtype for column in columns)
+    dtype = options.array_dtype(common)
+    if dtype not in dtypes.TO_TORCH:
+        found = ", ".join(dict.fromkeys(str(column.dtype) for column in columns))
+        raise Refusal(
+            TypeError,
+            f"has columns of {found}, which no one tensor dtype holds. "
+            "Pass dtype=, for example dtype=torch.float64.",
+        )
+    if options.dtype is None and dtype == common:
+        each(functools.partial(_check_exact, common), names, columns)
 
-    shape = len(next(iter(arrays.values()))), len(arrays)
-    check_size(shape, dtype.itemsize)
-    out = np.empty(shape, dtype)
-    step = max(_BLOCK_BYTES // (len(arrays) * dtype.itemsize), 1024)
-    with np.errstate(over="ignore"):  # as in torch, a float too large for `dtype` becomes inf
+    def write_matrix(dtype: np.dtype[Any]) -> np.ndarray:
+        arrays = each(functools.partial(_checked, dtype), names, columns, by_column)
+        out = np.empty((len(arrays[0]), len(arrays)), dtype)
+        step = max(_BLOCK_BYTES // (len(arrays) * dtype.itemsize), 1024)
         for start in range(0, len(out), step):
-            for index, array in enumerate(arrays.values()):
-                out[start : start + step, index] = array[start : start + step]
-    return out
+            for index, array in enumerate(arrays):
+                write.cast_into(out[start : start + step, index], array[start : start + step])
+        return out
+
+    own = dtypes.TO_TORCH[common if common in dtypes.TO_TORCH else dtype]
+    return (columns[0].shape[0], len(columns)), own, write_matrix
 
 
-def _read_all(columns: dict[Any, Any], options: Options) -> dict[Any, Array]:
-    arrays: dict[Any, Array] = _readers.each(columns, lambda column: _read(column, options))
-    return arrays
-
-
-def _read(column: Any, options: Options) -> Array:
-    array = _readers.read_dense(column, options.fill_value, options.dtype)
-    if not isinstance(array, np.ndarray) or array.ndim != 1:
-        found = "a list in each row"
-    elif not _dtypes.number_kind(array.dtype):
-        found = f"dtype {array.dtype}"
+def _read_column(column: object, options: Options) -> Dense:
+    if isinstance(column, torch.Tensor):
+        column = to_numpy.leaf(Options(options.function), column)
+    source = _readers.read(column, options)
+    found = _readers.numbers(source, options) if isinstance(source, (Dense, Ragged)) else None
+    if isinstance(found, Dense) and len(found.shape) == 1:
+        return found
+    if found is None and isinstance(source, Dense):
+        problem = f"dtype {source.dtype}"
     else:
-        return array
+        problem = "no single number in each row"
     raise Refusal(
         TypeError,
-        f"has {found}, and a matrix needs one number. Leave that column out, "
+        f"has {problem}, and a matrix needs one number. Leave that column out, "
         "or use to_torch, which gives a dict of columns.",
     )
 
 
-def _common_dtype(arrays: list[Array]) -> np.dtype[Any]:
-    # NumPy's promotion, as in DataFrame.to_numpy. torch's would put int64 ids in float32.
-    dtypes = dict.fromkeys(array.dtype for array in arrays)
-    try:
-        common = np.result_type(*dtypes).newbyteorder("=")
-        if common in _dtypes.TO_TORCH:
-            return common
-    except TypeError:
-        pass
-    raise Refusal(
-        TypeError,
-        f"has columns of {', '.join(map(str, dtypes))}, which no one tensor dtype holds. "
-        "Pass dtype=, for example dtype=torch.float64.",
-    )
+def _checked(dtype: np.dtype[Any], column: Dense, options: Options) -> np.ndarray:
+    """The numbers of `column`, in a dtype from which the cast to `dtype` is sound."""
+    if column.array is None:
+        return write.dense(column, dtype, options)
+    casts.check_array(column.array, dtype)
+    return column.array
 
 
-def _check_exact(array: Array, dtype: np.dtype[Any]) -> None:
-    """Refuse a 64-bit integer that promotion to float64 would round."""
-    if array.dtype.kind not in "iu" or array.itemsize < 8 or dtype.kind in "iu" or not array.size:
-        return
-    if int(array.min()) >= -(2**53) and int(array.max()) <= 2**53:
-        return
-    for row, value in enumerate(map(int, array)):
-        if float(value) != value:
-            raise Refusal(
-                ValueError,
-                f"is {value}, which {dtype}, the common dtype of the columns, would round. "
-                "Pass dtype= to accept that, or use to_torch, which keeps each column's dtype.",
-            ).inside(row)
+def _check_exact(dtype: np.dtype[Any], column: Dense) -> None:
+    if (found := column.first_rounded(dtype)) is not None:
+        raise Refusal(
+            ValueError,
+            f"is {found[1]}, which {dtype}, the common dtype of the columns, would round. "
+            "Pass dtype= to accept that, or use to_torch, which keeps each column's dtype.",
+        ).inside(found[0])

@@ -1,10 +1,13 @@
-"""Two constructors that are faster or quieter than their public forms, which stand in for them."""
+"""Functions on tensors whose public forms are slower, noisier or absent."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 
 from torchferry._compat.names import optional
+
+# Makes the graph that is being traced raise RuntimeError with a message if a tensor is false.
+assert_in_graph: Callable[[torch.Tensor, str], None] | None = optional("torch:_assert_async", None)
 
 # The elements of dense tensors of one dtype, end to end, with no Python call for each.
 flatten_and_join: Callable[[Sequence[torch.Tensor]], torch.Tensor] = optional(

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 
 from torchferry import _memory, _tree
+from torchferry._compat import modes
 from torchferry._compat import tensors as compat_tensors
+from torchferry._readers import tensors
 from torchferry._rules import dtypes, sharing, transforms
 
 # Above this size a tensor's copy takes longer than its launch, and packing gains nothing.
@@ -42,6 +44,7 @@ class Transfer:
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
         """Note `tensor`, which holds its own place in the structure until `complete`."""
+        tensors.check_memory(tensor)
         self._waiting[id(tensor)] = tensor
         return tensor
 
@@ -65,7 +68,7 @@ class Transfer:
         arrived: dict[int, Any] = {}
         groups: dict[object, _Group] = defaultdict(list)
         staged: dict[torch.device, bool] = {}
-        unseen = not transforms.is_active()
+        unseen = not modes.is_intercepted()
         for key, tensor in self._waiting.items():
             if not (unseen and _is_plain(tensor)):
                 arrived[key] = tensor.to(self.device, copy=True)

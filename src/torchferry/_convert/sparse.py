@@ -8,40 +8,39 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry._convert import arrays
-from torchferry._convert.options import Options
+from torchferry._convert import arrays, write
 from torchferry._errors import Refusal
-from torchferry._readers import gather
-from torchferry._rules import dtypes
+from torchferry._rules import casts, dtypes
 from torchferry._rules.dtypes import native
+from torchferry._rules.options import Options
 
 _LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr}
 _SCIPY_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfdgFDG"))
 
 
 def scipy_to_numpy(matrix: Any, options: Options) -> Any:
-    """A sparse array is at home already, unless it is to have a dtype that SciPy lacks."""
-    target = options.target(matrix.dtype)
+    """A sparse array needs no conversion, unless it is to have a dtype that SciPy lacks."""
+    target = options.array_dtype(matrix.dtype)
     if target == matrix.dtype:
         return matrix.copy() if options.copy else matrix
     options.allow_cast(matrix.dtype, target)
     if target not in _SCIPY_DTYPES:
-        return gather.copy_array(matrix.toarray(), target)
+        return write.copy_array(matrix.toarray(), target)
     summed = _canonical(matrix, options)
-    dtypes.check_cast(summed.data, target, lambda position: _place(summed, position))
+    casts.check_array(summed.data, target, lambda position: _place(summed, position))
     with np.errstate(over="ignore"):
         return summed.astype(target).asformat(matrix.format)
 
 
 def scipy_to_torch(matrix: Any, options: Options) -> Any:
     """The sparse tensor for a SciPy array or matrix, in the same format where torch has it."""
-    target = native(options.target(matrix.dtype))
+    target = native(options.array_dtype(matrix.dtype))
     if target not in dtypes.TO_TORCH:
         return matrix.copy() if options.copy else matrix
     summed = _canonical(matrix, options)
-    dtypes.check_cast(summed.data, target, lambda position: _place(summed, position))
+    casts.check_array(summed.data, target, lambda position: _place(summed, position))
     if summed is not matrix and summed.data.flags.writeable:
-        options = options.replace(copy=None)  # that was the one copy
+        options = options.copied()  # that was the one copy
     try:
         # Torch warns that its compressed layouts are in beta, which our caller cannot help.
         with warnings.catch_warnings():

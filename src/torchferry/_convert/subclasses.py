@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torchferry._convert.options import Options
-from torchferry._errors import Refusal, type_name
+from torchferry._errors import Refusal, a_type
+from torchferry._rules.options import Options
 
 
 def plain_tensor(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:
@@ -19,7 +19,7 @@ def plain_tensor(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:
         return _full_value(tensor.detach(), options)
     if isinstance(tensor, torch.masked.MaskedTensor):
         return _unmasked(tensor), False
-    options.allow_copy(f"is a {type_name(tensor)}, which keeps its values in a form of its own")
+    options.allow_copy(f"is {a_type(tensor)}, which keeps its values in a form of its own")
     try:
         out = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         with torch.no_grad():
@@ -27,7 +27,7 @@ def plain_tensor(tensor: Any, options: Options) -> tuple[torch.Tensor, bool]:
     except (AssertionError, NotImplementedError, RuntimeError, TypeError) as error:
         raise Refusal(
             TypeError,
-            f"is a {type_name(tensor)} that cannot be copied into a plain tensor ({error}). "
+            f"is {a_type(tensor)} that cannot be copied into a plain tensor ({error}). "
             "Unwrap it first.",
         ) from error
     return out, True

@@ -3,22 +3,23 @@
 
 #include <float.h>
 
-static bool becomes_infinite(double value, Kind kind)
+/* False for a finite value that `kind` may round to zero or to infinity. */
+static bool is_normal(double value, Kind kind)
 {
+    double smallest = kind == K_F16 ? 0x1p-14 : FLT_MIN;
     double largest = kind == K_F16                    ? 65504
                      : kind == K_BF16                 ? 0x1.FEp127
                      : kind == K_F32 || kind == K_C64 ? FLT_MAX
                                                       : DBL_MAX;
-    return isfinite(value) && fabs(value) > largest;
+    return !isfinite(value) || value == 0 || (smallest <= fabs(value) && fabs(value) <= largest);
 }
 
-/* Data may be truncated or overflow to infinity on request. A pad value is never meant to. */
+/* Accepts a pad value that _rules/fill.py is sure to accept. */
 static bool set_pad(Job *job, PyObject *value)
 {
     Number n;
     if (read_number(job, value, &n) == K_NONE || !store(job->kind, job->pad, n)) return false;
-    if (becomes_infinite(real_part(n), job->kind) || becomes_infinite(n.im, job->kind))
-        return false;
+    if (!is_normal(real_part(n), job->kind) || !is_normal(n.im, job->kind)) return false;
     bool integer = job->kind <= K_I64;
     if (integer && (n.form == COMPLEX || real_part(load(job->kind, job->pad)) != real_part(n))) {
         return false;
@@ -75,14 +76,13 @@ static Status set_kinds(Job *job, PyObject *dtype, PyObject *real)
     bool infer = dtype == Py_None;
     job->kind = infer ? K_NONE : kind_of_dtype(dtype);
     job->accepted = infer ? 0 : UINT32_MAX;
-    job->real_kind = K_F64;
-    if (!infer) return job->kind == K_NONE ? DECLINED : DONE;
+    if (!infer) return job->kind == K_NONE ? UNTRIED : DONE;
 
     real = real == Py_None ? PyObject_CallNoArgs(rt.default_dtype) : Py_NewRef(real);
     if (real == NULL) return FAILED;
     job->real_kind = kind_of_dtype(real);
     Py_DECREF(real);
-    return job->real_kind == K_NONE ? DECLINED : DONE;
+    return job->real_kind == K_NONE ? UNTRIED : DONE;
 }
 
 static bool is_transposed(PyArrayObject *array)
@@ -98,16 +98,21 @@ FASTCALL(py_build)
     Job job;
     job.mode = args[3] == Py_True ? JAGGED : pad == Py_None ? RECTANGULAR : PADDED;
     job.work = 0;
+    job.real_kind = K_F64;
     int first = job.mode == JAGGED, seen = intercepted();
 
-    Status status = seen < 0 ? FAILED : seen ? DECLINED : set_kinds(&job, args[1], args[5]);
+    Status status = seen < 0 ? FAILED : seen ? UNTRIED : set_kinds(&job, args[1], args[5]);
+    Number n;
+    Kind filler = status == DONE && job.mode == PADDED ? read_number(&job, pad, &n) : job.real_kind;
+    /* Python turns any other pad value into a Python number first. */
+    if (status == DONE && (filler == K_NONE || PyArray_IsScalar(pad, Generic))) status = UNTRIED;
     /* Python copies a lone transposed array in its own order, which is faster. */
     if (status == DONE && job.mode == RECTANGULAR && is_array(data) &&
         is_transposed((PyArrayObject *)data))
         status = DECLINED;
     if (status == DONE) status = measure(&job, data);
     if (status == DONE) {
-        if (job.kind == K_NONE) job.kind = job.real_kind; /* no element seen, so far or at all */
+        if (job.kind == K_NONE) job.kind = filler; /* no element seen, so far or at all */
         status = WIDENED;
     }
     while (status == WIDENED) {
@@ -120,6 +125,7 @@ FASTCALL(py_build)
             status = tensor ? fill_tensor(&job, data, tensor, bytes) : FAILED;
         }
     }
+    if (status == UNTRIED) Py_RETURN_NOTIMPLEMENTED;
     if (status != DONE) Py_XSETREF(tensor, status == DECLINED ? Py_NewRef(Py_None) : NULL);
     return tensor;
 }

@@ -2,31 +2,18 @@
 #include "native.h"
 
 /* With str keys only, no lookup runs Python code, so the borrowed references stay good. */
-static bool same_key(PyObject *a, PyObject *b)
-{
-    return a == b || (PyUnicode_CheckExact(b) && PyUnicode_Compare(a, b) == 0);
-}
-
-/* The position of `key` among `keys`, trying `hint` first, or -1. */
-static Py_ssize_t find_key(PyObject *keys, PyObject *key, Py_ssize_t hint)
-{
-    Py_ssize_t count = PyList_GET_SIZE(keys);
-    for (Py_ssize_t k = hint, tries = 0; tries < count; tries++, k = (k + 1) % count) {
-        if (same_key(PyList_GET_ITEM(keys, k), key)) return k;
-    }
-    return -1;
-}
-
-static bool scatter(PyObject *sample, Py_ssize_t row, PyObject *keys, PyObject *lists)
+static bool scatter(PyObject *sample, Py_ssize_t row, PyObject *keys, PyObject *lists,
+                    PyObject *by_key)
 {
     Py_ssize_t count = PyList_GET_SIZE(keys), position = 0;
     if (!PyDict_CheckExact(sample) || PyDict_GET_SIZE(sample) != count) return false;
     PyObject *key, *value;
-    for (Py_ssize_t hint = 0; hint < count && PyDict_Next(sample, &position, &key, &value);
-         hint++) {
-        Py_ssize_t k = find_key(keys, key, hint);
-        if (k < 0) return false;
-        PyList_SET_ITEM(PyTuple_GET_ITEM(lists, k), row, Py_NewRef(value));
+    for (Py_ssize_t k = 0; k < count && PyDict_Next(sample, &position, &key, &value); k++) {
+        PyObject *list = PyTuple_GET_ITEM(lists, k);
+        if (key != PyList_GET_ITEM(keys, k))
+            list = PyUnicode_CheckExact(key) ? PyDict_GetItem(by_key, key) : NULL;
+        if (list == NULL) return false;
+        PyList_SET_ITEM(list, row, Py_NewRef(value));
     }
     return true;
 }
@@ -62,7 +49,7 @@ PyObject *py_columns(PyObject *module, PyObject *samples)
     }
     alike = alike && Py_SIZE(samples) == rows;
     for (Py_ssize_t row = 0; alike && row < rows; row++) {
-        alike = scatter(PySequence_Fast_ITEMS(samples)[row], row, keys, lists);
+        alike = scatter(PySequence_Fast_ITEMS(samples)[row], row, keys, lists, result);
     }
     if (!alike) Py_SETREF(result, Py_NewRef(Py_None));
 done:

@@ -28,14 +28,16 @@ def configure(
 
 def build(
     data: Any,
-    dtype: torch.dtype | None,
-    pad: Any,
+    dtype: object,
+    pad: object,
     jagged: bool,
     empty: Callable[..., torch.Tensor] | None,
     real: torch.dtype | None,
     /,
-) -> torch.Tensor | None:
+) -> Any:
     """A CPU tensor from lists and tuples of numbers and arrays, or None if the core declines.
+
+    It is NotImplemented if the core has not looked at `data`, because of a mode or an option.
 
     With `jagged`, the rows are joined end to end. `empty` stands in for torch.empty,
     and must give a contiguous CPU tensor. `real` stands in for the default dtype.
@@ -48,7 +50,7 @@ def columns(samples: Sequence[Any], /) -> dict[str, list[Any]] | None:
     """Dicts with the same str keys as one dict of lists. None for any other samples."""
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
-    """The twin of `torchferry._tree.map_leaves_py`."""
+    """Described in `torchferry._tree`."""
 
 def to_numpy(x: Any, fallback: Callable[[Any], Any], /) -> Any:
     """`x` converted with default options, or NotImplemented if the core declines.

@@ -43,18 +43,33 @@ static PyObject *leave_to_python(Conversion *conversion, PyObject *leaf)
     return NULL;
 }
 
-/* Tensor.numpy() gives garbage, and no error, for a tensor with no memory behind it, such as a
- * wrapper that outlived functionalize, or one whose storage was freed. NumPy has then allocated
- * memory of its own, or the address is a null pointer plus the tensor's offset. */
+/* The result of a method that gives a size, or -1 with an exception set. */
+static Py_ssize_t size_from(PyObject *owner, PyObject *method)
+{
+    PyObject *size = owner ? PyObject_CallMethodNoArgs(owner, method) : NULL;
+    Py_ssize_t value = size ? PyLong_AsSsize_t(size) : -1;
+    Py_XDECREF(size);
+    return value;
+}
+
+/* Repeats _readers/tensors.py:check_memory(), since Tensor.numpy() gives garbage and no error
+ * for such a tensor. For a wrapper that outlived functionalize, NumPy has allocated memory of its
+ * own, or the address is a null pointer plus the tensor's offset. */
 static int lacks_memory(PyObject *tensor, PyArrayObject *array)
 {
-    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return PyArray_SIZE(array) > 0;
-    uint64_t address = (uintptr_t)PyArray_DATA(array);
-    if (address >> 40) return 0;
-    PyObject *offset = PyObject_CallMethodNoArgs(tensor, rt.s_storage_offset);
-    Py_ssize_t elements = offset ? PyLong_AsSsize_t(offset) : -1;
-    Py_XDECREF(offset);
-    return elements < 0 ? -1 : address == (uint64_t)elements * PyArray_ITEMSIZE(array);
+    Py_ssize_t size = PyArray_ITEMSIZE(array), reach = size;
+    for (int d = 0; d < PyArray_NDIM(array); d++) {
+        if (PyArray_DIM(array, d) == 0) return 0;
+        reach += (PyArray_DIM(array, d) - 1) * PyArray_STRIDE(array, d);
+    }
+    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return 1;
+    Py_ssize_t offset = size_from(tensor, rt.s_storage_offset);
+    if (offset < 0) return -1;
+    if ((uintptr_t)PyArray_DATA(array) == (uintptr_t)(offset * size)) return 1;
+    PyObject *storage = PyObject_CallMethodNoArgs(tensor, rt.s_untyped_storage);
+    Py_ssize_t held = size_from(storage, rt.s_nbytes);
+    Py_XDECREF(storage);
+    return held < 0 ? -1 : held < offset * size + reach;
 }
 
 /* Sparse, nested and lazily negated tensors are rare, so torch is left to be the one to tell.
@@ -77,7 +92,7 @@ static PyObject *view_tensor(PyObject *tensor, bool tracked)
     if (array == NULL) return forgive_refusal();
     int unusable = PyArray_CheckExact(array) ? lacks_memory(tensor, (PyArrayObject *)array) : 1;
     if (unusable) {
-        Py_SETREF(array, unusable < 0 ? NULL : Py_NewRef(Py_None));
+        Py_SETREF(array, unusable < 0 ? forgive_refusal() : Py_NewRef(Py_None));
     } else if (tracked) {
         PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
     }

@@ -45,7 +45,8 @@ static bool load_names(void)
 {
 #define INTERN(name) (rt.s_##name = PyUnicode_InternFromString(#name))
     return INTERN(data_ptr) && INTERN(dtype) && INTERN(inside) && INTERN(is_cpu) &&
-           INTERN(requires_grad) && INTERN(storage_offset) && INTERN(view) &&
+           INTERN(requires_grad) && INTERN(storage_offset) && INTERN(view) && INTERN(nbytes) &&
+           INTERN(untyped_storage) &&
            (rt.empty_keywords =
                 Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device"))) &&
            (rt.force_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("force")));

@@ -52,6 +52,7 @@ typedef enum {
     DONE,
     FAILED,   /* a Python exception is set */
     DECLINED, /* Python must look at this input */
+    UNTRIED,  /* the data was not looked at, because of a mode or an option */
     WIDENED,  /* an element needs a wider kind than the output has */
 } Status;
 
@@ -61,7 +62,7 @@ typedef struct {
     PyObject *default_dtype, *cpu, *memmap_type;
     PyObject *dtypes[KIND_COUNT];
     PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_requires_grad, *s_storage_offset,
-        *s_view;
+        *s_view, *s_nbytes, *s_untyped_storage;
     PyObject *empty_keywords, *force_keyword;
     /* From configure(); the module's stub describes them. */
     PyObject *probes, *forward_level, *open_node, *refusal_type;

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry._api import to_torch
-from torchferry._build import dynamo, general
-from torchferry._build.options import Options
+from torchferry._api import exact_tensor, to_torch
 from torchferry._compat import ops as compat_ops
-from torchferry._errors import Refusal, type_name
+from torchferry._errors import type_name
 from torchferry._op import call as calls
 from torchferry._op import dispatch, layout
 from torchferry._op.call import Call
@@ -75,7 +73,12 @@ def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
         if isinstance(arg, kinds):
             return torch.scalar_tensor(arg, dtype=dtype, device="cpu")  # type: ignore[arg-type]
     if isinstance(arg, (list, tuple)) and arg:
-        return dynamo.call(_from_rows, name, arg, name, position)
+        place = {"function": name, "argument": f"argument {position}"}
+        if torch.compiler.is_dynamo_compiling():
+            from torchferry._compile import building
+
+            return building.call(exact_tensor, name, arg, place)
+        return exact_tensor(arg, place)
     converted = None if isinstance(arg, (list, tuple)) else to_torch(arg)
     if not isinstance(converted, torch.Tensor):
         raise TypeError(
@@ -83,13 +86,6 @@ def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
             "tensor, an array or a number. Pass static options by keyword, or use out=."
         )
     return converted
-
-
-def _from_rows(rows: Any, name: str, position: int) -> torch.Tensor:
-    try:
-        return general.build(rows, Options(real=torch.float64))
-    except Refusal as refusal:
-        raise refusal.error(name, f"argument {position}") from None
 
 
 def _split_keywords(name: str, splitter: layout.Splitter, kwargs: dict[str, Any]) -> layout.Layout:

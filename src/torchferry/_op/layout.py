@@ -16,7 +16,7 @@ import torch
 
 from torchferry import _tree
 from torchferry._api import to_torch
-from torchferry._build.numbers import SYMBOLS
+from torchferry._build.elements import SYMBOLS
 from torchferry._compat import ops as compat_ops
 from torchferry._containers import open_node
 from torchferry._errors import Attribute, Refusal, type_name

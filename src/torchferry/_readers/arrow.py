@@ -1,90 +1,124 @@
 """Reader of Arrow arrays and tables, from pyarrow or through the Arrow C interface."""
 
+import dataclasses
 import functools
 import importlib
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchferry._errors import Refusal, type_name
-from torchferry._readers.model import (
+from torchferry._errors import Refusal, a_type
+from torchferry._readers import protocols
+from torchferry._readers.source import (
     BLOCK,
     MISSING,
     Block,
-    Fresh,
-    Pieces,
+    Dense,
+    Ragged,
     Source,
     absent,
-    null_row,
+    fresh,
+    in_blocks,
     spans,
+    table,
+    view,
 )
+from torchferry._rules.options import Options
 from torchferry._rules.sharing import read_only
 
 
-def load(x: Any) -> Any:
+def owns(cls: type) -> bool:
+    """Whether `cls` offers the Arrow C interface, and is not a scalar."""
+    if issubclass(cls, getattr(sys.modules.get("pyarrow"), "Scalar", ())):
+        return False
+    return hasattr(cls, "__arrow_c_array__") or hasattr(cls, "__arrow_c_stream__")
+
+
+def read(x: Any, options: Options) -> Source | None:
+    """The columns of a table, the fields of a struct array, or the elements of any other."""
+    # A NumPy dtype has no nulls to lose, and xarray's Arrow form is a table of another shape.
+    if hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype):
+        return protocols.read(x, options)
+    x = _load(x)
+    pa = _pyarrow()
+    if isinstance(x, (pa.Table, pa.RecordBatch)):
+        names, columns = x.column_names, x.columns
+    elif pa.types.is_struct(x.type):
+        names, columns = [field.name for field in x.type], x.flatten()
+    else:
+        return read_column(x, keeps_null_rows=options.pad is not None)
+    return table([(name, _plain_view(c) or c) for name, c in zip(names, columns, strict=True)])
+
+
+def _load(x: Any) -> Any:
     """What `x` exports through the Arrow C interface, as a pyarrow array."""
     try:
         pa = sys.modules.get("pyarrow") or importlib.import_module("pyarrow")
     except ImportError:
         raise Refusal(
-            ImportError, f"is a {type_name(x)}, whose Arrow data takes pyarrow to read. Install it."
+            ImportError, f"is {a_type(x)}, whose Arrow data takes pyarrow to read. Install it."
         ) from None
     if isinstance(x, (pa.Array, pa.ChunkedArray, pa.Table, pa.RecordBatch)):
         return x
     return pa.array(x) if hasattr(x, "__arrow_c_array__") else pa.chunked_array(x)
 
 
-def columns(x: Any) -> list[tuple[Any, Any]] | None:
-    """The columns of a table or a batch, or the fields of a struct array."""
-    pa = _pyarrow()
-    if isinstance(x, (pa.Table, pa.RecordBatch)):
-        return list(zip(x.column_names, x.columns, strict=True))
-    if pa.types.is_struct(x.type):
-        return list(zip((field.name for field in x.type), x.flatten(), strict=True))
-    return None
-
-
-def plain_view(x: Any) -> np.ndarray | None:
+def _plain_view(x: Any) -> Dense | None:
     """A view of the usual column, of numbers in one chunk with no nulls. None for any other."""
     if x.null_count or getattr(x, "num_chunks", 1) != 1 or x.type.id not in _plain_dtypes():
         return None
-    view: np.ndarray = x.to_numpy()
-    view.setflags(write=False)
-    return view
+    array = x.to_numpy()
+    array.setflags(write=False)
+    return view(array)
 
 
-def read(x: Any) -> Source:
-    """The elements of an array or a chunked array."""
-    if (plain := plain_view(x)) is not None:
+def read_column(x: Any, keeps_null_rows: bool = False) -> Dense | Ragged:
+    """The elements of a pyarrow array or chunked array.
+
+    A null among lists of one length is that many missing elements, unless `keeps_null_rows`.
+    """
+    if (plain := _plain_view(x)) is not None:
         return plain
     chunks = x.chunks if isinstance(x, _pyarrow().ChunkedArray) else [x]
     chunks = [chunk for chunk in chunks if len(chunk)]
     if _is_ragged_tensor(x.type):
-        return [row for chunk in chunks for row in _tensor_rows(chunk)]
+        return _read_ragged_tensors(chunks, x.type)
     dtype = _element_dtype(x.type)
     if dtype is None:
         return _read_other(x)
+    is_typed = not _pyarrow().types.is_null(_element_type(x.type))
     inner = _row_shape(chunks, x.type)
-    if inner is None:
-        return [row for chunk in chunks for row in _rows(_plain(chunk), dtype)]
-    shape = (len(x), *_tensor_shape(x.type, inner))
-    permutation = getattr(x.type, "permutation", None)
-    axes = (0, *(axis + 1 for axis in permutation)) if permutation else None
+    if inner is None or (keeps_null_rows and x.null_count and _is_list(x.type)):
+        return _read_ragged([_plain(chunk) for chunk in chunks], dtype, is_typed)
+    stored = _tensor_shape(x.type, inner)
+    axes = (0, *(axis + 1 for axis in getattr(x.type, "permutation", None) or range(len(stored))))
+    shape = tuple((len(x), *stored)[axis] for axis in axes)
+    if math.prod(shape) == 0:
+        return Dense(shape, dtype, "", np.empty(shape, dtype), is_typed=is_typed)
+    flat = _view(chunks[0], dtype) if len(chunks) == 1 else f"lies in {len(chunks)} chunks"
+    if not isinstance(flat, str):
+        return view(flat.reshape(len(x), *stored).transpose(axes))
 
     def blocks() -> Iterator[Block]:
-        return itertools.chain.from_iterable(_blocks(chunk, inner, dtype) for chunk in chunks)
+        for chunk in chunks:
+            if list(axes) == sorted(axes):
+                yield from _blocks(chunk, inner, dtype)
+                continue
+            for span in spans(len(chunk), max(1, BLOCK // math.prod(stored))):
+                yield _permuted(_blocks(chunk[span], inner, dtype), (-1, *stored), axes)
 
-    if math.prod(shape) == 0:
-        view: np.ndarray | str = np.empty(0, dtype)
-    else:
-        view = _view(chunks[0], dtype) if len(chunks) == 1 else f"lies in {len(chunks)} chunks"
-    if isinstance(view, str):
-        return Pieces(shape, dtype, view, blocks, axes)
-    return view.reshape(shape) if axes is None else view.reshape(shape).transpose(axes)
+    return in_blocks(shape, dtype, flat, blocks, is_typed)
+
+
+def _permuted(blocks: Iterable[Block], shape: Sequence[int], axes: Sequence[int]) -> Block:
+    """`blocks`, which fill `shape`, as one block with its axes in another order."""
+    pairs = [(v.ravel(), np.zeros(v.size, bool) if m is None else m.ravel()) for v, m in blocks]
+    parts = zip(*pairs, strict=True)
+    return Block(*(np.concatenate(part).reshape(shape).transpose(axes) for part in parts))
 
 
 def _pyarrow() -> Any:
@@ -120,6 +154,10 @@ def _plain(array: Any) -> Any:
     if _pyarrow().types.is_dictionary(array.type):
         return _plain(array.dictionary.take(array.indices))
     return _plain(importlib.import_module("pyarrow.compute").run_end_decode(array))
+
+
+def _element_type(kind: Any) -> Any:
+    return _element_type(kind.value_type) if _is_list(kind) else kind
 
 
 def _element_dtype(kind: Any) -> np.dtype[Any] | None:
@@ -219,16 +257,32 @@ def _blocks(chunk: Any, inner: tuple[int, ...], dtype: np.dtype[Any]) -> Iterato
                 yield from _blocks(array[start:stop], inner, dtype)
 
 
-def _rows(chunk: Any, dtype: np.dtype[Any]) -> Iterator[Source]:
+def _read_ragged(chunks: list[Any], dtype: np.dtype[Any], is_typed: bool) -> Ragged:
+    lengths = np.concatenate([chunk.value_lengths().fill_null(-1).to_numpy() for chunk in chunks])
+    flat = read_column(_pyarrow().chunked_array([chunk.flatten() for chunk in chunks]))
+    return Ragged(
+        dtype,
+        lambda: [row for chunk in chunks for row in _rows(chunk)],
+        flat if isinstance(flat, Dense) else None,
+        lengths.astype(np.int64),
+        is_typed,
+    )
+
+
+def _rows(chunk: Any) -> Iterator[Dense | Ragged | None]:
     flat = chunk.flatten()
-    whole = None if _is_list(flat.type) else read(flat)
+    whole = _plain_view(flat)
     start = 0
     for length in chunk.value_lengths().to_pylist():
         if length is None:
-            yield null_row(dtype)
+            yield None
             continue
         span = slice(start, start + length)
-        yield whole[span] if isinstance(whole, np.ndarray) else read(flat[span])
+        yield (
+            read_column(flat[span])
+            if whole is None or whole.array is None
+            else view(whole.array[span])
+        )
         start += length
 
 
@@ -242,21 +296,24 @@ def _is_ragged_tensor(kind: Any) -> bool:
     )
 
 
-def _tensor_rows(chunk: Any) -> Iterator[Source]:
-    data, shapes = chunk.storage.flatten()
-    dtype = _element_dtype(data.type)
+def _read_ragged_tensors(chunks: list[Any], kind: Any) -> Ragged:
+    dtype = _element_dtype(kind.storage_type["data"].type)
     assert dtype is not None
-    for row, shape in zip(_rows(data, dtype), shapes.to_pylist(), strict=True):
-        if shape is None:
-            yield row
-        elif isinstance(row, Pieces):
-            yield row._replace(shape=tuple(shape))
-        else:
-            assert isinstance(row, np.ndarray)
-            yield row.reshape(shape)
+    return Ragged(dtype, lambda: [row for chunk in chunks for row in _tensor_rows(chunk)])
 
 
-def _read_other(x: Any) -> Source:
+def _tensor_rows(chunk: Any) -> Iterator[Dense | None]:
+    data, shapes = chunk.storage.flatten()
+    for row, shape in zip(_rows(data), shapes.to_pylist(), strict=True):
+        if row is None or shape is None:
+            yield None
+            continue
+        assert isinstance(row, Dense)
+        array = None if row.array is None else row.array.reshape(shape)
+        yield dataclasses.replace(row, shape=tuple(shape), array=array)
+
+
+def _read_other(x: Any) -> Dense:
     """Strings, dates, decimals and the like."""
     pa = _pyarrow()
     reason = f"is Arrow data of type {x.type}"
@@ -270,9 +327,9 @@ def _read_other(x: Any) -> Source:
         # On its way to NumPy, pyarrow turns nested integers with nulls into floats.
         is_period = getattr(x.type, "extension_name", None) == "pandas.period"
         items = x.to_pandas() if is_period else x.to_pylist()
-        return Fresh(np.fromiter(items, object, len(x)), reason)
+        return fresh(np.fromiter(items, object, len(x)), reason)
     try:
         array = x.to_numpy(zero_copy_only=False)
     except pa.ArrowException:  # such as times finer than Python's, which stay Arrow scalars
-        return Fresh(np.fromiter(x, object, len(x)), reason)
-    return Fresh(array, reason) if array.flags.writeable else read_only(array)
+        return fresh(np.fromiter(x, object, len(x)), reason)
+    return fresh(array, reason) if array.flags.writeable else view(read_only(array))

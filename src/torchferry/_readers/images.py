@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchferry._readers.model import Block, Pieces, Source, spans
+from torchferry._readers.source import Block, Dense, in_blocks, spans
+from torchferry._rules.options import Options
 
 _BAND_BYTES = 256 << 10
 
@@ -17,7 +18,7 @@ def owns(cls: type) -> bool:
     return module is not None and issubclass(cls, module.Image)
 
 
-def read(image: Any) -> Source:
+def read(image: Any, options: Options) -> Dense:
     """The pixels of `image`, as ``np.asarray`` has them: height, width and then any bands."""
     image.load()  # which can change the mode and the size
     width, height = image.size
@@ -36,4 +37,4 @@ def read(image: Any) -> Source:
                 yield Block(np.frombuffer(part.tobytes(), dtype))
 
     shape = (height, width) if bands == 1 else (height, width, bands)
-    return Pieces(shape, dtype.newbyteorder("="), "is a PIL image", blocks)
+    return in_blocks(shape, dtype.newbyteorder("="), "is a PIL image", blocks)

@@ -10,22 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _memory, _tree
+from torchferry import _tree
 from torchferry._errors import Refusal
 from torchferry._native import core as native
-from torchferry._readers import ndarrays
-from torchferry._readers.model import (
+from torchferry._readers import ndarrays, tensors
+from torchferry._readers.source import (
     BLOCK,
     Block,
-    Pieces,
-    Source,
+    Dense,
+    Ragged,
     absent,
-    blocks_of,
-    null_row,
+    in_blocks,
     spans,
     tiles,
+    view,
 )
-from torchferry._rules import dtypes as _dtypes
+from torchferry._rules import dtypes, promotion, transforms
+from torchferry._rules.options import Options
 
 _OBJECT = np.dtype(object)
 _REASON = "holds Python objects"
@@ -34,7 +35,9 @@ _MAX_DIMS = 32  # NumPy 1 allows no more
 _BYTES_PER_ROW = 100  # an array with no elements
 
 
-def read(array: np.ndarray, ancestors: tuple[Any, ...] = ()) -> "Pieces | list[Source] | None":
+def read(
+    array: np.ndarray, options: Options, ancestors: tuple[object, ...] = ()
+) -> Dense | Ragged | None:
     """The numbers in an object array, or None if it holds anything else.
 
     The dtype is object if no other holds them exactly, as with decimals and huge integers.
@@ -64,7 +67,7 @@ def read(array: np.ndarray, ancestors: tuple[Any, ...] = ()) -> "Pieces | list[S
                 "holds rows that repeat so often that they are too large to allocate. "
                 "Convert a part of it at a time.",
             )
-    return _read_rows(values, null_types, ancestors)
+    return _read_rows(values, null_types, options, ancestors)
 
 
 def _least_bytes(row: Any, done: dict[int, int | None], ancestors: tuple[Any, ...]) -> int | None:
@@ -95,22 +98,23 @@ def _null_types() -> set[type]:
 
 def _is_number(cls: type) -> bool:
     if issubclass(cls, np.generic):
-        return bool(_dtypes.number_kind(np.dtype(cls)))
+        return bool(dtypes.number_kind(np.dtype(cls)))
     return issubclass(cls, numbers.Number)
 
 
-def _read_numbers(array: np.ndarray, types: set[type], null_types: set[type]) -> Pieces:
-    dtypes = {_dtype_of(cls) for cls in types}
-    dtype = _promote(dtypes)
-    if dtype.kind in "if" and any(d.kind in "iu" and d.itemsize == 8 for d in dtypes):
+def _read_numbers(array: np.ndarray, types: set[type], null_types: set[type]) -> Dense:
+    found = {_dtype_of(cls) for cls in types}
+    dtype = promotion.common_column_dtype(found) if found else _OBJECT
+    if dtype.kind in "ifc" and any(d.kind in "iu" and d.itemsize == 8 for d in found):
         for tile in tiles(array.shape):
-            integers = array[tile].reshape(-1).tolist()
+            integers = array[tile].reshape(-1)
             if types | null_types != {int}:
-                integers = [int(v) for v in integers if isinstance(v, (int, np.integer))]
-            if integers and not (_holds(dtype, min(integers)) and _holds(dtype, max(integers))):
+                whole = [int(v) for v in integers if isinstance(v, (int, np.integer))]
+                integers = np.array(whole, _OBJECT)
+            if not _holds_integers(dtype, integers):
                 dtype = _OBJECT
                 break
-    if dtype.kind == "O" and any(d.kind == "c" for d in dtypes):
+    if dtype.kind == "O" and any(d.kind == "c" for d in found):
         dtype = np.dtype(np.complex128)
 
     def blocks() -> Iterator[Block]:
@@ -121,30 +125,24 @@ def _read_numbers(array: np.ndarray, types: set[type], null_types: set[type]) ->
                 values = np.where(missing, 0, values)
             yield Block(values.astype(dtype, copy=False), missing)
 
-    return Pieces(array.shape, dtype, _REASON, blocks)
+    return in_blocks(array.shape, dtype, _REASON, blocks, is_typed=bool(types))
 
 
 def _dtype_of(cls: type) -> np.dtype[Any]:
     if issubclass(cls, np.generic):
         return np.dtype(cls)
-    for base, name in ((bool, "bool"), (int, "int64"), (float, "float64"), (complex, "complex128")):
-        if issubclass(cls, base):
-            return np.dtype(name)
+    if issubclass(cls, (int, float, complex)):
+        return dtypes.TO_NUMPY[promotion.dtype_of_number(cls, torch.float64)]
     return _OBJECT
 
 
-def _promote(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
-    try:
-        return np.result_type(*dtypes) if dtypes else _OBJECT
-    except TypeError:  # such as bfloat16 with float16
-        return np.dtype(np.complex128 if any(d.kind == "c" for d in dtypes) else np.float64)
+def _holds_integers(dtype: np.dtype[Any], values: np.ndarray) -> bool:
+    if dtype.kind == "i" and values.size:
+        return bool(values.min() >= -(2**63) and values.max() < 2**63)
+    return promotion.first_rounded(values, dtype) is None
 
 
-def _holds(dtype: np.dtype[Any], value: int) -> bool:
-    return -(2**63) <= value < 2**63 if dtype.kind == "i" else abs(value) <= 2**53
-
-
-def _read_alike(array: np.ndarray, types: set[type]) -> Pieces | None:
+def _read_alike(array: np.ndarray, types: set[type]) -> Dense | None:
     """The usual rows, in bulk: arrays of one shape and dtype, or flat lists of one length."""
     rows = array.reshape(-1).tolist()
     if types <= {list, tuple} and len(set(map(len, rows))) == 1 and len(rows[0]):
@@ -157,7 +155,7 @@ def _read_alike(array: np.ndarray, types: set[type]) -> Pieces | None:
     if types != {np.ndarray} or len({(row.shape, row.dtype) for row in rows}) > 1:
         return None
     first = rows[0]
-    if not _dtypes.number_kind(first.dtype):
+    if not dtypes.number_kind(first.dtype):
         return None
     step = max(1, BLOCK // max(1, first.size))
 
@@ -165,90 +163,87 @@ def _read_alike(array: np.ndarray, types: set[type]) -> Pieces | None:
         for span in spans(len(rows), step):
             yield Block(np.array(rows[span]) if step > 1 else rows[span.start])
 
-    return Pieces((*array.shape, *first.shape), first.dtype, _REASON, blocks)
+    return in_blocks((*array.shape, *first.shape), first.dtype, _REASON, blocks)
 
 
 def _read_rows(
-    array: np.ndarray, null_types: set[type], ancestors: tuple[Any, ...]
-) -> "Pieces | list[Source] | None":
-    rows: list[Any] = []
-    seen: dict[int, Source | None] = {}
+    array: np.ndarray, null_types: set[type], options: Options, ancestors: tuple[object, ...]
+) -> Dense | Ragged | None:
+    seen: dict[int, Dense | Ragged] = {}
     for item in array.flat:
-        if type(item) in null_types:
-            rows.append(None)
-            continue
-        if id(item) not in seen:
-            seen[id(item)] = _read_row(item, ancestors)
-        if seen[id(item)] is None:
-            return None
-        rows.append(seen[id(item)])
-
-    present = [row for row in seen.values() if isinstance(row, (np.ndarray, Pieces))]
-    dtype = _common_dtype(present)
-    shapes = {row.shape for row in present}
-    if len(present) < len(seen) or len(shapes) > 1:
-        return _nest([_ragged_row(row, dtype) for row in rows], array.shape)
-    (shape,) = shapes
+        if type(item) not in null_types and id(item) not in seen:
+            if (row := _read_row(item, options, ancestors)) is None:
+                return None
+            seen[id(item)] = row
+    dtype, is_typed = _common_dtype(list(seen.values()))
+    shapes = {row.shape if isinstance(row, Dense) else None for row in seen.values()}
+    shape = shapes.pop()
+    if shapes or shape is None or (null_types and options.pad is not None):
+        cast = {key: _as_dtype(row, dtype) for key, row in seen.items()}
+        return _nest([cast.get(id(item)) for item in array.flat], array.shape, dtype, is_typed)
+    if array.ndim + len(shape) > _MAX_DIMS:
+        return None
+    rows = [seen.get(id(item)) for item in array.flat]
 
     def blocks() -> Iterator[Block]:
         for row in rows:
-            yield from [absent(shape, dtype)] if row is None else blocks_of(row)
+            yield from row.blocks() if isinstance(row, Dense) else [absent(shape, dtype)]
 
-    if array.ndim + len(shape) > _MAX_DIMS:
-        return None
-    return Pieces((*array.shape, *shape), dtype, _REASON, blocks)
+    return in_blocks((*array.shape, *shape), dtype, _REASON, blocks, is_typed)
 
 
-def _read_row(item: Any, ancestors: tuple[Any, ...]) -> "Source | None":
+def _read_row(item: Any, options: Options, ancestors: tuple[object, ...]) -> Dense | Ragged | None:
     if isinstance(item, torch.Tensor):
         plain = type(item) is torch.Tensor and item.layout == torch.strided and item.is_cpu
-        if not plain or item.requires_grad or item.is_nested or item.dtype not in _dtypes.TO_NUMPY:
+        if not plain or item.requires_grad or item.is_nested or item.dtype not in dtypes.TO_NUMPY:
             return None
-        shared = _memory.shared_view(item)
-        return (
-            _dtypes.view_as_array(item.resolve_conj().resolve_neg()) if shared is None else shared
-        )
+        values = transforms.plain_values(item)
+        if values is not item:  # a transform follows it, as autograd does one that requires grad
+            return None
+        with transforms.suspended():
+            tensors.check_memory(item)
+            return view(
+                tensors.peek(item) if tensors.obstacle_to_view(item) else tensors.view(item, False)
+            )
     if isinstance(item, np.ndarray):
-        if _dtypes.number_kind(item.dtype):
-            return item if type(item) is np.ndarray else ndarrays.read(item)
         if item.dtype.kind != "O":
-            return None
+            return ndarrays.read(item, options) if dtypes.number_kind(item.dtype) else None
         objects = item
     else:
         objects = np.fromiter(item, _OBJECT, len(item))
     if objects.size == 0:
-        return np.empty(objects.shape)
-    return read(objects, _tree.descend(ancestors, item))
+        return Dense(objects.shape, np.dtype(float), "", np.empty(objects.shape), is_typed=False)
+    return read(objects, options, _tree.descend(ancestors, item))
 
 
-def _common_dtype(rows: "list[np.ndarray | Pieces]") -> np.dtype[Any]:
+def _common_dtype(rows: list[Dense | Ragged]) -> tuple[np.dtype[Any], bool]:
+    """The dtype of all `rows`, and whether any of them has one of its own."""
+    typed = [row for row in rows if row.is_typed]
     # An empty row has no values to keep, and NumPy makes it float64 for want of any.
-    voters = [row for row in rows if math.prod(row.shape) and not is_all_missing(row)] or rows
-    dtype = _promote({row.dtype for row in voters})
-    if dtype.kind in "fc":
-        wide = (row for row in voters if row.dtype.kind in "iu" and row.dtype.itemsize == 8)
-        for values, _ in itertools.chain.from_iterable(map(blocks_of, wide)):
-            if not (_holds(dtype, int(values.min())) and _holds(dtype, int(values.max()))):
-                return _OBJECT
-    return dtype
+    voters = [row for row in typed if isinstance(row, Ragged) or 0 not in row.shape] or typed
+    dtype = promotion.common_column_dtype(row.dtype for row in voters or rows)
+    return (dtype if all(_is_exact(row, dtype) for row in voters) else _OBJECT), bool(typed)
 
 
-def is_all_missing(source: "np.ndarray | Pieces") -> bool:
-    """Whether `source` is objects that are all None, which suggest no dtype."""
-    return source.dtype.kind == "O" and all(
-        missing is not None and missing.all() for _, missing in blocks_of(source)
-    )
+def _is_exact(row: Dense | Ragged | None, dtype: np.dtype[Any]) -> bool:
+    if row is None or row.dtype == dtype or row.dtype.kind not in "iu":
+        return True
+    if isinstance(row, Ragged):
+        return all(_is_exact(inner, dtype) for inner in row.rows)
+    return row.first_rounded(dtype) is None
 
 
-def _ragged_row(row: Any, dtype: np.dtype[Any]) -> Source:
-    if row is None:
-        return null_row(dtype)
-    if isinstance(row, list) or row.dtype == dtype:
-        return row  # type: ignore[no-any-return]
-    return Pieces(row.shape, dtype, "has rows of several dtypes", lambda: blocks_of(row))
+def _as_dtype(row: Dense | Ragged, dtype: np.dtype[Any]) -> Dense | Ragged:
+    if row.dtype == dtype:
+        return row
+    if isinstance(row, Ragged):
+        return Ragged(dtype, lambda: [inner and _as_dtype(inner, dtype) for inner in row.rows])
+    return in_blocks(row.shape, dtype, "has rows of several dtypes", row.blocks)
 
 
-def _nest(rows: list[Any], shape: tuple[int, ...]) -> list[Any]:
+def _nest(
+    rows: list[Dense | Ragged | None], shape: tuple[int, ...], dtype: np.dtype[Any], is_typed: bool
+) -> Ragged:
     for length in reversed(shape[1:]):
-        rows = [rows[start : start + length] for start in range(0, len(rows), length)]
-    return rows
+        rows = [Ragged(dtype, rows[span].copy) for span in spans(len(rows), length)]
+    return Ragged(dtype, rows.copy, is_typed=is_typed)

@@ -1,14 +1,25 @@
 """Reader of pandas frames, series, indexes and extension arrays."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
 from torchferry._readers import arrow, protocols
-from torchferry._readers.model import MISSING, Block, Fresh, Pieces, Source, spans
+from torchferry._readers.source import (
+    MISSING,
+    Block,
+    Dense,
+    Source,
+    fresh,
+    in_blocks,
+    spans,
+    table,
+    view,
+)
 from torchferry._rules import dtypes
+from torchferry._rules.options import Options
 from torchferry._rules.sharing import read_only, tied_to
 
 
@@ -20,21 +31,31 @@ def owns(cls: type) -> bool:
     )
 
 
-def columns(x: Any) -> list[tuple[Any, Any]] | None:
-    """The columns of a frame, without its index, or the fields of Arrow structs."""
+def read(x: Any, options: Options) -> Source | None:
+    """The columns of a frame, without its index, or the elements of anything else."""
     pd = sys.modules["pandas"]
     if isinstance(x, pd.DataFrame):
-        return _frame_columns(x)
-    return arrow.columns(_arrow_data(x)) if isinstance(x.dtype, pd.ArrowDtype) else None
+        return table(_frame_columns(x))
+    if isinstance(x.dtype, pd.ArrowDtype):
+        return arrow.read(getattr(x, "array", x).__arrow_array__(), options)
+    if isinstance(x.dtype, np.dtype):
+        source = view(np.asarray(x))
+    else:
+        source = _read_extension(getattr(x, "array", x), options)
+    if source.reason or source.array is None:
+        return source
+    if isinstance(x, pd.Series) and dtypes.number_kind(source.dtype):
+        return view(tied_to(source.array, _snapshot(x)))
+    return view(read_only(source.array))
 
 
-def _frame_columns(frame: Any) -> list[tuple[Any, Any]]:
+def _frame_columns(frame: Any) -> list[tuple[Hashable, object]]:
     # Making a series takes longer than converting a short column. Pandas has no public way
     # around it, so the public way remains for any version that lacks the private one.
     if not hasattr(type(frame), "_iter_column_arrays"):
         return list(frame.items())
     owner = _snapshot(frame)
-    pairs: list[tuple[Any, Any]] = []
+    pairs: list[tuple[Hashable, object]] = []
     for name, array in zip(frame.columns.tolist(), frame._iter_column_arrays(), strict=True):
         is_plain = type(array) is np.ndarray and array.dtype.kind in "biufc"
         pairs.append((name, tied_to(array, owner) if is_plain else frame.iloc[:, len(pairs)]))
@@ -49,51 +70,31 @@ def _snapshot(x: Any) -> Any:
     return x.copy(deep=False)
 
 
-def read(x: Any) -> Source:
-    """The elements of a series, an index or an extension array."""
-    pd = sys.modules["pandas"]
-    if isinstance(x.dtype, pd.ArrowDtype):
-        return arrow.read(_arrow_data(x))
-    if isinstance(x.dtype, np.dtype):
-        source: Source = np.asarray(x)
-    else:
-        source = _read_extension(getattr(x, "array", x))
-    if not isinstance(source, np.ndarray):
-        return source
-    if isinstance(x, pd.Series) and dtypes.number_kind(source.dtype):
-        return tied_to(source, _snapshot(x))
-    return read_only(source)
-
-
-def _arrow_data(x: Any) -> Any:
-    return getattr(x, "array", x).__arrow_array__()
-
-
-def _read_extension(array: Any) -> Source:
+def _read_extension(array: Any, options: Options) -> Dense:
     pd = sys.modules["pandas"]
     if isinstance(array, (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)):
         return _read_nullable(array)
     if isinstance(array, pd.Categorical):
-        return _read_categorical(array)
+        return _read_codes(array) if options.codes else _read_categorical(array)
     if isinstance(array, pd.arrays.SparseArray):
-        return Fresh(np.array(array), "is sparse")
-    return protocols.read_array_method(array)
+        return fresh(np.array(array), "is sparse")
+    return protocols.read_array_method(array, options)
 
 
-def _read_nullable(array: Any) -> Source:
+def _read_nullable(array: Any) -> Dense:
     dtype = array.dtype.numpy_dtype
     if not any(array[span].isna().any() for span in spans(len(array))):
-        return np.asarray(array.to_numpy(dtype))
+        return view(np.asarray(array.to_numpy(dtype)))
 
     def blocks() -> Iterator[Block]:
         for span in spans(len(array)):
             part = array[span]
             yield Block(part.to_numpy(dtype, na_value=dtype.type(0)), part.isna())
 
-    return Pieces((len(array),), dtype, MISSING, blocks)
+    return in_blocks((len(array),), dtype, MISSING, blocks)
 
 
-def _read_categorical(array: Any) -> Source:
+def _read_categorical(array: Any) -> Dense:
     categories = np.asarray(array.categories)
     if categories.dtype.kind == "O" and array.categories.inferred_type == "boolean":
         categories = categories.astype(bool)
@@ -101,7 +102,7 @@ def _read_categorical(array: Any) -> Source:
         objects = np.array(array)
         if objects.dtype.kind == "O":
             objects[array.codes < 0] = None  # pandas puts NaN, which we would take for a value
-        return Fresh(objects, "is categorical")
+        return fresh(objects, "is categorical")
     values = np.append(categories, np.zeros(1, categories.dtype))  # a missing value has code -1
 
     def blocks() -> Iterator[Block]:
@@ -109,4 +110,9 @@ def _read_categorical(array: Any) -> Source:
             codes = array.codes[span]
             yield Block(values[codes], codes < 0)
 
-    return Pieces((len(array),), values.dtype, "is categorical", blocks)
+    return in_blocks((len(array),), values.dtype, "is categorical", blocks)
+
+
+def _read_codes(array: Any) -> Dense:
+    block = Block(array.codes, array.codes < 0)
+    return in_blocks((len(array),), np.dtype(np.int64), "is categorical", lambda: iter([block]))

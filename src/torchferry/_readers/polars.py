@@ -1,5 +1,6 @@
 """Reader of polars frames and series. It does not need pyarrow, but is faster with it."""
 
+import dataclasses
 import importlib.util
 import sys
 from collections.abc import Iterator
@@ -8,7 +9,18 @@ from typing import Any
 import numpy as np
 
 from torchferry._readers import arrow
-from torchferry._readers.model import MISSING, Block, Fresh, Pieces, Source, spans
+from torchferry._readers.source import (
+    MISSING,
+    Block,
+    Dense,
+    Source,
+    fresh,
+    in_blocks,
+    spans,
+    table,
+    view,
+)
+from torchferry._rules.options import Options
 from torchferry._rules.sharing import read_only
 
 # The types that polars stores as NumPy does.
@@ -23,57 +35,55 @@ def owns(cls: type) -> bool:
     return pl is not None and issubclass(cls, (pl.DataFrame, pl.Series))
 
 
-def columns(x: Any) -> list[tuple[Any, Any]] | None:
-    """The columns of a frame, or the fields of a struct series."""
+def read(x: Any, options: Options) -> Source | None:
+    """The columns of a frame, the fields of a struct series, or the elements of any other."""
     pl = sys.modules["polars"]
-    if isinstance(x, pl.Series):
-        if x.dtype != pl.Struct:
-            return None
-        x = x.struct.unnest()
-    return [(column.name, _view_if_plain(column)) for column in x.get_columns()]
+    if isinstance(x, pl.Series) and x.dtype != pl.Struct:
+        return _read_series(x, options)
+    frame = x.struct.unnest() if isinstance(x, pl.Series) else x
+    return table([(column.name, _view_if_plain(column)) for column in frame.get_columns()])
 
 
-def _view_if_plain(series: Any) -> Any:
+def _view_if_plain(series: Any) -> object:
     if type(series.dtype).__name__ not in _PLAIN or series.null_count() or series.n_chunks() > 1:
         return series
-    view = series.to_numpy()
-    view.setflags(write=False)
-    return view
+    array = series.to_numpy()
+    array.setflags(write=False)
+    return array
 
 
-def read(series: Any) -> Source:
-    """The elements of a series."""
+def _read_series(series: Any, options: Options) -> Source | None:
     pl = sys.modules["polars"]
     kind = series.dtype
     if _fits_numpy(kind):
         return _read_numbers(series)
     if kind == pl.Null:
-        return _read_numbers(series.cast(pl.Float64))
+        return dataclasses.replace(_read_numbers(series.cast(pl.Float64)), is_typed=False)
     reason = f"is polars data of type {kind}"
     element = kind
     while element in (pl.List, pl.Array):
         element = element.inner
     if _fits_numpy(element):
-        return _read_lists(series)
+        return _read_lists(series, options)
     if kind.is_nested() or kind.is_integer():
         # Its to_numpy would turn these integers into floats, and nested nulls into NaN.
-        return Fresh(np.fromiter(series.to_list(), object, len(series)), reason)
+        return fresh(np.fromiter(series.to_list(), object, len(series)), reason)
     array = series.to_numpy()
-    return Fresh(array, reason) if array.flags.writeable else array
+    return fresh(array, reason) if array.flags.writeable else view(array)
 
 
 def _fits_numpy(kind: Any) -> bool:
     return type(kind).__name__ in _PLAIN or type(kind).__name__ == "Boolean"
 
 
-def _read_lists(series: Any) -> Source:
+def _read_lists(series: Any, options: Options) -> Source | None:
     if importlib.util.find_spec("pyarrow"):
         chunks = [chunk.to_arrow() for chunk in series.get_chunks()]
-        return arrow.read(sys.modules["pyarrow"].chunked_array(chunks))
+        return arrow.read(sys.modules["pyarrow"].chunked_array(chunks), options)
     try:
-        return read_only(series.to_numpy(allow_copy=False))
+        return view(read_only(series.to_numpy(allow_copy=False)))
     except RuntimeError:
-        return Fresh(_as_objects(series), f"is polars data of type {series.dtype}")
+        return fresh(_as_objects(series), f"is polars data of type {series.dtype}")
 
 
 def _as_objects(series: Any) -> np.ndarray:
@@ -91,7 +101,7 @@ def _block(series: Any) -> Block:
     return Block(series.fill_null(strategy="zero").to_numpy(), series.is_null().to_numpy())
 
 
-def _read_numbers(series: Any) -> Source:
+def _read_numbers(series: Any) -> Dense:
     dtype = series.clear().to_numpy().dtype
     if series.null_count():
         reason = MISSING
@@ -100,11 +110,11 @@ def _read_numbers(series: Any) -> Source:
     elif dtype.kind == "b" and len(series):
         reason = "stores booleans as single bits"
     else:
-        return read_only(series.to_numpy())
+        return view(read_only(series.to_numpy()))
 
     def blocks() -> Iterator[Block]:
         for chunk in series.get_chunks():
             for span in spans(len(chunk)):
                 yield _block(chunk.slice(span.start, span.stop - span.start))
 
-    return Pieces((len(series),), dtype, reason, blocks)
+    return in_blocks((len(series),), dtype, reason, blocks)

@@ -4,13 +4,13 @@ import sys
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.dlpack import from_dlpack
 
-from torchferry._errors import Refusal, type_name
+from torchferry._errors import Refusal, a_type
 from torchferry._readers import ndarrays
-from torchferry._readers.model import Fresh, Source
+from torchferry._readers.source import Dense, OnDevice, fresh, view
 from torchferry._rules import dtypes, transforms
+from torchferry._rules.options import Options
 from torchferry._rules.sharing import read_only
 
 # Their arrays never change, whatever the protocol that they cross by says.
@@ -19,9 +19,26 @@ _IMMUTABLE = ("jax", "jaxlib", "pyarrow", "tensorflow")
 _HOST = (1, 3, 11)
 
 
-def offers(x: Any) -> bool:
-    """Whether `x` offers its elements by one of the protocols."""
-    return (_offers_numpy(x) or hasattr(type(x), "__dlpack__")) and not _is_random_key(x)
+def owns(cls: type) -> bool:
+    """Any class may have instances that offer a protocol."""
+    return True
+
+
+def read(x: Any, options: Options) -> Dense | OnDevice | None:
+    """The elements of `x`, or None if it offers no protocol."""
+    if isinstance(x, getattr(sys.modules.get("pyarrow"), "Scalar", ())):
+        return None
+    if not (_offers_numpy(x) or hasattr(type(x), "__dlpack__")) or _is_random_key(x):
+        return None
+    if _is_on_device(x):
+        return _read_on_device(x)
+    try:
+        source = _read_on_host(x, options)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Refusal(TypeError, f"is {a_type(x)} that cannot be read: {error}") from error
+    if source.array is not None and not source.reason and _is_immutable(x):
+        return view(read_only(source.array))
+    return source
 
 
 def _is_random_key(x: Any) -> bool:
@@ -54,15 +71,15 @@ def _buffer(x: Any) -> memoryview | None:
     except ValueError as error:  # released, closed, or of a type that a buffer cannot name
         if hasattr(type(x), "__array__"):
             return None
-        raise Refusal(ValueError, f"is a {type_name(x)} that cannot be read: {error}.") from None
+        raise Refusal(ValueError, f"is {a_type(x)} that cannot be read: {error}.") from None
 
 
-def is_immutable(x: Any) -> bool:
+def _is_immutable(x: Any) -> bool:
     """Whether `x` belongs to a library that relies on its arrays never changing."""
     return type(x).__module__.partition(".")[0] in _IMMUTABLE
 
 
-def is_on_device(x: Any) -> bool:
+def _is_on_device(x: Any) -> bool:
     """Whether `x` offers, by DLPack, memory that lies on an accelerator."""
     if not hasattr(type(x), "__dlpack_device__"):
         return False
@@ -72,35 +89,22 @@ def is_on_device(x: Any) -> bool:
         return False
 
 
-def has_negative_stride(x: Any) -> bool:
-    """Whether `x` has a negative stride, on which ``torch.from_dlpack`` aborts the process."""
-    return any(stride < 0 for stride in getattr(x, "strides", None) or ())
+def _read_on_device(x: Any) -> OnDevice:
+    """DLPack orders the tensor after the work that makes `x`."""
+    # On a negative stride, torch.from_dlpack aborts the process.
+    if any(stride < 0 for stride in getattr(x, "strides", None) or ()):
+        return OnDevice(from_dlpack(x.copy()), "has a negative stride", is_copy=True)
+    reason = "is immutable, and a device has no copy on write" if _is_immutable(x) else ""
+    return OnDevice(from_dlpack(x), reason)
 
 
-def device_tensor(x: Any) -> torch.Tensor:
-    """A tensor on the device memory of `x`. DLPack orders it after the work that makes `x`."""
-    return from_dlpack(x.copy() if has_negative_stride(x) else x)
-
-
-def read(x: Any) -> Source:
-    """The elements of `x`."""
-    if is_on_device(x):
-        with transforms.suspended():
-            return Fresh(dtypes.view_as_array(device_tensor(x).cpu()), "lies on a device")
-    try:
-        source = _read_on_host(x)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise Refusal(TypeError, f"is a {type_name(x)} that cannot be read: {error}") from error
-    return read_only(source) if isinstance(source, np.ndarray) and is_immutable(x) else source
-
-
-def _read_on_host(x: Any) -> Source:
+def _read_on_host(x: Any, options: Options) -> Dense:
     if _has_interface(x):
-        return np.asarray(x)
+        return view(np.asarray(x))
     if hasattr(type(x), "__array__"):
-        return read_array_method(x)
+        return read_array_method(x, options)
     buffer = _buffer(x)
-    return _read_dlpack(x) if buffer is None else np.asarray(buffer)
+    return view(_read_dlpack(x) if buffer is None else np.asarray(buffer))
 
 
 def _read_dlpack(x: Any) -> np.ndarray:
@@ -109,17 +113,17 @@ def _read_dlpack(x: Any) -> np.ndarray:
     except (BufferError, RuntimeError):
         # NumPy refuses bfloat16 and float8. Torch does not say whether it may write.
         with transforms.suspended():
-            return read_only(dtypes.view_as_array(device_tensor(x)))
+            return read_only(dtypes.view_as_array(_read_on_device(x).tensor))
 
 
-def read_array_method(x: Any) -> Source:
+def read_array_method(x: object, options: Options) -> Dense:
     """What ``x.__array__()`` gives, which may be a view or a new array."""
     holder = [np.asanyarray(x)]
     if type(holder[0]) is not np.ndarray:
-        return ndarrays.read(holder[0])
+        return ndarrays.read(holder[0], options)
     if _is_sole_owner(holder):
-        return Fresh(holder[0], f"is a {type_name(x)}, which gives a new array each time")
-    return holder[0]
+        return fresh(holder[0], f"is {a_type(x)}, which gives a new array each time")
+    return view(holder[0])
 
 
 def _is_sole_owner(holder: list[np.ndarray]) -> bool:

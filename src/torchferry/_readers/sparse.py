@@ -1,10 +1,9 @@
 """Reader of scipy.sparse arrays and matrices."""
 
 import sys
-from typing import Any
 
-from torchferry._readers.gather import too_large
-from torchferry._readers.model import Fresh, Source
+from torchferry._readers.source import Sparse
+from torchferry._rules.options import Options
 
 
 def owns(cls: type) -> bool:
@@ -13,9 +12,6 @@ def owns(cls: type) -> bool:
     return module is not None and issubclass(cls, (module.sparray, module.spmatrix))
 
 
-def read(x: Any) -> Source:
-    """The elements of `x`, with its zeros written out."""
-    try:
-        return Fresh(x.toarray(), "is sparse")
-    except MemoryError:
-        raise too_large(x.shape, x.dtype) from None
+def read(x: object, options: Options) -> Sparse:
+    """`x` as it is, since the description of sparse data has its form."""
+    return Sparse(x)

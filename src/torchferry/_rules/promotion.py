@@ -1,18 +1,17 @@
 """The dtype of a tensor whose elements have several."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from torchferry._errors import Refusal
+from torchferry._rules.dtypes import native, number_kind
 
 # torch.promote_types refuses these beside any other integer type.
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SIGNED_HOLDER = {torch.uint16: torch.int32, torch.uint32: torch.int64}
-
-
-def is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
 def promote(a: torch.dtype, b: torch.dtype) -> torch.dtype | None:
@@ -53,3 +52,43 @@ def common_dtype(dtypes: Sequence[torch.dtype], otherwise: torch.dtype) -> torch
             )
         common = promoted
     return common
+
+
+def common_column_dtype(columns: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
+    """NumPy's promotion, as in ``DataFrame.to_numpy``. Torch's would put int64 ids in float32.
+
+    It may still round 64-bit integers, which `first_rounded` finds.
+    """
+    distinct = set(columns)
+    try:
+        return native(np.result_type(*distinct))
+    except TypeError:  # such as bfloat16 with float16
+        is_complex = any(number_kind(dtype) == "c" for dtype in distinct)
+        return np.dtype(np.complex128 if is_complex else np.float64)
+
+
+def first_rounded(values: np.ndarray, dtype: np.dtype[Any]) -> int | None:
+    """The flat position of the first integer that promotion to `dtype` would round, if any.
+
+    `values` has any dtype of numbers, or holds Python ints.
+    """
+    is_wide = values.dtype.kind in "iuO" and values.itemsize == 8
+    if not is_wide or number_kind(dtype) not in ("f", "c") or values.size == 0:
+        return None
+    if int(values.min()) >= -(2**53) and int(values.max()) <= 2**53:
+        return None
+    rounded = (
+        i for i, v in enumerate(map(int, values.flat)) if v.bit_length() > 64 or v != float(v)
+    )
+    return next(rounded, None)
+
+
+def dtype_of_number(cls: type, real: torch.dtype) -> torch.dtype:
+    """The dtype of a Python number or a symbol of class `cls`, where a float stands for `real`."""
+    if cls is bool or cls is torch.SymBool:
+        return torch.bool
+    if issubclass(cls, int) or cls is torch.SymInt:
+        return torch.int64
+    if not issubclass(cls, complex):
+        return real
+    return torch.complex128 if real == torch.float64 else torch.complex64

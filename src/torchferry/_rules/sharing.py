@@ -1,4 +1,4 @@
-"""Which arrays torch can hold as they lie in memory."""
+"""When a tensor may lie on the memory of an array, and views that limit who may write."""
 
 import numpy as np
 import torch

@@ -23,16 +23,6 @@ _FAKE = f"is a fake tensor, which torch traces with and which has no values. {_R
 _NOTHING_TO_SUSPEND = nullcontext()
 
 
-def is_active() -> bool:
-    """Whether a torch.func transform, a tracer or a mode sees the torch calls of this thread."""
-    return modes.is_intercepted()
-
-
-def is_transforming() -> bool:
-    """Whether this thread is inside a torch.func transform, which may depend on any tensor."""
-    return bool(modes.has_transforms())
-
-
 def plain_values(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with the current values of `tensor` and no wrapper or tangent.
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from torchferry._convert import write
 from torchferry._errors import Refusal
-from torchferry._readers import gather
 from torchferry._rules import dtypes
 from torchferry.ray import _blocks, _columns
 from torchferry.ray._blocks import Piece, Span
@@ -18,7 +18,6 @@ from torchferry.ray._options import Options
 
 # Up to this size a copy costs no more than sharing, and does not hold on to its block.
 _COPY_BYTES = 1 << 16
-_JAGGED = ", or tensor's layout=torch.jagged"
 
 
 class Converter:
@@ -61,7 +60,7 @@ class Converter:
             return self._convert_span(spans[0]) if len(spans) == 1 else self._join_spans(spans)
         except Refusal as refusal:
             # The shared conversion names its own arguments.
-            refusal.problem = refusal.problem.replace("dtype=", "dtypes=").replace(_JAGGED, "")
+            refusal.problem = refusal.problem.replace("dtype=", "dtypes=")
             raise refusal.error(self._function, "batch") from None
 
     def _convert_span(self, span: Span) -> dict[str, Any]:
@@ -100,7 +99,7 @@ class Converter:
 
 def _cast(name: str, numbers: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     try:
-        return dtypes.view_as_tensor(gather.copy_array(numbers, dtypes.TO_NUMPY[dtype]))
+        return dtypes.view_as_tensor(write.copy_array(numbers, dtypes.TO_NUMPY[dtype]))
     except Refusal as refusal:
         refusal.inside(name)
         raise

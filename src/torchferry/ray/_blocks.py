@@ -8,6 +8,7 @@ import pyarrow as pa
 from ray.data.extensions import ArrowTensorType, ArrowTensorTypeV2, TensorDtype
 
 from torchferry._readers import arrow
+from torchferry._readers.source import Dense
 from torchferry.ray import _to_arrow
 
 # Consecutive rows of one column: a read-only NumPy view if they are numbers or tensors of one
@@ -62,9 +63,9 @@ def _piece(array: pa.Array, known: pa.DataType | None) -> Piece:
     if isinstance(array, (pa.IntegerArray, pa.FloatingPointArray)) and not array.null_count:
         return array.to_numpy()
     if isinstance(array.type, _ONE_SHAPE) and holds_numbers(array.type):
-        source = arrow.read(array)
-        if isinstance(source, np.ndarray):
-            return source
+        source = arrow.read_column(array)
+        if isinstance(source, Dense) and source.array is not None and not source.reason:
+            return source.array
     return with_type(array, known)
 
 

@@ -9,7 +9,6 @@ from ray.data.extensions import ArrowPythonObjectType
 
 from torchferry._errors import Refusal
 from torchferry._readers import arrow
-from torchferry._readers.model import Fresh
 from torchferry.ray import _blocks, _numbers
 from torchferry.ray._blocks import Piece
 from torchferry.ray._options import Options
@@ -67,7 +66,7 @@ def _kind(piece: Piece) -> str:
 
 
 def _convert_structs(pieces: list[pa.Array], options: Options) -> dict[str, Any]:
-    tables = [dict(arrow.columns(piece) or ()) for piece in pieces]
+    tables = [dict(zip(piece.type.names, piece.flatten(), strict=True)) for piece in pieces]
     names = all_names(tables)
     options.check_names(names)
     return {
@@ -92,5 +91,4 @@ def _read_other(piece: Piece, known: pa.DataType | None) -> Any:
     piece = _blocks.with_type(piece, known)
     if _kind(piece) != "other values":  # beside objects of any kind
         return np.fromiter(piece.to_pylist(), object, len(piece))
-    source = arrow.read(piece)
-    return source.array if isinstance(source, Fresh) else source
+    return arrow.read_column(piece).array  # type: ignore[union-attr]

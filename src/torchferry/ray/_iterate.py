@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from ray.data import DataIterator, Dataset
 
-from torchferry._errors import type_name
+from torchferry._errors import a_type
 from torchferry.ray import _blocks
 from torchferry.ray._batch import Converter
 from torchferry.ray._options import make_options
@@ -88,7 +88,7 @@ def iter_torch_batches(
     """
     if not isinstance(data, (Dataset, DataIterator)):
         raise TypeError(
-            f"iter_torch_batches: data is a {type_name(data)}. "
+            f"iter_torch_batches: data is {a_type(data)}. "
             "Pass a ray.data.Dataset or a ray.data.DataIterator."
         )
     _check_count("prefetch_batches", prefetch_batches, least=0)

@@ -11,7 +11,7 @@ import ray
 import torch
 from ray.data import Dataset, TaskPoolStrategy
 
-from torchferry._errors import Refusal, type_name
+from torchferry._errors import Refusal, a_type
 from torchferry.ray import _blocks, _outputs
 from torchferry.ray._batch import Converter
 from torchferry.ray._options import Options, concrete_device, make_options
@@ -84,9 +84,9 @@ def map_batches(
     [{'id': 5, 'output': 0.0}]
     """
     if not isinstance(dataset, Dataset):
-        raise TypeError(f"map_batches: dataset is a {type_name(dataset)}, not a ray.data.Dataset.")
+        raise TypeError(f"map_batches: dataset is {a_type(dataset)}, not a ray.data.Dataset.")
     if not callable(fn):
-        raise TypeError(f"map_batches: fn is a {type_name(fn)}, which is not callable.")
+        raise TypeError(f"map_batches: fn is {a_type(fn)}, which is not callable.")
     for name in ("batch_format", "zero_copy_batch"):
         if name in ray_options:
             raise TypeError(f"map_batches: fn always gets tensors, so leave out {name}.")

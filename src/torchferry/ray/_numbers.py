@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 
 from torchferry import _readers
-from torchferry._build import general as build
-from torchferry._build.options import Options as BuildOptions
-from torchferry._convert import arrays
-from torchferry._convert.options import Options as ConvertOptions
+from torchferry._build import nested
+from torchferry._build.eager import EAGER
+from torchferry._convert import arrays, write
 from torchferry._errors import Refusal
-from torchferry._readers import arrow, gather
-from torchferry._readers.model import MISSING, Block, Pieces, absent, blocks_of
+from torchferry._readers import arrow
+from torchferry._readers.source import MISSING, Block, Dense, Ragged, absent, in_blocks, view
 from torchferry._rules import dtypes as _dtypes
+from torchferry._rules.options import Options as ConvertOptions
 from torchferry.ray._blocks import Piece, is_untyped
 from torchferry.ray._options import Options
 
@@ -38,7 +38,9 @@ def to_tensor(pieces: list[Piece], options: Options) -> torch.Tensor | None:
     if dtype not in _dtypes.TO_TORCH:
         return None
     copy = None if options.moves else options.copy
-    convert = ConvertOptions("to_torch", dtype, copy, options.fill_value)
+    convert = ConvertOptions(
+        "to_torch", ("pad", "fill_value"), copy=copy, fill_value=options.fill_value
+    )
     result: torch.Tensor = _join(found, dtype, convert, options.pad)
     if missing is not None:
         result = _insert_missing(result, missing, convert)
@@ -68,7 +70,11 @@ def _drop_missing(piece: Piece) -> Piece:
 
 
 def _read(piece: Piece) -> Any:
-    return arrow.read(piece) if isinstance(piece, pa.Array) else _readers.numbers_in(piece, None)
+    return (
+        arrow.read_column(piece)
+        if isinstance(piece, pa.Array)
+        else _readers.numbers(view(piece), ConvertOptions(""))
+    )
 
 
 def _choose_dtype(pieces: list[Piece], found: list[Any], options: Options) -> np.dtype[Any]:
@@ -76,7 +82,7 @@ def _choose_dtype(pieces: list[Piece], found: list[Any], options: Options) -> np
     if options.dtype is not None:
         return _dtypes.TO_NUMPY[options.dtype]
     dtypes = {
-        _dtype_of(piece, source)
+        source.dtype
         for piece, source in zip(pieces, found, strict=True)
         if not (isinstance(piece, pa.Array) and is_untyped(piece.type))
     }
@@ -89,24 +95,17 @@ def _choose_dtype(pieces: list[Piece], found: list[Any], options: Options) -> np
     return dtype
 
 
-def _dtype_of(piece: Piece, source: Any) -> Any:
-    leaf = next(_leaves(source), None)
-    # A list of no rows comes only from tensors of variable shape.
-    return np.dtype(piece.type.value_type.to_pandas_dtype()) if leaf is None else leaf.dtype
-
-
-def _leaves(source: Any) -> Iterator[Any]:
-    if isinstance(source, list):
-        for row in source:
-            yield from _leaves(row)
-    else:
+def _leaves(source: Dense | Ragged) -> Iterator[Dense]:
+    if isinstance(source, Dense):
         yield source
+    else:
+        for row in source.filled_rows():
+            yield from _leaves(row)
 
 
 def _check_exact(found: list[Any], dtype: np.dtype[Any]) -> None:
-    integers = (leaf for leaf in _leaves(found) if leaf.dtype.kind in "iu")
-    for values, _ in itertools.chain.from_iterable(map(blocks_of, integers)):
-        if values.size and max(-int(values.min()), int(values.max())) > 2**53:
+    for leaf in itertools.chain.from_iterable(map(_leaves, found)):
+        if leaf.first_rounded(dtype) is not None:
             raise Refusal(
                 ValueError,
                 f"holds floats in one block and, in another, integers that {dtype} may round. "
@@ -115,34 +114,33 @@ def _check_exact(found: list[Any], dtype: np.dtype[Any]) -> None:
 
 
 def _join(found: list[Any], dtype: np.dtype[Any], convert: ConvertOptions, pad: Any) -> Any:
-    is_ragged = any(isinstance(source, list) for source in found)
+    is_ragged = any(isinstance(source, Ragged) for source in found)
     if is_ragged or len({source.shape[1:] for source in found}) > 1:
         convert.allow_copy("has rows that are stored one by one")
-        rows = [row for source in found for row in _dense(source, dtype, convert.fill_value)]
-        return build.build(rows, BuildOptions(_dtypes.TO_TORCH[dtype], _CPU, pad))
+        rows = [row for source in found for row in _dense(source, dtype, convert)]
+        options = convert._replace(dtype=_dtypes.TO_TORCH[dtype], device=_CPU, pad=pad)
+        return nested.build(rows, options, EAGER)
     if len(found) == 1:
-        return arrays.source_to_torch(found[0], convert)
+        return arrays.as_tensor(found[0], dtype, convert)
     shape = (sum(source.shape[0] for source in found), *found[0].shape[1:])
-    if all(type(source) is np.ndarray and source.dtype == dtype for source in found):
+    if all(source.array is not None and source.dtype == dtype for source in found):
         convert.allow_copy(_SPLIT)
+        parts = [source.array for source in found]
         # Arrow's allocator reuses large buffers, where malloc faults in new pages each time.
-        memory = pa.allocate_buffer(sum(source.nbytes for source in found))
-        return _dtypes.view_as_tensor(np.concatenate(found, out=np.ndarray(shape, dtype, memory)))
+        memory = pa.allocate_buffer(sum(part.nbytes for part in parts))
+        return _dtypes.view_as_tensor(np.concatenate(parts, out=np.ndarray(shape, dtype, memory)))
 
     def blocks() -> Iterator[Block]:
         for source in found:
-            is_permuted = getattr(source, "axes", None) is not None
-            yield from blocks_of(
-                _dense(source, dtype, convert.fill_value) if is_permuted else source
-            )
+            yield from source.blocks()
 
-    return arrays.source_to_torch(Pieces(shape, dtype, _SPLIT, blocks), convert)
+    return arrays.as_tensor(in_blocks(shape, dtype, _SPLIT, blocks), dtype, convert)
 
 
-def _dense(source: Any, dtype: np.dtype[Any], fill_value: Any) -> Any:
-    if isinstance(source, list):
-        return [r if type(r) is np.ndarray else _dense(r, dtype, fill_value) for r in source]
-    return gather.join(source, dtype, fill_value) if isinstance(source, Pieces) else source
+def _dense(source: Dense | Ragged, dtype: np.dtype[Any], convert: ConvertOptions) -> Any:
+    if isinstance(source, Ragged):
+        return [_dense(row, dtype, convert) for row in source.filled_rows()]
+    return write.dense(source, dtype, convert) if source.array is None else source.array
 
 
 def _insert_missing(
@@ -152,8 +150,8 @@ def _insert_missing(
     convert.allow_copy(MISSING)
     rows = _dtypes.view_as_array(present)
     marks = Block(absent(missing.shape, rows.dtype).values, missing)
-    column = Pieces(missing.shape, rows.dtype, MISSING, lambda: iter([marks]))
-    fill = gather.join(column, rows.dtype, convert.fill_value)[missing.argmax()]
+    column = in_blocks(missing.shape, rows.dtype, MISSING, lambda: iter([marks]))
+    fill = write.dense(column, rows.dtype, convert)[missing.argmax()]
     full = np.empty((len(missing), *rows.shape[1:]), rows.dtype)
     full[missing] = fill
     full[~missing] = rows

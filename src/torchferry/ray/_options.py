@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry._build.options import checked_pad
-from torchferry._convert.options import Options as ConvertOptions
 from torchferry._errors import Refusal
 from torchferry._rules import dtypes as _dtypes
+from torchferry._rules.fill import as_number
 
 # Public argument -> field. Each is one value, or a mapping from column name to value.
 _PER_COLUMN = {"dtypes": "dtype", "pad": "pad", "fill_value": "fill_value"}
@@ -87,8 +86,8 @@ def make_options(
         dtypes = _per_column(dtypes, _dtypes.torch_dtype)
     except TypeError as error:
         raise TypeError(f"{function}: in dtypes, {error}") from None
-    pad = _per_column(pad, lambda value: checked_pad(value, function))
-    fill = _per_column(fill_value, lambda v: ConvertOptions(function, fill_value=v).fill_value)
+    pad = _per_column(pad, lambda value: as_number(function, "pad", value))
+    fill = _per_column(fill_value, lambda v: as_number(function, "fill_value", v))
     return Options(dtypes, pad, fill, copy, target, pin_memory)
 
 

@@ -11,7 +11,7 @@ import torch
 from torchferry import _tree
 from torchferry._api import to_numpy
 from torchferry._containers import Node, open_node
-from torchferry._errors import Attribute, Refusal, type_name
+from torchferry._errors import Attribute, Refusal, a_type, each
 from torchferry.ray import _blocks, _to_arrow
 
 
@@ -46,7 +46,7 @@ def _open_record(value: Any) -> Node | None:
 
 def _read_fields(node: Node, prefix: str, ancestors: tuple[Any, ...]) -> dict[str, Any]:
     """An Arrow array, an Arrow scalar or a dict of those for each field that is not None."""
-    values = _tree.visit_children(_read_field, node, ancestors)
+    values = each(lambda child: _read_field(child, ancestors), node.keys, node.children)
     return {
         _field_name(key, prefix): value
         for key, value in zip(node.keys, values, strict=True)
@@ -74,7 +74,7 @@ def _read_field(value: Any, ancestors: tuple[Any, ...]) -> Any:
     if not isinstance(value, (np.ndarray, np.generic)):
         raise Refusal(
             TypeError,
-            f"is a {type_name(value)}, which is not a column. Return a tensor, an array, or "
+            f"is {a_type(value)}, which is not a column. Return a tensor, an array, or "
             "a list with an item for each row.",
         )
     if value.ndim == 0:

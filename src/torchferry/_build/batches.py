@@ -1,0 +1,156 @@
+"""One batch from a list of samples, place by place."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import _readers
+from torchferry._build import fields, nested
+from torchferry._build.eager import Eager
+from torchferry._containers import kind_of
+from torchferry._errors import Refusal, a_type, each
+from torchferry._readers.source import Dense
+from torchferry._rules import dtypes, padding
+from torchferry._rules.options import Options
+
+# Real samples are shallower than this. Below it, parts that samples share are collated once.
+_REMEMBER_BELOW = 8
+# A column that starts with one of these is one tensor.
+_NUMERIC = (torch.Tensor, int, float, bool, np.float64, np.float32, np.int64)
+_ARRAYS = (np.ndarray, np.memmap)
+
+
+def collate(samples: Any, options: Options, steps: Eager) -> Any:
+    """The batch of `samples`."""
+    if type(samples) is not list and type(samples) is not tuple:
+        if isinstance(samples, (str, bytes, Mapping)) or not hasattr(samples, "__len__"):
+            raise TypeError(f"collate: samples must be a list, not {a_type(samples)}.")
+        samples = list(samples)
+    if not samples:
+        raise ValueError("collate: samples is empty. A batch needs at least one sample.")
+    empty = steps.allocator()
+    batch = _Collator(steps).column(
+        samples, options._replace(empty=empty) if empty else options, ()
+    )
+    if isinstance(batch, padding.Padded):
+        raise padding.no_place_for_siblings()
+    options.check_names()
+    return batch
+
+
+class _Collator:
+    """One call of collate. A column is the values that all samples have in one place."""
+
+    def __init__(self, steps: Eager) -> None:
+        self._steps = steps
+        self._custom = steps.collate_functions()
+        self._done: dict[tuple[int, ...], tuple[object, ...]] = {}
+
+    def column(
+        self, column: Sequence[Any], options: Options, ancestors: tuple[object, ...]
+    ) -> object:
+        if options.keep:
+            return list(column)
+        first = column[0]
+        for types, function in self._custom:
+            if isinstance(first, types):
+                return function(column)
+        cls = type(first)
+        if cls in _NUMERIC or (cls in _ARRAYS and first.dtype.kind in "biufc"):
+            return nested.build(column, options, self._steps)
+        if first is None:
+            present = [value for value in column if value is not None]
+            if not present and "fill_value" not in options.named:
+                return None
+            first = present[0] if present else None
+        if isinstance(first, (str, bytes)):
+            _refuse_named_dtype(options)
+            return column
+        if options.pad is not None and fields.holds_rows(column, is_sample=len(ancestors) == 0):
+            return nested.build(column, options, self._steps)
+        if not self._steps.has_identities:
+            return self._split(column, options, ancestors)
+        if kind_of(type(first)) is None:
+            column = _read_each(column, options)
+            stacked = _stack_formless(column, options)
+            if stacked is not None:
+                return stacked
+        if len(ancestors) <= _REMEMBER_BELOW:
+            return self._split(column, options, ancestors)
+        key = (id(options), *map(id, column))
+        if key not in self._done:
+            self._done[key] = column, options, self._split(column, options, ancestors)
+        return self._done[key][2]
+
+    def _split(
+        self, column: Sequence[Any], options: Options, ancestors: tuple[object, ...]
+    ) -> object:
+        node = self._steps.split(column, options)
+        if node is None:
+            return nested.build(column, options, self._steps)
+        ancestors = self._steps.descend(ancestors, column[0])
+        batches = []
+        for key, child in zip(node.keys, node.children, strict=True):
+            try:
+                batches.append(self.column(child, options.field(key), ancestors))
+            except Refusal as refusal:
+                refusal.inside(key)
+                raise
+        return padding.rebuild(node, batches)
+
+
+def _read_each(column: Sequence[object], options: Options) -> list[object]:
+    """`column` with a description for each array-like, of which some can be read only once."""
+    distinct = {id(value): (index, value) for index, value in reversed(list(enumerate(column)))}
+    places, values = zip(*distinct.values(), strict=True)
+    read = each(lambda value: _readers.read(value, options) or value, places, values)
+    by_id = dict(zip(distinct, read, strict=True))
+    return [by_id[id(value)] for value in column]
+
+
+def _stack_formless(column: Sequence[object], options: Options) -> np.ndarray | None:
+    """Arrays of strings, dates or objects as one NumPy array. None for any other column."""
+    arrays = []
+    for source in column:
+        if not isinstance(source, Dense) or source.array is None:
+            return None
+        if dtypes.number_kind(source.dtype):
+            return None
+        arrays.append(source.array)
+    if _may_hold_numbers(arrays, options):
+        return None
+    _refuse_named_dtype(options)
+    each(lambda array: _check_alike(array, arrays[0], options), count(), arrays)
+    is_masked = any(_readers.ndarrays.is_masked(array) for array in arrays)
+    stacked: np.ndarray = (np.ma.stack if is_masked else np.stack)(arrays)
+    return stacked
+
+
+def _may_hold_numbers(arrays: list[np.ndarray], options: Options) -> bool:
+    if any(array.dtype.kind != "O" for array in arrays):
+        return False
+    for array in arrays:
+        found = _readers.numbers(_readers.source.view(array), options)
+        if found is None:
+            if not all(isinstance(item, torch.Tensor) for item in array.flat):
+                return False
+        elif found.is_typed and options.array_dtype(found.dtype).kind == "O":
+            return False
+    return True
+
+
+def _check_alike(array: np.ndarray, first: np.ndarray, options: Options) -> None:
+    if array.shape != first.shape or array.dtype.kind != first.dtype.kind:
+        raise Refusal(
+            ValueError,
+            f"has shape {array.shape} and dtype {array.dtype}, but in the first sample it has "
+            f"{first.shape} and {first.dtype}. Make them alike first.{options.keep_advice()}",
+        )
+
+
+def _refuse_named_dtype(options: Options) -> None:
+    if "dtypes" in options.named:
+        raise Refusal(TypeError, "does not hold numbers, so it has no dtype. Drop it from dtypes=.")

@@ -1,0 +1,130 @@
+"""The steps of a build that look at real objects and values.
+
+`_compile.building` replaces them while Dynamo traces. All other code of this package runs either
+way, and does not ask which.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchferry import _tree
+from torchferry._build import elements, fields, hand_over
+from torchferry._build.elements import NUMBERS, Constant
+from torchferry._compat import modes, registries
+from torchferry._compat import tensors as compat_tensors
+from torchferry._containers import Node
+from torchferry._convert import tensor_casts
+from torchferry._native import core as native
+from torchferry._readers import tensors
+from torchferry._rules import dtypes, fill, sharing, sizes, transforms
+from torchferry._rules.options import CPU, Options
+
+_TENSORS = {torch.Tensor, torch.nn.Parameter}
+
+
+class Eager:
+    """The steps, as they run outside Dynamo."""
+
+    # Whether objects have identities, so that one that appears twice can be visited once.
+    has_identities = True
+
+    def try_core(self, data: object, options: Options) -> torch.Tensor | None:
+        """A CPU tensor from the C core, or None if that declines `data`."""
+        if options.nan_is_missing:
+            return None
+        dtype = options.dtype or options.casts or None
+        arguments = options.pad, options.jagged, options.empty, options.real
+        made: torch.Tensor | None = native.build(data, dtype, *arguments)
+        if made is not NotImplemented:
+            return made
+        # The core has not looked at `data`: a mode is on, or it does not write this dtype.
+        # For float8 it gives float32, which torch rounds from.
+        is_float8 = (
+            isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+        )
+        with transforms.suspended():
+            made = native.build(data, torch.float32 if is_float8 else dtype, *arguments)
+            if not isinstance(made, torch.Tensor):
+                return None
+            made = made.to(dtype) if is_float8 else made  # type: ignore[arg-type]
+        # This is how torch.tensor shows a mode its result.
+        return torch.ops.aten.lift_fresh(made) if modes.is_intercepted() else made
+
+    def read(self, x: object, options: Options) -> object:
+        return elements.read(x, options)
+
+    def are_alike_tensors(self, row: list[Any]) -> bool:
+        """Whether `row` can be stacked as it is, so that its items need no visit each."""
+        if not set(map(type, row)) <= _TENSORS or any(t.is_nested or t.is_quantized for t in row):
+            return False
+        if len({(t.shape, t.dtype, t.device, t.layout) for t in row}) > 1 or modes.has_jit_tracer():
+            return False
+        return row[0].layout is torch.strided and tensors.all_have_memory(row)
+
+    def symbol_positions(self, row: Sequence[object]) -> list[int]:
+        """Where the variables of a traced graph are, in a row of numbers and symbols."""
+        return [i for i, x in enumerate(row) if type(x) not in NUMBERS]
+
+    def is_symbol(self, number: object) -> bool:
+        return bool(self.symbol_positions([number]))
+
+    def descend(self, ancestors: tuple[object, ...], container: object) -> tuple[object, ...]:
+        return _tree.descend(ancestors, container)
+
+    def check_size(self, shape: Sequence[int], itemsize: int) -> None:
+        sizes.check_size(shape, itemsize)
+
+    def holds(self, dtype: torch.dtype, value: object) -> bool:
+        return fill.holds(dtype, value)
+
+    def default_device(self) -> torch.device:
+        return torch.get_default_device() if modes.has_function_modes() else CPU
+
+    def numbers(self, numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
+        """A CPU tensor of numbers that `dtype` is known to hold."""
+        made = self.try_core(numbers, Options("", dtype=dtype))
+        return numbers_by_torch(numbers, dtype) if made is None else made
+
+    def constant(self, constant: Constant, dtype: torch.dtype, is_kept: bool) -> torch.Tensor:
+        """A CPU tensor for `constant`. Unless it `is_kept`, it may be a view, only to be read."""
+        held = dtypes.holder(dtype)
+        array = constant.array
+        if not (is_kept or array is None or array.dtype != held or modes.is_intercepted()):
+            holdable = sharing.holdable(array)
+            if not isinstance(holdable, str):
+                return sharing.borrow(holdable).to(dtype)
+        return dtypes.view_as_tensor(constant.write(held)).to(dtype)
+
+    def move(self, tensor: torch.Tensor, options: Options, copy: bool = False) -> torch.Tensor:
+        """`tensor` in the dtype and on the device of `options`."""
+        dtype = options.tensor_dtype(tensor.dtype)
+        given = tensor
+        if options.nan_is_missing:
+            tensor = tensor_casts.without_nan(tensor, dtype, options)
+        tensor = tensor_casts.move(tensor, options.device, dtype, options)
+        return tensors.copy_as(tensor, dtype) if copy and tensor is given else tensor
+
+    def jagged_constructor(self) -> Callable[..., torch.Tensor]:
+        return compat_tensors.jagged_constructor()
+
+    def split(self, column: Sequence[object], options: Options) -> Node | None:
+        """The node of the first sample, with a column for each child. None for leaves."""
+        return fields.split_quickly(column) or fields.split(column, options, fields.open_sample)
+
+    def collate_functions(self) -> list[tuple[type, Callable[[Sequence[object]], object]]]:
+        return registries.collate_functions()
+
+    def allocator(self) -> Callable[..., torch.Tensor] | None:
+        return hand_over.allocator()
+
+
+def numbers_by_torch(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
+    """As `Eager.numbers`, without the C core."""
+    if dtypes.number_kind(dtype) == "i" and float in elements.number_types(numbers):
+        numbers = [int(x) for x in numbers]  # torch refuses some that fit once truncated
+    return torch.tensor(numbers, dtype=dtype, device="cpu")
+
+
+EAGER = Eager()

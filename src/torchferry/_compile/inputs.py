@@ -1,0 +1,159 @@
+"""Opens and rebuilds the arguments of a call by operations that Dynamo can record."""
+
+import dataclasses
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry import _containers
+from torchferry._compat import dynamo, modes, registries
+from torchferry._containers import Node
+from torchferry._errors import Attribute
+from torchferry._rules import dtypes, sharing, transforms
+from torchferry._rules.options import Options
+
+
+class NoGraph:
+    """Stands for data that a graph cannot hold. Older Dynamos cannot test a sentinel with `is`."""
+
+
+def map_tensors(
+    convert: Callable[[torch.Tensor, Options, bool], object], x: Any, options: Options, levels: int
+) -> Any:
+    """`x` with ``convert(tensor, options, was_array)`` for each tensor and array, or a NoGraph."""
+    if levels < 0:
+        return NoGraph()
+    tensor = array_as_tensor(x)
+    if tensor is not None:
+        return convert(tensor, options, True)
+    if isinstance(x, torch.Tensor):
+        return convert(x, options, False)
+    if x is None or isinstance(x, (str, bytes, int, float, complex, range, torch.Size)):
+        return x
+    keys, children, context = _opened(x)
+    if children is None:
+        return NoGraph()
+    converted = []
+    for key, child in zip(keys, children):  # noqa: B905 (strict= makes Dynamo read the children)
+        converted.append(map_tensors(convert, child, options.field(key), levels - 1))
+        if isinstance(converted[-1], NoGraph):
+            return NoGraph()
+    return _rebuilt(type(x), keys, converted, context)
+
+
+def array_as_tensor(x: Any) -> torch.Tensor | None:
+    """A tensor on the memory of `x`, if that is a plain array. It may be read-only.
+
+    Call this before anything else looks at `x`, or Dynamo makes a read-only array writable.
+    """
+    tensor = dynamo.screened_input(x, _example)
+    # By name, since older Dynamos do not know the type of an array made in the graph as ndarray.
+    if tensor is None and isinstance(x, np.ndarray) and type(x).__name__ == "ndarray":
+        tensor = torch.from_numpy(x)
+    if tensor is not None and tensor.is_complex():
+        return torch.complex(tensor.real, tensor.imag)  # complex kernels crash if not aligned
+    return tensor
+
+
+def _example(array: np.ndarray) -> torch.Tensor | None:
+    """An example to trace with, if Dynamo would mishandle `array`.
+
+    It makes a read-only array writable, or fails. Within a transform its guard never holds, and
+    strict export keeps a fake tensor in place of the values.
+    """
+    is_special = modes.has_transforms() or torch.compiler.is_exporting()
+    if sharing.is_writable(array) and not is_special:
+        return None
+    is_numpy_dtype = array.dtype in dtypes.TO_TORCH and array.dtype.kind in "biufc"
+    if not is_numpy_dtype or sharing.holdable(array) is not array:
+        return None
+    # Torch warns once of a tensor on read-only memory. The graph only copies this one.
+    with transforms.suspended(), warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
+
+
+def open_node(x: Any) -> Node | None:
+    """One level of a result of `map_tensors`, or None for a leaf."""
+    keys, children, context = _opened(x)
+    if children is None:
+        return None
+    return Node(keys, list(children), lambda new: _rebuilt(type(x), keys, new, context))
+
+
+@torch.compiler.assume_constant_result
+def kind_of(cls: type) -> str | None:
+    """`_containers.kind_of`, which Dynamo runs and does not trace."""
+    return _containers.kind_of(cls)
+
+
+def _opened(x: Any) -> tuple[Sequence[object], Any, object]:
+    """The keys, children and context of a container that Dynamo can rebuild. Others have None.
+
+    This is no Node, since Dynamo reads a constructor's arguments before they could be screened.
+    """
+    cls = type(x)
+    # By name, since the Dynamo of torch 2.14 cannot pass on the type of one made in the graph.
+    if cls is dict or cls is OrderedDict:
+        return list(x), x.values(), None
+    if cls is list or cls is tuple:
+        return range(len(x)), x, None
+    kind = kind_of(cls)
+    if kind == "namedtuple":
+        return [Attribute(name) for name in x._fields], x, None
+    if kind == "registered":
+        children, context = registries.PYTREES[cls].flatten_fn(x)
+        return _containers.registered_keys(x, len(children)), children, context
+    if kind == "dataclass":
+        names = [field.name for field in dataclasses.fields(x)]
+        if not hasattr(x, "__dict__") or len(x.__dict__) == len(names):
+            return [Attribute(name) for name in names], [getattr(x, name) for name in names], None
+    return [], None, None
+
+
+def _rebuilt(cls: Any, keys: Sequence[Any], children: list[Any], context: object) -> object:
+    if cls is dict or cls is OrderedDict:
+        return (dict if cls is dict else OrderedDict)(zip(keys, children, strict=True))
+    if cls is list or cls is tuple:
+        return cls(children)
+    kind = kind_of(cls)
+    if kind == "namedtuple":
+        return cls(*children)
+    if kind == "registered":
+        return registries.PYTREES[cls].unflatten_fn(children, context)
+    made = object.__new__(cls)
+    for key, child in zip(keys, children, strict=True):
+        object.__setattr__(made, key.name, child)
+    return made
+
+
+def with_torch_dtypes(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+    """`arguments` with torch's form of each dtype, which alone Dynamo can trace.
+
+    It is None if one has no such form.
+    """
+    known = dict(arguments)
+    found: list[torch.dtype | None] = []
+
+    def convert(spec: Any, has_dtype_keys: bool) -> object:
+        if isinstance(spec, dict):
+            keys = [convert(key, False) if has_dtype_keys else key for key in spec]
+            return dict(zip(keys, [convert(value, False) for value in spec.values()], strict=True))
+        found.append(spec if isinstance(spec, torch.dtype) else _constant_dtype(spec))
+        return found[-1]
+
+    for name in ("dtype", "dtypes"):
+        if known.get(name) is not None:
+            known[name] = convert(known[name], name == "dtype")
+    return None if any(dtype is None for dtype in found) else known
+
+
+@torch.compiler.assume_constant_result
+def _constant_dtype(spec: Any) -> torch.dtype | None:
+    if getattr(spec, "__module__", "").startswith("torch."):  # Dynamo's stand-in for NumPy's
+        spec = spec.name
+    dtype = None if isinstance(spec, str) and len(spec) == 1 else dtypes.numpy_dtype(spec)
+    return None if dtype is None else dtypes.TO_TORCH.get(dtype)

@@ -1,0 +1,205 @@
+"""The one copy of a conversion, which joins, fills, pads and casts in one pass."""
+
+import multiprocessing
+import os
+from collections.abc import Sequence
+from itertools import count, zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._errors import Refusal, each
+from torchferry._readers.source import BLOCK, Block, Dense, Ragged, tiles
+from torchferry._rules import casts, dtypes, fill, sharing, sizes, transforms
+from torchferry._rules.options import Options
+
+_IMPORTED_IN = os.getpid()
+
+
+def dense(source: Dense, dtype: np.dtype[Any], options: Options) -> np.ndarray:
+    """An array of `dtype` with the numbers of `source`, to which nothing else refers."""
+    if source.array is None:
+        return _join(source, dtype, options)
+    if source.reason and source.array.dtype == dtype:
+        return source.array
+    return copy_array(source.array, dtype)
+
+
+def copy_array(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """A copy of an array of numbers, with its axes in the same order in memory."""
+    if array.size <= BLOCK and array.dtype == dtype:
+        return array.copy("K")
+    if array.size > BLOCK:
+        sizes.check_size(array.shape, dtype.itemsize)
+    out = np.empty_like(array, dtype)
+    casts.check_array(array, dtype)
+    cast_into(out, array)
+    return out
+
+
+def _join(source: Dense, dtype: np.dtype[Any], options: Options) -> np.ndarray:
+    sizes.check_size(source.shape, dtype.itemsize)
+    out = np.empty(source.shape, dtype)
+    flat = out.reshape(-1)
+    start = 0
+
+    def place(position: int) -> Any:
+        return np.unravel_index(start + position, source.shape)
+
+    for block in source.blocks():
+        for tile in tiles(block.values.shape) if block.missing is not None else [(...,)]:
+            values, missing = _cut(block, tile, dtype)
+            part = flat[start : start + values.size].reshape(values.shape)
+            casts.check_array(values, dtype, place)
+            try:
+                cast_into(part, values)
+            except OverflowError:  # a Python integer beyond every float
+                raise Refusal(OverflowError, f"has a number too large for {dtype}.") from None
+            if missing is not None:
+                if options.fill_value is None:
+                    raise _missing_values(source, dtype, options)
+                part[missing] = _scalar("fill_value", options.fill_value, dtype)
+            start += values.size
+    if start != out.size:
+        raise Refusal(RuntimeError, "changed its size while it was read.")
+    return out
+
+
+def _cut(block: Block, tile: tuple[Any, ...], dtype: np.dtype[Any]) -> Block:
+    values = block.values[tile]
+    if block.missing is None or not (missing := block.missing[tile]).any():
+        return Block(values)
+    if casts.limits_of_cast(values.dtype, dtype) is not None:
+        # What lies under a mask is no value, and must not fail the range check.
+        values = np.where(missing, np.zeros((), values.dtype), values)
+    return Block(values, missing)
+
+
+def _scalar(argument: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    """The value of ``pad=`` or ``fill_value=`` in `dtype`."""
+    fill.check(argument, value, dtype)
+    kind = dtypes.number_kind(dtype)
+    out = np.empty((), dtype)
+    cast_into(out, np.array(int(value) if kind == "i" else float(value) if kind == "f" else value))
+    return out
+
+
+def _missing_values(source: Dense, dtype: np.dtype[Any], options: Options) -> Refusal:
+    total = start = 0
+    first: tuple[int, ...] = ()
+    for values, missing in source.blocks():
+        if missing is not None and (found := int(np.count_nonzero(missing))):
+            if not total:
+                position = start + int(missing.argmax())
+                first = tuple(map(int, np.unravel_index(position, source.shape)))
+            total += found
+        start += values.size
+    return fill.missing_values(total, first, dtype, "fill_value" in options.keywords)
+
+
+def padded_shape(source: Dense | Ragged) -> tuple[int, ...]:
+    """The least shape that holds every row of `source`."""
+    if isinstance(source, Dense):
+        return source.shape
+    lengths = source.row_lengths()
+    if source.flat is not None:
+        inner = source.flat.shape[1:]
+    else:
+        shapes = [padded_shape(row) for row in source.rows if row is not None and _has_shape(row)]
+        if len(set(map(len, shapes))) > 1:
+            raise Refusal(ValueError, "has rows that differ in their number of dimensions.")
+        inner = tuple(map(max, zip_longest(*shapes)))[1:]
+    # A missing row needs an element, or nothing would show it to be missing.
+    return len(lengths), int(np.abs(lengths).max(initial=0)), *inner
+
+
+def _has_shape(row: Dense | Ragged) -> bool:
+    return isinstance(row, Ragged) or row.shape != (0,)  # an empty list stands for any shape
+
+
+def padded(source: Ragged, dtype: np.dtype[Any], options: Options) -> np.ndarray:
+    """The rows of `source` in one array, with ``options.pad`` after each in every dimension."""
+    shape = padded_shape(source)
+    sizes.check_size(shape, dtype.itemsize)
+    out = np.empty(shape, dtype)
+    out[...] = _scalar("pad", options.pad, dtype)
+    _write_rows(out, source, options)
+    return out
+
+
+def _write_rows(out: np.ndarray, source: Dense | Ragged | None, options: Options) -> None:
+    if source is None:
+        return
+    if isinstance(source, Dense):
+        if _has_shape(source):
+            out[tuple(map(slice, source.shape))] = _values(source, out.dtype, options)
+        return
+    lengths = source.row_lengths()
+    if (missing := np.flatnonzero(lengths < 0)).size:
+        if options.fill_value is None:
+            can_fill = "fill_value" in options.keywords
+            raise fill.missing_values(missing.size, (int(missing[0]),), out.dtype, can_fill)
+        out[missing] = _scalar("fill_value", options.fill_value, out.dtype)
+    if source.flat is not None:
+        is_real = np.arange(out.shape[1]) < lengths[:, None]
+        part = out[(slice(len(lengths)), slice(None), *map(slice, source.flat.shape[1:]))]
+        try:
+            part[is_real] = _values(source.flat, out.dtype, options)
+            return
+        except Refusal:
+            pass  # its index counts across the rows, so it is found again below
+    rows: Sequence[Dense | Ragged | None] = source.rows
+    each(lambda part, row: _write_rows(part, row, options), count(), out, rows)
+
+
+def _values(source: Dense, dtype: np.dtype[Any], options: Options) -> np.ndarray:
+    """The numbers of `source` in `dtype`, to be read at once."""
+    is_ready = source.array is not None and source.dtype == dtype
+    return source.array if is_ready else dense(source, dtype, options)  # type: ignore[return-value]
+
+
+def cast_into(out: np.ndarray, values: np.ndarray) -> None:
+    """``out[...] = values``, with no warning. A float that is too large becomes inf."""
+    if out.size > 4 * BLOCK and _threads_are_safe() and _copied_by_torch(out, values):
+        return
+    if values.dtype == out.dtype:
+        out[...] = values
+    elif out.itemsize <= 2 and dtypes.number_kind(out.dtype) == "f":
+        _round_as_torch(out, values)
+    else:
+        _assign(out, values)
+
+
+def _assign(out: np.ndarray, values: np.ndarray) -> None:
+    with np.errstate(all="ignore"):
+        out[...] = values
+
+
+def _threads_are_safe() -> bool:
+    """Whether torch can use its thread pool, which hangs in a process that was forked."""
+    is_child = os.getpid() != _IMPORTED_IN or multiprocessing.parent_process() is not None
+    return not is_child or torch.get_num_threads() == 1
+
+
+def _copied_by_torch(out: np.ndarray, values: np.ndarray) -> bool:
+    if values.dtype not in dtypes.TO_TORCH or out.dtype not in dtypes.TO_TORCH:
+        return False
+    view = sharing.holdable(values)
+    if isinstance(view, str):
+        return False
+    with transforms.suspended():
+        dtypes.view_as_tensor(out).copy_(sharing.borrow(view))
+    return True
+
+
+def _round_as_torch(out: np.ndarray, values: np.ndarray) -> None:
+    """NumPy and ml_dtypes round and overflow differently in the narrow float types."""
+    dtype = dtypes.native(values.dtype)
+    for tile in tiles(values.shape):
+        part = values[tile]
+        if not _copied_by_torch(out[tile], part):
+            staged = np.empty(part.shape, dtype if dtype in dtypes.TO_TORCH else np.float64)
+            _assign(staged, part)
+            if not _copied_by_torch(out[tile], staged):
+                _assign(out[tile], staged)

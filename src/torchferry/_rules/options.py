@@ -1,0 +1,260 @@
+"""The options of a call, checked once. They mean the same in every function that has them."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchferry._errors import Attribute, Refusal
+from torchferry._rules import dtypes, fill
+from torchferry._rules.dtypes import DType
+from torchferry._rules.fill import Number
+from torchferry._rules.padding import Pad
+
+CPU = torch.device("cpu")
+
+# For each field name, the Options attributes that it sets, or a mapping for the fields within it.
+_ByName = dict[Hashable, Any]
+
+
+class _Changes(NamedTuple):
+    attributes: dict[str, object]
+
+
+class Options(NamedTuple):
+    """What the caller asked of a structure or, after `field`, of one place in it."""
+
+    function: str
+    # The keywords of the function, so that an error gives only advice that can be followed.
+    keywords: tuple[str, ...] = ()
+    # A torch dtype wherever there is one. Only to_numpy can ask for any other.
+    dtype: DType | None = None
+    casts: dict[DType, DType] | None = None
+    copy: bool | None = None
+    device: torch.device | None = None
+    fill_value: Any = None
+    pad: Number | None = None
+    arrangement: Pad | None = None
+    keep: bool = False
+    codes: bool = False
+    nan_is_missing: bool = False
+    # The rows are joined end to end.
+    jagged: bool = False
+    # What a Python float stands for, if not the default dtype.
+    real: torch.dtype | None = None
+    # Stands in for torch.empty, to give the output pinned, shared or recycled memory.
+    empty: Callable[..., torch.Tensor] | None = None
+    # The arguments that were mappings by field name, those of them that name this very field,
+    # and the names that have matched so far.
+    by_name: dict[str, _ByName] | None = None
+    named: tuple[str, ...] = ()
+    matched: dict[tuple[str, Hashable], bool] | None = None
+
+    def field(self, key: object) -> "Options":
+        """The options under `key`. A name matches at any depth, and covers all that is under it."""
+        if self.by_name is None or self.matched is None:
+            return self
+        name = key.name if isinstance(key, Attribute) else key
+        changes: dict[str, Any] = {}
+        named = []
+        for argument, values in self.by_name.items():
+            if name not in values:
+                continue
+            self.matched[argument, name] = True
+            if isinstance(values[name], _Changes):
+                changes.update(values[name].attributes)
+                named.append(argument)
+            else:
+                by_name = changes.get("by_name", self.by_name)
+                changes["by_name"] = {**by_name, argument: {**values, **values[name]}}
+        return self._replace(named=tuple(named), **changes) if changes or self.named else self
+
+    def check_names(self) -> None:
+        """After a walk, refuse a name that matched nothing."""
+        if self.by_name is None or self.matched is None:
+            return
+        for argument, values in self.by_name.items():
+            for name in _names_in(values):
+                if (argument, name) not in self.matched:
+                    raise Refusal(
+                        ValueError,
+                        f"has no field {name!r}, which {argument}= names. "
+                        "Correct the name, or leave it out.",
+                    )
+
+    def tensor_dtype(self, source: torch.dtype) -> torch.dtype:
+        """The dtype that a tensor of dtype `source` becomes."""
+        target = self.dtype or (self.casts.get(source, source) if self.casts else source)
+        assert isinstance(target, torch.dtype)
+        return target
+
+    def array_dtype(self, source: np.dtype[Any]) -> np.dtype[Any]:
+        """The dtype that an array of numbers of dtype `source` becomes."""
+        target = self.dtype
+        if target is None and self.casts:
+            target = self.casts.get(_canonical(dtypes.native(source)))
+        if not isinstance(target, torch.dtype):
+            return source if target is None else target
+        if target not in dtypes.TO_NUMPY:
+            raise Refusal(TypeError, f"cannot become {target}, which NumPy lacks. Cast it after.")
+        return dtypes.TO_NUMPY[target]
+
+    def real_dtype(self) -> torch.dtype:
+        """What a Python float stands for."""
+        return torch.get_default_dtype() if self.real is None else self.real
+
+    def allow_copy(self, reason: str) -> None:
+        """Refuse under ``copy=False``. `reason` says why a copy is needed: "is read-only"."""
+        if self.copy is False:
+            raise Refusal(
+                ValueError,
+                f"cannot be shared, as copy=False asks: it {reason}. "
+                "Pass copy=None to allow a copy.",
+            )
+
+    def allow_cast(self, source: DType, target: DType) -> None:
+        """Refuse a change of dtype under ``copy=False``."""
+        if self.copy is False and source != target:
+            self.allow_copy(f"is {source}, and the dtype asked for is {target}")
+
+    def copied(self) -> "Options":
+        """The options that are left once a copy has been made."""
+        return self if self.copy is None else self._replace(copy=None)
+
+    def ragged_advice(self) -> str:
+        """What this function offers for rows of several lengths."""
+        if "pad" not in self.keywords:
+            return "Pad the rows first, for example with torchferry.tensor and its pad=."
+        jagged = ", or layout=torch.jagged" if "layout" in self.keywords else ""
+        return f"Ragged rows of numbers need pad=, for example pad=0{jagged}.{self.keep_advice()}"
+
+    def keep_advice(self) -> str:
+        """A sentence about ``keep=``, if this function has it."""
+        return " To leave a field as a list, name it in keep=." if "keep" in self.keywords else ""
+
+
+def _names_in(values: _ByName) -> Iterator[Hashable]:
+    for name, value in values.items():
+        yield name
+        if not isinstance(value, _Changes):
+            yield from _names_in(value)
+
+
+def parse(function: str, arguments: Mapping[str, Any], real: torch.dtype | None = None) -> Options:
+    """The Options for the keyword `arguments` of the public `function`."""
+    attributes: dict[str, Any] = {}
+    by_name: dict[str, _ByName] = {}
+    for argument, value in arguments.items():
+        if value is None or argument not in _PARSERS:
+            continue
+        if argument == "keep":
+            names = [value] if isinstance(value, (str, int)) else value
+            value = {name: True for name in names}  # noqa: C420
+        if argument not in _BY_NAME or not isinstance(value, (dict, Mapping)):
+            attributes.update(_PARSERS[argument](function, value))
+        elif len(value):
+            by_name[argument] = _by_name(function, argument, value)
+    if by_name:
+        attributes.update(by_name=by_name, matched={})
+    return Options(function, tuple(arguments), real=real, **attributes)
+
+
+def _by_name(function: str, argument: str, values: Mapping[Hashable, object]) -> _ByName:
+    parsed: _ByName = {}
+    for name, value in values.items():
+        if isinstance(value, (dict, Mapping)):
+            parsed[name] = _by_name(function, argument, value)
+        elif value is None and argument != "pad":
+            parsed[name] = {}
+        else:
+            parsed[name] = _Changes(_PARSERS[argument](function, value))
+    return parsed
+
+
+def _dtype(function: str, spec: object) -> dict[str, object]:
+    if not isinstance(spec, (dict, Mapping)):
+        return {"dtype": _target(function, "dtype", spec)}
+    return {"casts": {_source(function, k): _target(function, "dtype", v) for k, v in spec.items()}}
+
+
+def _dtypes(function: str, spec: object) -> dict[str, object]:
+    return {"dtype": _target(function, "dtypes", spec)}
+
+
+def _target(function: str, argument: str, spec: object) -> DType:
+    if isinstance(spec, torch.dtype) and spec in dtypes.PLAIN:
+        return spec
+    dtype = dtypes.numpy_dtype(spec)
+    if dtype is not None and function == "to_numpy" and dtypes.number_kind(dtype):
+        return _canonical(dtype)
+    if dtype is not None and dtypes.native(dtype) in dtypes.TO_TORCH:
+        return _canonical(dtypes.native(dtype))
+    raise TypeError(
+        f"{function}: {argument}={spec!r} is not a dtype that it can convert to. "
+        'Pass a NumPy or torch dtype of numbers, or a name such as "float32".'
+    )
+
+
+def _source(function: str, spec: object) -> DType:
+    if isinstance(spec, torch.dtype) and spec in dtypes.PLAIN:
+        return spec
+    # NumPy reads "b" as int8, but as a key it is far more likely the name of a column.
+    dtype = None if isinstance(spec, str) and len(spec) == 1 else dtypes.numpy_dtype(spec)
+    if dtype is None or not (dtypes.number_kind(dtype) or dtype.kind == "O"):
+        raise TypeError(
+            f"{function}: the dtype mapping has the key {spec!r}, which is not a dtype of numbers. "
+            'It maps source dtypes to target dtypes, as in {"float64": "float32"}.'
+        )
+    return _canonical(dtypes.native(dtype))
+
+
+def _canonical(dtype: np.dtype[Any]) -> DType:
+    return dtypes.TO_TORCH.get(dtype, dtype)
+
+
+def _flag(function: str, argument: str, value: object) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{function}: {argument} must be True, False or None, not {value!r}.")
+    return bool(value)
+
+
+def _pad(function: str, value: object) -> dict[str, object]:
+    if isinstance(value, Pad):
+        return {"pad": fill.as_number(function, "pad", value.value), "arrangement": value}
+    return {"pad": fill.as_number(function, "pad", value), "arrangement": None}
+
+
+def _categories(function: str, value: object) -> dict[str, object]:
+    if not isinstance(value, str) or value not in ("values", "codes"):
+        raise ValueError(f'{function}: categories must be "values" or "codes", not {value!r}.')
+    return {"codes": value == "codes"}
+
+
+def _device(function: str, spec: Any) -> dict[str, object]:
+    try:
+        device = torch.device(spec)
+    except (TypeError, RuntimeError) as error:
+        kind = ValueError if isinstance(spec, (str, int)) else TypeError
+        raise kind(f"{function}: device={spec!r} is not a device: {error}") from None
+    if device.type == "cpu":
+        return {"device": CPU}
+    try:
+        return {"device": torch.empty(0, device=device).device}  # which knows the index of "cuda"
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise RuntimeError(f"{function}: device={spec!r} is not available: {cause}") from error
+
+
+_BY_NAME = ("dtypes", "fill_value", "keep", "pad")
+_PARSERS: dict[str, Callable[[str, Any], dict[str, object]]] = {
+    "categories": _categories,
+    "copy": lambda function, value: {"copy": _flag(function, "copy", value)},
+    "device": _device,
+    "dtype": _dtype,
+    "dtypes": _dtypes,
+    "fill_value": lambda function, v: {"fill_value": fill.as_number(function, "fill_value", v)},
+    "keep": lambda function, value: {"keep": True},
+    "nan_is_missing": lambda function, v: {"nan_is_missing": _flag(function, "nan_is_missing", v)},
+    "pad": _pad,
+}
