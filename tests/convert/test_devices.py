@@ -12,7 +12,7 @@ from torchferry import _memory, to_numpy, to_torch
 from torchferry._convert import devices, tensor_casts
 from torchferry._convert.to_numpy import leaf
 from torchferry._errors import Refusal
-from torchferry._readers import protocols
+from torchferry._readers import device_arrays, protocols
 from torchferry._rules import dtypes
 from torchferry._rules.options import CPU, Options
 
@@ -172,7 +172,7 @@ class DeviceArray:
 
 
 def test_a_device_array_crosses_by_dlpack(monkeypatch):
-    monkeypatch.setattr(protocols, "from_dlpack", lambda x: torch.from_numpy(x.values))
+    monkeypatch.setattr(device_arrays, "from_dlpack", lambda x: torch.from_numpy(x.values))
     values = np.arange(3.0)
     assert to_torch(DeviceArray(values), copy=False).data_ptr() == values.ctypes.data
     assert to_torch(DeviceArray(values[::-1])).tolist() == [2, 1, 0]

@@ -4,10 +4,9 @@ import sys
 from typing import Any
 
 import numpy as np
-from torch.utils.dlpack import from_dlpack
 
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import ndarrays
+from torchferry._readers import device_arrays, ndarrays
 from torchferry._readers.source import Dense, OnDevice, fresh, view
 from torchferry._rules import dtypes, transforms
 from torchferry._rules.options import Options
@@ -15,8 +14,6 @@ from torchferry._rules.sharing import read_only
 
 # Their arrays never change, whatever the protocol that they cross by says.
 _IMMUTABLE = ("jax", "jaxlib", "pyarrow", "tensorflow")
-# DLPack's codes for memory that the CPU can read: plain, and pinned by CUDA or ROCm.
-_HOST = (1, 3, 11)
 
 
 def owns(cls: type) -> bool:
@@ -30,8 +27,8 @@ def read(x: Any, options: Options) -> Dense | OnDevice | None:
         return None
     if not (_offers_numpy(x) or hasattr(type(x), "__dlpack__")) or _is_random_key(x):
         return None
-    if _is_on_device(x):
-        return _read_on_device(x)
+    if device_arrays.is_on_device(x):
+        return device_arrays.read(x, _is_immutable(x))
     try:
         source = _read_on_host(x, options)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -79,25 +76,6 @@ def _is_immutable(x: Any) -> bool:
     return type(x).__module__.partition(".")[0] in _IMMUTABLE
 
 
-def _is_on_device(x: Any) -> bool:
-    """Whether `x` offers, by DLPack, memory that lies on an accelerator."""
-    if not hasattr(type(x), "__dlpack_device__"):
-        return False
-    try:
-        return x.__dlpack_device__()[0] not in _HOST
-    except (BufferError, TypeError, AttributeError):  # sharded, say, or a tracer
-        return False
-
-
-def _read_on_device(x: Any) -> OnDevice:
-    """DLPack orders the tensor after the work that makes `x`."""
-    # On a negative stride, torch.from_dlpack aborts the process.
-    if any(stride < 0 for stride in getattr(x, "strides", None) or ()):
-        return OnDevice(from_dlpack(x.copy()), "has a negative stride", is_copy=True)
-    reason = "is immutable, and a device has no copy on write" if _is_immutable(x) else ""
-    return OnDevice(from_dlpack(x), reason)
-
-
 def _read_on_host(x: Any, options: Options) -> Dense:
     if _has_interface(x):
         return view(np.asarray(x))
@@ -113,7 +91,7 @@ def _read_dlpack(x: Any) -> np.ndarray:
     except (BufferError, RuntimeError):
         # NumPy refuses bfloat16 and float8. Torch does not say whether it may write.
         with transforms.suspended():
-            return read_only(dtypes.view_as_array(_read_on_device(x).tensor))
+            return read_only(dtypes.view_as_array(device_arrays.read(x, _is_immutable(x)).tensor))
 
 
 def read_array_method(x: object, options: Options) -> Dense:
