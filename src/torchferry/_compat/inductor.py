@@ -2,71 +2,95 @@
 
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchferry._compat.names import private
+from torchferry._compat.names import PrivateNames
 
-_LINKING = "compiling PyTensor graphs"
+# Inductor's Python wrapper around its kernels. It checks nothing, and empties the list it is given.
+Code: TypeAlias = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+Decompositions: TypeAlias = dict[Any, Callable[..., Any]]
+Allocator: TypeAlias = Callable[..., torch.Tensor]
+
+_torch = PrivateNames(
+    "compiling PyTensor graphs",
+    compile_graph="torch._inductor.compile_fx:compile_fx_inner",
+    config="torch._inductor.config",
+    decompositions="torch._inductor.decomposition:select_decomp_table",
+    detect_fake_mode="torch._guards:detect_fake_mode",
+    python_dispatcher="torch._dispatch.python:enable_python_dispatcher",
+    state="torch._inductor.virtualized:V",
+    tracing="torch._guards:tracing",
+    tracing_context="torch._guards:TracingContext",
+)
 
 
-def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+def inductor_decompositions() -> Decompositions:
     """The rewrites that Inductor expects a graph to have been through."""
-    return dict(private("torch._inductor.decomposition.select_decomp_table", _LINKING)())
+    return dict(_torch.decompositions())
 
 
 def trace_without_data(
-    fn: Callable[..., Any], inputs: Sequence[torch.Tensor], decompositions: Mapping[Any, Any]
+    fn: Callable[..., Sequence[torch.Tensor]],
+    inputs: Sequence[torch.Tensor],
+    decompositions: Decompositions,
 ) -> torch.fx.GraphModule:
-    """The ATen graph of `fn`, free of mutation. Reading a value while tracing raises."""
-    make_fx = private("torch.fx.experimental.proxy_tensor.make_fx", _LINKING)
-    fake_mode = private("torch._subclasses.FakeTensorMode", _LINKING)
-    shape_env = private("torch.fx.experimental.symbolic_shapes.ShapeEnv", _LINKING)
-    # Inductor caches a graph only if it has a shape environment.
-    mode = fake_mode(
-        allow_non_fake_inputs=True,
-        static_shapes=True,
-        shape_env=shape_env(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False),
-    )
-    fakes = [mode.from_tensor(tensor) for tensor in inputs]
-    with mode, private("torch._dispatch.python.enable_python_dispatcher", _LINKING)():
-        # In two passes, because under functionalize `.numpy()` gives garbage and does not raise.
-        functional = torch.func.functionalize(make_fx(fn)(*fakes))
-        graph: torch.fx.GraphModule = make_fx(functional, decompositions)(*fakes)
-    return graph
+    """The ATen graph of `fn`, free of mutation. Raises if `fn` reads the values in a tensor."""
+
+    def trace(fn: Callable[..., Any], table: Decompositions) -> torch.fx.GraphModule:
+        with _torch.python_dispatcher():
+            return make_fx(fn, table, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+    # In two passes, because under functionalize `.numpy()` gives garbage and does not raise.
+    module = trace(fn, {})
+    if not all(map(_has_static_result, module.graph.nodes)):
+        raise RuntimeError("the traced function reads the values in a tensor.")
+    return trace(torch.func.functionalize(module), decompositions)
 
 
-def inductor_compile(
-    graph: torch.fx.GraphModule, options: Mapping[str, Any]
-) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
-    """Inductor's code for a traced graph. It checks nothing, and empties the list it is given."""
-    compile_graph = private("torch._inductor.compile_fx.compile_fx_inner", _LINKING)
-    config = private("torch._inductor.config", _LINKING)
-    state = private("torch._inductor.virtualized.V", _LINKING)
-    tracing = private("torch._guards.tracing", _LINKING)
-    tracing_context = private("torch._guards.TracingContext", _LINKING)
+def _has_static_result(node: torch.fx.Node) -> bool:
+    value = node.meta.get("val")
+    numbers = value.shape if isinstance(value, torch.Tensor) else [value]
+    return not any(isinstance(n, (torch.SymInt, torch.SymFloat, torch.SymBool)) for n in numbers)
+
+
+def inductor_compile(graph: torch.fx.GraphModule, options: Mapping[str, object]) -> Code:
+    """Inductor's code for a traced graph."""
     fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    mode = fakes[0].fake_mode
-    with config.patch(dict(options)), state.set_fake_mode(mode), tracing(tracing_context(mode)):
-        compiled = compile_graph(graph, fakes, is_inference=True)
-    call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]] = compiled.current_callable
-    return call
+    mode = _torch.detect_fake_mode(fakes)
+    with (
+        _torch.config.patch(dict(options)),
+        _torch.state.set_fake_mode(mode),
+        _torch.tracing(_torch.tracing_context(mode)),
+    ):
+        code: Code = _torch.compile_graph(graph, fakes, is_inference=True).current_callable
+    return code
 
 
 def with_own_allocators(
-    code: Callable[..., Any],
-    wrap_allocate: Callable[[Any], Any],
-    wrap_view: Callable[[Any], Any],
-) -> Callable[..., Any]:
-    """A copy of Inductor's `code` that wraps its two ways of making a CPU buffer.
+    code: Code,
+    wrap_allocate: Callable[[Allocator], Allocator],
+    wrap_view: Callable[[Allocator], Allocator],
+) -> Code:
+    """A copy of `code` that wraps its two ways of making a CPU buffer.
 
-    Code that makes its buffers in some other way just goes on doing so.
+    Buffers that it makes in any other way are not affected.
     """
-    function = getattr(code, "__func__", code)
-    names = dict(function.__globals__)
-    for name, wrap in (("empty_strided_cpu", wrap_allocate), ("reinterpret_tensor", wrap_view)):
-        if name in names:
-            names[name] = wrap(names[name])
+    wraps = {"empty_strided_cpu": wrap_allocate, "reinterpret_tensor": wrap_view}
+    return _with_globals(code, lambda name, old: wraps[name](old) if name in wraps else old)
+
+
+def with_wrapped_kernels(
+    code: Code, wrap: Callable[[Callable[..., None]], Callable[..., None]]
+) -> Code:
+    """A copy of `code` that wraps each of its C++ kernels. They write into their arguments."""
+    return _with_globals(code, lambda name, old: wrap(old) if name.startswith("cpp_") else old)
+
+
+def _with_globals(code: Code, replace: Callable[[str, Any], object]) -> Code:
+    function: Any = getattr(code, "__func__", code)
+    names = {name: replace(name, value) for name, value in function.__globals__.items()}
     copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
     return types.MethodType(copy, code.__self__) if isinstance(code, types.MethodType) else copy

@@ -1,18 +1,21 @@
 """Rewrites of ATen ops that Inductor would compile inexactly, or slowly for small tensors."""
 
-from collections.abc import Callable
-from typing import Any
+from types import NotImplementedType
+from typing import TypeAlias
 
 import torch
 
 from torchferry._compat import inductor as compat_inductor
+
+# A rewrite returns NotImplemented to leave the op as it is.
+Rewritten: TypeAlias = torch.Tensor | NotImplementedType
 
 # Up to these sizes, a loop inside the kernel is cheaper than a call out to ATen.
 _SHORT_CUMSUM = 16
 _SMALL_PRODUCT = 16384
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> compat_inductor.Decompositions:
     aten = torch.ops.aten
     return compat_inductor.inductor_decompositions() | {
         aten.expm1.default: _expm1,
@@ -37,21 +40,21 @@ def _atanh(x: torch.Tensor) -> torch.Tensor:
     return (torch.log1p(x) - torch.log1p(-x)) / 2
 
 
-def _erf(x: torch.Tensor) -> Any:
+def _erf(x: torch.Tensor) -> Rewritten:
     # In float32, its vector code is a polynomial that is right only in absolute terms.
     if x.dtype is torch.float64 or x.device.type != "cpu":
         return NotImplemented
     return torch.erf(x.double()).to(x.dtype)
 
 
-def _short_cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+def _short_cumsum(x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Rewritten:
     if x.ndim != 1 or len(x) > _SHORT_CUMSUM:
         return NotImplemented
     position = torch.arange(len(x), device=x.device)
     return torch.where(position <= position[:, None], x, x.new_zeros(())).sum(1, dtype=dtype)
 
 
-def _small_product(x: torch.Tensor, y: torch.Tensor) -> Any:
+def _small_product(x: torch.Tensor, y: torch.Tensor) -> Rewritten:
     if x.numel() * y.shape[-1] > _SMALL_PRODUCT:
         return NotImplemented
     return (x.unsqueeze(-1) * y.unsqueeze(-3)).sum(-2, dtype=x.dtype)

@@ -43,7 +43,7 @@ def fold_constants(
             if any(name in str(node.target) for name in _SLOW) or slow & {*node.all_input_nodes}:
                 slow.add(node)
 
-    values: dict[Any, Any] = dict(given)
+    values: dict[torch.fx.Node, Any] = dict(given)
 
     def evaluate(node: Any) -> Any:
         if node not in values:

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -12,25 +11,27 @@ from torchferry.pytensor import _checks, _tensors
 from torchferry.pytensor._decompositions import decompositions
 from torchferry.pytensor._folding import fold_constants, inline_numbers
 from torchferry.pytensor._steps import Step, run_steps
+from torchferry.pytensor._types import Value
 
-# Threads meet after every loop, which on a busy machine takes milliseconds. They are used only
-# if some result has this many elements. BLAS decides for itself.
+Traced = Callable[..., Sequence[torch.Tensor]]
+
+# Threads wait for each other after every loop, which on a busy machine takes milliseconds. So they
+# are used only if some result has this many elements. This does not limit the threads of BLAS.
 _PARALLEL_SIZE = 2**18
 
 
 class Compiled:
     """Steps as native code. The caller guards the layout of the inputs.
 
-    `inputs` and `outputs` hold the values of one eager run. The code is tried on them
-    before it is trusted.
+    `inputs` and `outputs` hold the values of one eager run. The code must reproduce that run.
     """
 
     def __init__(
         self,
         steps: Sequence[Step],
-        constants: Mapping[int, Any],
-        inputs: Mapping[int, Any],
-        outputs: Mapping[int, Any],
+        constants: Mapping[int, Value],
+        inputs: Mapping[int, Value],
+        outputs: Mapping[int, Value],
         device: torch.device,
     ) -> None:
         known = {**constants, **inputs}
@@ -60,7 +61,7 @@ class Compiled:
         self._template = [None if slot in produced else outputs[slot] for slot in outputs]
         _verify(self(list(inputs.values())), list(outputs.values()))
 
-    def __call__(self, values: Sequence[Any]) -> list[Any] | None:
+    def __call__(self, values: Sequence[Value]) -> list[Value] | None:
         """The outputs, or None if a check on values failed."""
         tensors = self.code([values[i] for i in self._fed] + self.bound)
         if len(tensors) > self.tensor_count and not tensors[-1]:
@@ -71,16 +72,16 @@ class Compiled:
         return results
 
 
-def _tensor_slots(values: Mapping[int, Any]) -> list[int]:
+def _tensor_slots(values: Mapping[int, Value]) -> list[int]:
     return [slot for slot, value in values.items() if isinstance(value, torch.Tensor)]
 
 
 def _compile(
-    fn: Callable[..., Any], examples: list[torch.Tensor], constants: list[torch.Tensor]
-) -> tuple[Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], list[torch.Tensor]]:
+    fn: Traced, examples: list[torch.Tensor], constants: list[torch.Tensor]
+) -> tuple[compat_inductor.Code, list[torch.Tensor]]:
     """Code for ``fn(*examples, *constants)``, and the constants that it takes in their place."""
 
-    def trace(fn: Callable[..., Any], inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
+    def trace(fn: Traced, inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
         # New objects, since one tensor given twice would be traced as one input.
         module = compat_inductor.trace_without_data(
             fn, [x.detach() for x in inputs], decompositions()
@@ -95,12 +96,12 @@ def _compile(
         module = trace(fn, examples + constants)
         inline_numbers(module)
         folded = fold_constants(module, constants)
-        # Again, since Inductor reads what tracing notes on each node.
+        # Inductor needs the metadata that tracing leaves on each node, and new nodes have none.
         module = trace(module, examples + folded)
         return compat_inductor.inductor_compile(module, _options(module)), folded
 
 
-def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:
+def _options(graph: torch.fx.GraphModule) -> dict[str, object]:
     values = [
         node.meta.get("val")
         for node in graph.graph.nodes
@@ -111,17 +112,17 @@ def _options(graph: torch.fx.GraphModule) -> dict[str, Any]:
     return {
         # A pool of compile workers does not survive the fork that starts a PyMC chain.
         "compile_threads": 1,
-        # Nor does OpenMP's, so the code must obey a child that has asked for one thread.
+        # OpenMP's pool does not either, so the code reads the number of threads on each call.
         "cpp.dynamic_threads": parallel,
         "cpp.threads": -1 if parallel else 1,
         "size_asserts": False,
         "alignment_asserts": False,
-        # Its patterns are for neural networks, and take seconds to load.
+        # Inductor's patterns are for neural networks, and take seconds to load.
         "pattern_matcher": False,
     }
 
 
-def _verify(results: Sequence[Any] | None, expected: Sequence[Any]) -> None:
+def _verify(results: Sequence[Value] | None, expected: Sequence[Value]) -> None:
     if results is None:
         raise RuntimeError("compiled code failed a check that eager code passed.")
     for result, reference in zip(results, expected, strict=True):

@@ -3,8 +3,8 @@
 from torchferry.pytensor._lowerings import (  # noqa: F401
     blockwise,
     creation,
-    decompositions,
     elemwise,
+    factorizations,
     indexing,
     products,
     pymc,

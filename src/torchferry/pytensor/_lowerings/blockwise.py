@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,19 +11,20 @@ from pytensor.tensor.basic import constant
 from pytensor.tensor.math import Dot
 
 from torchferry.pytensor import _checks
-from torchferry.pytensor._lowerings import common, products
+from torchferry.pytensor._lowerings import casts, products, validation
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._program import Program
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
 
 @lowers("tensor.Blockwise")
-def _blockwise(node: Any, context: Context) -> Kernel:
+def _blockwise(node: Node, context: Context) -> Kernel:
     ndim = node.op.batch_ndim(node)
     if type(node.op.core_op) is Dot:
-        multiply = common.in_output_dtype(node, products.matmul)
+        multiply = casts.in_output_dtype(node, products.matmul)
 
-        def product(*inputs: torch.Tensor) -> Any:
+        def product(*inputs: torch.Tensor) -> torch.Tensor:
             _batch_shape(node, inputs, ndim)
             return multiply(*inputs)
 
@@ -60,10 +60,10 @@ def _blockwise(node: Any, context: Context) -> Kernel:
     return Kernel(run, traceable=core.traceable)
 
 
-def _batch_shape(node: Any, inputs: Sequence[torch.Tensor], ndim: int) -> tuple[int, ...]:
+def _batch_shape(node: Node, inputs: Sequence[torch.Tensor], ndim: int) -> tuple[int, ...]:
     shape: tuple[int, ...] = np.broadcast_shapes(*[x.shape[:ndim] for x in inputs])
     for variable, x in zip(node.inputs, inputs, strict=True):
-        common.forbid_runtime_broadcast(variable, x, shape + x.shape[ndim:])
+        validation.forbid_runtime_broadcast(variable, x, shape + x.shape[ndim:])
     return shape
 
 

@@ -1,27 +1,28 @@
 """Elemwise, and the scalar Ops that hold a graph of other scalar Ops."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import toposort
-from pytensor.scalar.basic import get_scalar_type
+from pytensor.scalar.basic import ScalarOp, get_scalar_type
 
 from torchferry.pytensor import _registry, _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import validation
+from torchferry.pytensor._lowerings.aliases import Function, Tensors
 from torchferry.pytensor._registry import Context, Kernel, as_step_function, lowers
+from torchferry.pytensor._types import Node
 
 
-def lower_scalar_op(op: Any, dtypes: Sequence[str], context: Context) -> Kernel | None:
+def lower_scalar_op(op: ScalarOp, dtypes: Sequence[str], context: Context) -> Kernel | None:
     """The kernel of a scalar Op on operands of `dtypes`."""
     node = op.make_node(*[get_scalar_type(dtype)() for dtype in dtypes])
     return _registry.lower(node, context)
 
 
 @lowers("tensor.Elemwise")
-def _elemwise(node: Any, context: Context) -> Kernel | None:
+def _elemwise(node: Node, context: Context) -> Kernel | None:
     kernel = lower_scalar_op(node.op.scalar_op, [v.type.dtype for v in node.inputs], context)
     if kernel is None:
         return None
@@ -35,9 +36,9 @@ def _elemwise(node: Any, context: Context) -> Kernel | None:
             groups.append((axis, list(lengths)))
     if not groups:
         return kernel
-    run = kernel.run
+    run: Function = kernel.run
 
-    def checked(*inputs: torch.Tensor) -> Any:
+    def checked(*inputs: torch.Tensor) -> Tensors:
         for axis, positions in groups:
             if len({inputs[i].shape[axis] for i in positions}) > 1:
                 _raise_mismatch(node, inputs)
@@ -46,16 +47,17 @@ def _elemwise(node: Any, context: Context) -> Kernel | None:
     return dataclasses.replace(kernel, run=checked)
 
 
-def _raise_mismatch(node: Any, inputs: Sequence[torch.Tensor]) -> None:
+def _raise_mismatch(node: Node, inputs: Sequence[torch.Tensor]) -> None:
     shapes = [tuple(x.shape) for x in inputs]
     longest = [max(sizes, key=lambda size: size != 1) for sizes in zip(*shapes, strict=True)]
     for variable, x in zip(node.inputs, inputs, strict=True):
-        common.forbid_runtime_broadcast(variable, x, longest)
+        validation.forbid_runtime_broadcast(variable, x, longest)
     raise ValueError(f"Input dimension mismatch: the shapes are {shapes}.")
 
 
-def _lower_graph(op: Any, context: Context) -> Kernel | None:
-    """A kernel for the inner graph of `op`. Its results have the inputs' common shape."""
+def _lower_graph(outer: Node, context: Context) -> Kernel | None:
+    """A kernel for the inner graph of a node. Its results have the inputs' common shape."""
+    op = outer.op
     nodes = list(toposort(op.outputs, blockers=op.inputs))
     kernels = [_registry.lower(node, context) for node in nodes]
     found = [kernel for kernel in kernels if kernel is not None]
@@ -87,16 +89,16 @@ def _lower_graph(op: Any, context: Context) -> Kernel | None:
 
 
 @lowers("scalar.Composite")
-def _composite(node: Any, context: Context) -> Kernel | None:
-    return _lower_graph(node.op, context)
+def _composite(node: Node, context: Context) -> Kernel | None:
+    return _lower_graph(node, context)
 
 
 @lowers("scalar.ScalarLoop")
-def _scalar_loop(node: Any, context: Context) -> Kernel | None:
-    body = _lower_graph(node.op, context)
+def _scalar_loop(node: Node, context: Context) -> Kernel | None:
+    body = _lower_graph(node, context)
     if body is None:
         return None
-    run: Callable[..., Any] = body.run
+    run: Function = body.run
     is_while = node.op.is_while
     count = len(node.outputs) - is_while
 

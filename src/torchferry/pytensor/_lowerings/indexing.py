@@ -2,25 +2,26 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from pytensor.graph.basic import Constant
 
 from torchferry.pytensor import _checks, _tensors
-from torchferry.pytensor._lowerings import common, numpy_index
+from torchferry.pytensor._lowerings import casts, numpy_index, validation
+from torchferry.pytensor._lowerings.aliases import Function, Host
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node, Value
 
 
 class _Index:
     """How the inputs of a node from position `first` on make up its index."""
 
-    def __init__(self, node: Any, first: int) -> None:
+    def __init__(self, node: Node, first: int) -> None:
         positions = iter(range(first, len(node.inputs)))
         # Entries are positions of inputs, or slices of them.
-        self.entries: list[Any] = []
+        self.entries: list[int | slice] = []
         self.bounds: list[int] = []
         for entry in getattr(node.op, "idx_list", range(first, len(node.inputs))):
             if isinstance(entry, slice):
@@ -36,9 +37,9 @@ class _Index:
         }
         self.masks = {i: v for i, v in arrays.items() if v.type.dtype == "bool"}
         self.scalars = [i for i, v in arrays.items() if v.type.ndim == 0 and i not in self.masks]
-        self._checks = {i: common.bounds_check(v) for i, v in arrays.items()}
+        self._checks = {i: validation.bounds_check(v) for i, v in arrays.items()}
 
-    def kernel(self, run: Callable[..., Any]) -> Kernel:
+    def kernel(self, run: Function) -> Kernel:
         # How much a mask selects is known before the call only if it is a constant.
         fixed = [i for i, mask in self.masks.items() if isinstance(mask, Constant)]
         return Kernel(
@@ -48,9 +49,9 @@ class _Index:
             traceable=len(fixed) == len(self.masks),
         )
 
-    def resolve(self, x: torch.Tensor, inputs: Sequence[Any]) -> list[Any]:
+    def resolve(self, x: torch.Tensor, inputs: Sequence[Value]) -> list[numpy_index.Entry]:
         """The index into `x`, in the form that `numpy_index` takes."""
-        index: list[Any] = []
+        index: list[numpy_index.Entry] = []
         for entry in self.entries:
             axis = sum(item is not None for item in index)
             if isinstance(entry, slice):
@@ -66,7 +67,7 @@ class _Index:
         return [_plain_slice(item) if isinstance(item, slice) else item for item in index]
 
 
-def _parts(entry: slice) -> tuple[Any, Any, Any]:
+def _parts(entry: slice) -> tuple[int | None, int | None, int | None]:
     return entry.start, entry.stop, entry.step
 
 
@@ -80,7 +81,7 @@ def _checked_int(index: int, size: int) -> int:
     return index % size
 
 
-def _mask_indices(mask: Any, x: torch.Tensor, axis: int) -> Sequence[torch.Tensor]:
+def _mask_indices(mask: torch.Tensor | Host, x: torch.Tensor, axis: int) -> Sequence[torch.Tensor]:
     if tuple(mask.shape) != x.shape[axis : axis + mask.ndim]:
         raise IndexError(
             f"boolean index of shape {tuple(mask.shape)} did not match indexed array "
@@ -92,22 +93,22 @@ def _mask_indices(mask: Any, x: torch.Tensor, axis: int) -> Sequence[torch.Tenso
 
 
 @lowers("tensor.MakeSlice")
-def _make_slice(node: Any, context: Context) -> Kernel:
+def _make_slice(node: Node, context: Context) -> Kernel:
     return Kernel(slice, host_inputs=range(3))
 
 
 @lowers("tensor.Subtensor", "tensor.AdvancedSubtensor", "tensor.AdvancedSubtensor1")
-def _subtensor(node: Any, context: Context) -> Kernel:
+def _subtensor(node: Node, context: Context) -> Kernel:
     index = _Index(node, 1)
 
-    def take(*inputs: Any) -> torch.Tensor:
-        return numpy_index.take(common.movable(inputs[0]), index.resolve(inputs[0], inputs))
+    def take(*inputs: Value) -> torch.Tensor:
+        return numpy_index.take(casts.movable(inputs[0]), index.resolve(inputs[0], inputs))
 
     return index.kernel(take)
 
 
 @lowers("tensor.IncSubtensor", "tensor.AdvancedIncSubtensor", "tensor.AdvancedIncSubtensor1")
-def _inc_subtensor(node: Any, context: Context) -> Kernel:
+def _inc_subtensor(node: Node, context: Context) -> Kernel:
     index = _Index(node, 2)
     how: numpy_index.Write = "add_once" if getattr(node.op, "ignore_duplicates", False) else "add"
     if node.op.set_instead_of_inc:
@@ -117,17 +118,17 @@ def _inc_subtensor(node: Any, context: Context) -> Kernel:
         index.entries == [2] and not index.masks and getattr(node.inputs[2].type, "ndim", 0) == 1
     )
 
-    def put(*inputs: Any) -> torch.Tensor:
-        x, y = map(common.movable, inputs[:2])
+    def put(*inputs: Value) -> torch.Tensor:
+        x, y = map(casts.movable, inputs[:2])
         if strict:
-            common.forbid_runtime_broadcast(node.inputs[1], y, [len(inputs[2]), *x.shape[1:]])
+            validation.forbid_runtime_broadcast(node.inputs[1], y, [len(inputs[2]), *x.shape[1:]])
         return numpy_index.put(x, index.resolve(x, inputs), y, how)
 
     return index.kernel(put)
 
 
 @lowers("tensor.Nonzero")
-def _nonzero(node: Any, context: Context) -> Kernel:
+def _nonzero(node: Node, context: Context) -> Kernel:
     return Kernel(lambda x: x.bool().nonzero(as_tuple=True), traceable=False)
 
 
@@ -144,24 +145,24 @@ def _confined(index: torch.Tensor, size: int, mode: str) -> torch.Tensor:
 
 
 @lowers("tensor.Choose")
-def _choose(node: Any, context: Context) -> Callable[..., Any] | None:
+def _choose(node: Node, context: Context) -> Function | None:
     if not _tensors.is_dense(node.inputs[1]):
         return None
 
     def choose(index: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
         index = _confined(index, len(choices), node.op.mode)
-        index, *options = torch.broadcast_tensors(index, *common.movable(choices))
+        index, *options = torch.broadcast_tensors(index, *casts.movable(choices))
         return torch.stack(options).gather(0, index[None])[0]
 
     return choose
 
 
 @lowers("tensor.PermuteRowElements")
-def _permute_row_elements(node: Any, context: Context) -> Callable[..., Any]:
-    check = common.bounds_check(node.inputs[1])
+def _permute_row_elements(node: Node, context: Context) -> Function:
+    check = validation.bounds_check(node.inputs[1])
 
     def permute(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
-        x, order = torch.broadcast_tensors(common.movable(x), check(order, x.shape[-1]))
+        x, order = torch.broadcast_tensors(casts.movable(x), check(order, x.shape[-1]))
         result: torch.Tensor = x.gather(-1, order.argsort(-1) if node.op.inverse else order)
         return result
 
@@ -173,9 +174,9 @@ def _strides(sizes: Sequence[int], order: str) -> list[int]:
 
 
 @lowers("tensor.UnravelIndex")
-def _unravel_index(node: Any, context: Context) -> Kernel:
-    def unravel(flat: torch.Tensor, shape: Any) -> list[torch.Tensor]:
-        sizes = common.as_sizes(shape)
+def _unravel_index(node: Node, context: Context) -> Kernel:
+    def unravel(flat: torch.Tensor, shape: Host) -> list[torch.Tensor]:
+        sizes = validation.as_sizes(shape)
         flat = _confined(flat, math.prod(sizes), "raise")
         strides = _strides(sizes, node.op.order)
         return [flat // stride % size for stride, size in zip(strides, sizes, strict=True)]
@@ -184,11 +185,12 @@ def _unravel_index(node: Any, context: Context) -> Kernel:
 
 
 @lowers("tensor.RavelMultiIndex")
-def _ravel_multi_index(node: Any, context: Context) -> Kernel:
-    def ravel(*inputs: Any) -> Any:
-        sizes = common.as_sizes(inputs[-1])
+def _ravel_multi_index(node: Node, context: Context) -> Kernel:
+    def ravel(*inputs: Value) -> torch.Tensor:
+        sizes = validation.as_sizes(inputs[-1])
         modes = np.broadcast_to(node.op.mode, len(sizes))
         parts = zip(inputs[:-1], sizes, modes, _strides(sizes, node.op.order), strict=True)
-        return sum(_confined(index, size, mode) * stride for index, size, mode, stride in parts)
+        terms = [_confined(index, size, mode) * stride for index, size, mode, stride in parts]
+        return functools.reduce(torch.add, terms)
 
     return Kernel(ravel, host_inputs=[len(node.inputs) - 1])

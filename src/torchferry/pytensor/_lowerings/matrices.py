@@ -1,20 +1,20 @@
 """What the lowerings of linear algebra have in common."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from torchferry.pytensor import _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import casts
+from torchferry.pytensor._lowerings.aliases import Function
+from torchferry.pytensor._types import Node
 
 
-def in_lapack_dtype(node: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+def in_lapack_dtype(node: Node, run: Function) -> Function:
     """`run` on inputs cast to a dtype that LAPACK has, and that holds the node's result."""
     dtypes = [variable.type.dtype for variable in node.inputs if _tensors.is_dense(variable)]
     real = torch.promote_types(_tensors.dtype_of(node.outputs[0]), torch.float32).to_real()
-    return common.casting(run, torch.promote_types(common.working_dtype(*dtypes, "float32"), real))
+    return casts.casting(run, torch.promote_types(casts.working_dtype(*dtypes, "float32"), real))
 
 
 def check_square(a: torch.Tensor, b: torch.Tensor | None = None) -> None:

@@ -6,13 +6,14 @@ Nothing here writes to its arguments or reads a tensor's values.
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import validation
 
+Entry = int | slice | torch.Tensor | None
 Write = Literal["set", "add", "add_once"]
 
 
@@ -32,7 +33,7 @@ def _sliced(x: torch.Tensor, axis: int, entry: slice) -> torch.Tensor:
     return x.flip(axis) if downward else x
 
 
-def take(x: torch.Tensor, index: Sequence[Any]) -> torch.Tensor:
+def take(x: torch.Tensor, index: Sequence[Entry]) -> torch.Tensor:
     """``x[index]``."""
     gathers = any(isinstance(entry, torch.Tensor) for entry in index)
     axis = 0
@@ -69,7 +70,7 @@ def _gather(x: torch.Tensor, arrays: dict[int, torch.Tensor]) -> torch.Tensor:
     return x[tuple(full)]
 
 
-def put(x: torch.Tensor, index: Sequence[Any], y: torch.Tensor, how: Write) -> torch.Tensor:
+def put(x: torch.Tensor, index: Sequence[Entry], y: torch.Tensor, how: Write) -> torch.Tensor:
     """A copy of `x` after ``x[index] = y``, ``np.add.at(x, index, y)`` or ``x[index] += y``."""
     if any(entry is None or isinstance(entry, torch.Tensor) for entry in index):
         return _scatter(x, index, y, how)
@@ -77,25 +78,26 @@ def put(x: torch.Tensor, index: Sequence[Any], y: torch.Tensor, how: Write) -> t
 
 
 def _put_basic(
-    x: torch.Tensor, index: Sequence[Any], y: torch.Tensor, how: Write, axis: int
+    x: torch.Tensor, index: Sequence[Entry], y: torch.Tensor, how: Write, axis: int
 ) -> torch.Tensor:
     if not index:
-        y = common.broadcast_to(y, x.shape)
+        y = validation.broadcast_to(y, x.shape)
         return (y if how == "set" else x + y).to(x.dtype)
     entry, *rest = index
-    if not isinstance(entry, slice):
+    if isinstance(entry, int):
         part = _put_basic(x.select(axis, entry), rest, y, how, axis)
         return torch.select_scatter(x, part, axis, entry)
+    assert isinstance(entry, slice)
     part = _put_basic(_sliced(x, axis, entry), rest, y, how, axis + 1)
     start, stop, step, downward = _ascending(entry, x.shape[axis])
     part = part.flip(axis) if downward else part
     return part if part.shape == x.shape else torch.slice_scatter(x, part, axis, start, stop, step)
 
 
-def _scatter(x: torch.Tensor, index: Sequence[Any], y: torch.Tensor, how: Write) -> torch.Tensor:
+def _scatter(x: torch.Tensor, index: Sequence[Entry], y: torch.Tensor, how: Write) -> torch.Tensor:
     flat = x.reshape(-1)
     targets = take(torch.arange(len(flat), device=x.device).reshape(x.shape), index)
-    y = common.broadcast_to(y, targets.shape).reshape(-1).to(x.dtype)
+    y = validation.broadcast_to(y, targets.shape).reshape(-1).to(x.dtype)
     targets = targets.reshape(-1)
     if len(targets) == 0:
         return x

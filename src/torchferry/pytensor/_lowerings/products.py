@@ -1,13 +1,13 @@
 """Matrix products, convolutions and Fourier transforms."""
 
-from collections.abc import Callable
-from typing import Any
-
+import scipy.sparse
 import torch
 
 from torchferry.pytensor import _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import casts
+from torchferry.pytensor._lowerings.aliases import Function, Host
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
 
 def matmul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -21,18 +21,18 @@ def matmul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 @lowers("tensor.Dot", "tensor.Dot22", "tensor.BatchedDot")
-def _dot(node: Any, context: Context) -> Callable[..., Any]:
-    return common.in_output_dtype(node, matmul)
+def _dot(node: Node, context: Context) -> Function:
+    return casts.in_output_dtype(node, matmul)
 
 
 @lowers("sparse.Dot", "sparse.StructuredDot")
-def _sparse_dot(node: Any, context: Context) -> Kernel | None:
+def _sparse_dot(node: Node, context: Context) -> Kernel | None:
     dense = [_tensors.is_dense(variable) for variable in node.inputs]
     if sum(dense) != 1 or not _tensors.is_dense(node.outputs[0]):
         return None
-    dtype = common.working_dtype(node.outputs[0].type.dtype)
+    dtype = casts.working_dtype(node.outputs[0].type.dtype)
 
-    def product(matrix: Any, x: torch.Tensor) -> torch.Tensor:
+    def product(matrix: scipy.sparse.spmatrix, x: torch.Tensor) -> torch.Tensor:
         if matrix.shape[1] != len(x):
             raise ValueError(f"Shape mismatch: cannot multiply {matrix.shape} by {tuple(x.shape)}.")
         entries = matrix.tocoo()
@@ -47,10 +47,10 @@ def _sparse_dot(node: Any, context: Context) -> Kernel | None:
 
 
 @lowers("tensor.Convolve1d", "tensor.Convolve2d")
-def _convolve(node: Any, context: Context) -> Kernel:
-    dtype = common.working_dtype(node.outputs[0].type.dtype)
+def _convolve(node: Node, context: Context) -> Kernel:
+    dtype = casts.working_dtype(node.outputs[0].type.dtype)
 
-    def convolve(x: torch.Tensor, kernel: torch.Tensor, full: Any) -> torch.Tensor:
+    def convolve(x: torch.Tensor, kernel: torch.Tensor, full: Host) -> torch.Tensor:
         if x.numel() == 0 or kernel.numel() == 0:
             raise ValueError("cannot convolve an empty array.")
         if x.numel() < kernel.numel():
@@ -72,7 +72,7 @@ def _convolve(node: Any, context: Context) -> Kernel:
 
 
 @lowers("tensor.RFFTOp")
-def _rfft(node: Any, context: Context) -> Kernel:
+def _rfft(node: Node, context: Context) -> Kernel:
     return Kernel(
         lambda x, sizes: torch.view_as_real(torch.fft.rfftn(x, s=sizes.tolist())),
         host_inputs=[1],
@@ -81,9 +81,10 @@ def _rfft(node: Any, context: Context) -> Kernel:
 
 
 @lowers("tensor.IRFFTOp")
-def _irfft(node: Any, context: Context) -> Kernel:
-    def irfft(x: torch.Tensor, sizes: Any) -> Any:
+def _irfft(node: Node, context: Context) -> Kernel:
+    def irfft(x: torch.Tensor, sizes: Host) -> torch.Tensor:
         spectrum = torch.complex(x[..., 0], x[..., 1])
-        return torch.fft.irfftn(spectrum, s=sizes.tolist(), norm="forward")
+        signal: torch.Tensor = torch.fft.irfftn(spectrum, s=sizes.tolist(), norm="forward")
+        return signal
 
     return Kernel(irfft, host_inputs=[1], traceable=False)

@@ -1,32 +1,31 @@
 """The Ops that PyMC adds to log-densities."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from torchferry.pytensor import _tensors
+from torchferry.pytensor._lowerings.aliases import Function
 from torchferry.pytensor._lowerings.matrices import in_lapack_dtype
 from torchferry.pytensor._registry import Context, lowers
+from torchferry.pytensor._types import Node
 
 
 @lowers("pymc.LogDet")
-def _logdet(node: Any, context: Context) -> Callable[..., Any]:
+def _logdet(node: Node, context: Context) -> Function:
     return in_lapack_dtype(node, lambda a: torch.linalg.svdvals(a).log().sum())
 
 
 @lowers("pymc.BatchedDiag")
-def _batched_diag(node: Any, context: Context) -> Callable[..., Any]:
+def _batched_diag(node: Node, context: Context) -> Function:
     return torch.diag_embed
 
 
 @lowers("pymc.PosDefMatrix")
-def _is_positive_definite(node: Any, context: Context) -> Callable[..., Any]:
+def _is_positive_definite(node: Node, context: Context) -> Function:
     return in_lapack_dtype(node, lambda a: torch.linalg.cholesky_ex(a, upper=True).info == 0)
 
 
 @lowers("pymc.SplineWrapper")
-def _spline(node: Any, context: Context) -> Callable[..., Any] | None:
+def _spline(node: Node, context: Context) -> Function | None:
     # `Interpolated` makes a linear spline that is zero outside its knots, and its derivative.
     spline = node.op.spline
     knots, heights = spline.get_knots(), spline.get_coeffs()

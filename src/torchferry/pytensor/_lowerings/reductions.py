@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry.pytensor import _registry, _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import casts
+from torchferry.pytensor._lowerings.aliases import Function, TensorFunction
 from torchferry.pytensor._lowerings.elemwise import lower_scalar_op
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
 Reduce = Callable[[torch.Tensor, list[int]], torch.Tensor]
 
 
-def _axes(node: Any) -> list[int]:
+def _axes(node: Node) -> list[int]:
     ndim, axis = node.inputs[0].type.ndim, node.op.axis
     return list(range(ndim)) if axis is None else sorted(int(a) % ndim for a in np.ravel(axis))
 
@@ -48,7 +49,7 @@ _REDUCTIONS: dict[str, Reduce] = {
 _LOGICAL: dict[str, Reduce] = {"scalar.AND": torch.all, "scalar.OR": torch.any}
 
 
-def _by_halving(binary: Callable[..., Any], identity: Any) -> Reduce:
+def _by_halving(binary: TensorFunction, identity: float) -> Reduce:
     def reduce(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
         x = _merged_last(x, axes)
         if x.shape[-1] == 0:
@@ -61,10 +62,10 @@ def _by_halving(binary: Callable[..., Any], identity: Any) -> Reduce:
 
 
 @lowers("tensor.CAReduce", "tensor.NonZeroDimsCAReduce")
-def _careduce(node: Any, context: Context) -> Callable[..., Any] | None:
+def _careduce(node: Node, context: Context) -> Function | None:
     scalar_op, axes = node.op.scalar_op, _axes(node)
     accumulator = node.op.acc_dtype or node.outputs[0].type.dtype
-    dtype = common.working_dtype(accumulator)
+    dtype = casts.working_dtype(accumulator)
     if not axes:
         return lambda x: x
     pairwise = lower_scalar_op(scalar_op, [accumulator] * 2, context)
@@ -88,8 +89,8 @@ def _careduce(node: Any, context: Context) -> Callable[..., Any] | None:
 
 
 @lowers("tensor.Argmax")
-def _argmax(node: Any, context: Context) -> Callable[..., Any] | None:
-    if not common.is_ordered(*node.inputs):
+def _argmax(node: Node, context: Context) -> Function | None:
+    if not casts.is_ordered(*node.inputs):
         return None
     axes = _axes(node)
 
@@ -98,22 +99,20 @@ def _argmax(node: Any, context: Context) -> Callable[..., Any] | None:
         return _merged_last(x, axes).argmax(-1)
 
     dtype = node.inputs[0].type.dtype
-    return common.casting(
-        argmax, common.working_dtype(dtype, "uint8" if dtype == "bool" else dtype)
-    )
+    return casts.casting(argmax, casts.working_dtype(dtype, "uint8" if dtype == "bool" else dtype))
 
 
 @lowers("tensor.CumOp")
-def _cumulative(node: Any, context: Context) -> Callable[..., Any]:
+def _cumulative(node: Node, context: Context) -> Function:
     function = torch.cumsum if node.op.mode == "add" else torch.cumprod
     axis = node.op.axis
-    return common.in_output_dtype(
+    return casts.in_output_dtype(
         node, lambda x: function(x.reshape(-1), 0) if axis is None else function(x, axis)
     )
 
 
 def _over_axes(function: Callable[[torch.Tensor, int], torch.Tensor]) -> _registry.Lowering:
-    def lowering(node: Any, context: Context) -> Kernel:
+    def lowering(node: Node, context: Context) -> Kernel:
         axes = _axes(node)
         order = [axis for axis in range(node.inputs[0].type.ndim) if axis not in axes] + axes
 
@@ -123,7 +122,7 @@ def _over_axes(function: Callable[[torch.Tensor, int], torch.Tensor]) -> _regist
             result = function(_merged_last(x, axes), -1).reshape([x.shape[a] for a in order])
             return result.permute(np.argsort(order).tolist())
 
-        return Kernel(common.in_output_dtype(node, run))
+        return Kernel(casts.in_output_dtype(node, run))
 
     return lowering
 
@@ -133,8 +132,8 @@ lowers("tensor.LogSoftmax")(_over_axes(torch.log_softmax))
 
 
 @lowers("tensor.SoftmaxGrad")
-def _softmax_grad(node: Any, context: Context) -> Callable[..., Any]:
+def _softmax_grad(node: Node, context: Context) -> Function:
     axes = _axes(node)
-    return common.in_output_dtype(
+    return casts.in_output_dtype(
         node, lambda dy, sm: dy * sm - (dy * sm).sum(axes, keepdim=True) * sm
     )

@@ -2,20 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from torchferry.pytensor import _checks, _tensors
 from torchferry.pytensor._gradient import ignoring_unused
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import casts
+from torchferry.pytensor._lowerings.aliases import TensorFunction
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
-Function = Callable[..., torch.Tensor]
 
-
-def _folding(binary: Function) -> Function:
+def _folding(binary: TensorFunction) -> TensorFunction:
     return lambda *inputs: functools.reduce(binary, inputs)
 
 
@@ -48,7 +46,7 @@ def _sign(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.isnan(), x, torch.sgn(x))
 
 
-def _rounding(function: Function) -> Function:
+def _rounding(function: TensorFunction) -> TensorFunction:
     return lambda x: function(x) if x.is_floating_point() else x
 
 
@@ -69,7 +67,7 @@ def _angle(x: torch.Tensor) -> torch.Tensor:
 
 
 # These wrap around alike in signed and unsigned integers, and cannot make a gradient NaN.
-_LINEAR: dict[str, Function] = {
+_LINEAR: dict[str, TensorFunction] = {
     "Add": _folding(torch.add),
     "Sub": torch.sub,
     "Neg": torch.neg,
@@ -91,7 +89,7 @@ _LINEAR: dict[str, Function] = {
     "RoundHalfToEven": _rounding(torch.round),
     "RoundHalfAwayFromZero": _rounding(_round_half_away),
 }
-_ORDERED: dict[str, Function] = {
+_ORDERED: dict[str, TensorFunction] = {
     "LT": torch.lt,
     "GT": torch.gt,
     "LE": torch.le,
@@ -102,7 +100,7 @@ _ORDERED: dict[str, Function] = {
     "IntDiv": _floor_divide,
     "Mod": _mod,
 }
-_NONLINEAR: dict[str, Function] = {
+_NONLINEAR: dict[str, TensorFunction] = {
     "Mul": _folding(torch.mul),
     "TrueDiv": torch.div,
     "Pow": _pow,
@@ -140,22 +138,27 @@ _LOGICAL = ("AND", "OR", "XOR", "Invert", "EQ", "NEQ")
 
 
 def elementwise(
-    node: Any, context: Context, function: Function, dtype: torch.dtype, *, linear: bool = False
-) -> Function:
+    node: Node,
+    context: Context,
+    function: TensorFunction,
+    dtype: torch.dtype,
+    *,
+    linear: bool = False,
+) -> TensorFunction:
     """`function`, computed in `dtype`."""
     if context.differentiable and not linear:
         function = ignoring_unused(function)
     if all(_tensors.dtype_of(variable) is dtype for variable in node.inputs):
         return function
-    return common.casting(function, dtype)
+    return casts.casting(function, dtype)
 
 
-def _lower(name: str, function: Function, node: Any, context: Context) -> Kernel | None:
-    if name in _ORDERED and not common.is_ordered(*node.inputs):
+def _lower(name: str, function: TensorFunction, node: Node, context: Context) -> Kernel | None:
+    if name in _ORDERED and not casts.is_ordered(*node.inputs):
         return None
     if name in ("Abs", "Sign", "Pow") and node.outputs[0].type.dtype == "uint64":
         return None
-    dtype = common.working_dtype(*[v.type.dtype for v in node.inputs + node.outputs])
+    dtype = casts.working_dtype(*[v.type.dtype for v in node.inputs + node.outputs])
     if dtype is torch.bool and name not in _LOGICAL:
         dtype = torch.uint8
     # Inductor takes floor(x / y) for the one, and goes through floats for the other.
@@ -170,33 +173,33 @@ lowers("tensor.MulWithoutZeros")(functools.partial(_lower, "MulWithoutZeros", _m
 
 
 @lowers("scalar.Cast")
-def _cast(node: Any, context: Context) -> Function:
+def _cast(node: Node, context: Context) -> TensorFunction:
     dtype = _tensors.dtype_of(node.outputs[0])
     return lambda x: _tensors.cast(x, dtype)
 
 
 @lowers("scalar.Second")
-def _second(node: Any, context: Context) -> Function:
+def _second(node: Node, context: Context) -> TensorFunction:
     return lambda x, y: torch.broadcast_tensors(x, y)[1]
 
 
 @lowers("scalar.Switch")
-def _switch(node: Any, context: Context) -> Function:
-    dtype = common.working_dtype(node.outputs[0].type.dtype)
+def _switch(node: Node, context: Context) -> TensorFunction:
+    dtype = casts.working_dtype(node.outputs[0].type.dtype)
     return lambda condition, x, y: torch.where(
         _tensors.cast(condition, torch.bool), _tensors.cast(x, dtype), _tensors.cast(y, dtype)
     )
 
 
 @lowers("scalar.Complex")
-def _complex(node: Any, context: Context) -> Function:
-    return common.casting(torch.complex, _tensors.dtype_of(node.outputs[0]).to_real())
+def _complex(node: Node, context: Context) -> TensorFunction:
+    return casts.casting(torch.complex, _tensors.dtype_of(node.outputs[0]).to_real())
 
 
 @lowers("scalar.ComplexFromPolar")
-def _polar(node: Any, context: Context) -> Function:
+def _polar(node: Node, context: Context) -> TensorFunction:
     def polar(radius: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
         _checks.require(~(radius < 0), lambda: ValueError("polar radius must be non-negative"))
         return torch.polar(radius, angle)
 
-    return common.casting(polar, _tensors.dtype_of(node.outputs[0]).to_real())
+    return casts.casting(polar, _tensors.dtype_of(node.outputs[0]).to_real())

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from torchferry.pytensor import _graphs, _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import validation
+from torchferry.pytensor._lowerings.aliases import Host
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node, Var
 
 
 class _Trace:
@@ -36,7 +38,7 @@ class _Trace:
             position = (step + self.lead + tap) % len(self.rows)
             old = self.rows[position]
             if old is not None and old.shape != row.shape:
-                row = common.broadcast_to(row, old.shape)
+                row = validation.broadcast_to(row, old.shape)
             self.rows[position] = row
 
     def in_order(self, taken: int, allowed: int) -> list[torch.Tensor]:
@@ -51,7 +53,7 @@ class _Trace:
 
 
 @lowers("scan.Scan")
-def _scan(node: Any, context: Context) -> Kernel:
+def _scan(node: Node, context: Context) -> Kernel:
     info = node.op.info
     body = plan(*_graphs.inner_graph(node.op), context)
     reads = [*info.mit_mot_in_slices, *info.mit_sot_in_slices, *info.sit_sot_in_slices]
@@ -59,7 +61,7 @@ def _scan(node: Any, context: Context) -> Kernel:
     counts = info.n_seqs, len(reads), info.n_untraced_sit_sot, info.n_nit_sot, info.n_non_seqs
     mapped = node.outputs[len(reads) : len(reads) + info.n_nit_sot]
 
-    def scan(n_steps: Any, *inputs: Any) -> list[Any]:
+    def scan(n_steps: Host, *inputs: Any) -> list[Any]:
         rest = iter(inputs)
         sequences, buffers, carried, lengths, fixed = (
             list(itertools.islice(rest, count)) for count in counts
@@ -104,10 +106,10 @@ def _check_lengths(steps: int, sequences: Sequence[torch.Tensor]) -> None:
             raise ValueError(f"Sequence {i} has {len(sequence)} rows, but Scan needs {steps}.")
 
 
-def _stacked(rows: list[torch.Tensor], variable: Any, context: Context) -> torch.Tensor:
+def _stacked(rows: list[torch.Tensor], variable: Var, context: Context) -> torch.Tensor:
     return torch.stack(rows) if rows else _no_rows(variable, context)
 
 
-def _no_rows(variable: Any, context: Context) -> torch.Tensor:
+def _no_rows(variable: Var, context: Context) -> torch.Tensor:
     shape = (0,) * variable.type.ndim
     return torch.zeros(shape, dtype=_tensors.dtype_of(variable), device=context.device)

@@ -1,17 +1,20 @@
 """Ops that rearrange a tensor, check it, or pass it on."""
 
 import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import SupportsInt
 
 import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index
 
 from torchferry.pytensor import _checks, _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import casts, validation
+from torchferry.pytensor._lowerings.aliases import Function, Host
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node, Value
 
 
 @lowers(
@@ -20,25 +23,25 @@ from torchferry.pytensor._registry import Context, Kernel, lowers
     "tensor.ScalarFromTensor",
     "tensor.TensorFromScalar",
 )
-def _identity(node: Any, context: Context) -> Callable[..., Any] | None:
+def _identity(node: Node, context: Context) -> Function | None:
     if _tensors.is_dense(node.inputs[0]) != _tensors.is_dense(node.outputs[0]):
         return None
     return lambda x: x
 
 
 @lowers("compile.DeepCopyOp")
-def _deep_copy(node: Any, context: Context) -> Callable[..., Any]:
+def _deep_copy(node: Node, context: Context) -> Function:
     # No step writes to a tensor, and the function's outputs are copied anyway.
     return (lambda x: x) if _tensors.is_dense(node.inputs[0]) else copy.deepcopy
 
 
 @lowers("raise_op.CheckAndRaise")
-def _check_and_raise(node: Any, context: Context) -> Kernel:
+def _check_and_raise(node: Node, context: Context) -> Kernel:
     def error() -> Exception:
         raised: Exception = node.op.exc_type(node.op.msg)
         return raised
 
-    def check(value: Any, *conditions: Any) -> Any:
+    def check(value: Value, *conditions: torch.Tensor | Host) -> Value:
         for condition in conditions:
             if isinstance(condition, torch.Tensor):
                 _checks.require(_tensors.cast(condition, torch.bool), error)
@@ -50,8 +53,8 @@ def _check_and_raise(node: Any, context: Context) -> Kernel:
 
 
 @lowers("tensor.SpecifyShape")
-def _specify_shape(node: Any, context: Context) -> Kernel:
-    def specify(x: Any, *sizes: Any) -> Any:
+def _specify_shape(node: Node, context: Context) -> Kernel:
+    def specify(x: Value, *sizes: Host | None) -> Value:
         wanted = tuple(None if size is None else int(size) for size in sizes)
         if any(want not in (None, have) for want, have in zip(wanted, x.shape, strict=True)):
             raise AssertionError(f"SpecifyShape: Got shape {tuple(x.shape)}, expected {wanted}.")
@@ -61,7 +64,7 @@ def _specify_shape(node: Any, context: Context) -> Kernel:
 
 
 @lowers("tensor.DimShuffle")
-def _dimshuffle(node: Any, context: Context) -> Callable[..., Any]:
+def _dimshuffle(node: Node, context: Context) -> Function:
     order = node.op.new_order
     kept = [axis for axis in order if axis != "x"]
     dropped = [axis for axis in range(node.inputs[0].type.ndim) if axis not in kept]
@@ -76,7 +79,7 @@ def _dimshuffle(node: Any, context: Context) -> Callable[..., Any]:
     return dimshuffle
 
 
-def _reshaped(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+def _reshaped(x: torch.Tensor, shape: Iterable[SupportsInt]) -> torch.Tensor:
     sizes = [max(int(size), -1) for size in shape]
     known = math.prod(size for size in sizes if size >= 0)
     unknown = sizes.count(-1)
@@ -88,8 +91,8 @@ def _reshaped(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
 
 
 @lowers("tensor.Reshape")
-def _reshape(node: Any, context: Context) -> Kernel:
-    def reshape(x: torch.Tensor, shape: Any) -> torch.Tensor:
+def _reshape(node: Node, context: Context) -> Kernel:
+    def reshape(x: torch.Tensor, shape: Host) -> torch.Tensor:
         if len(shape) != node.op.ndim:
             raise ValueError(f"Reshape needs {node.op.ndim} sizes, but the shape is {shape}.")
         return _reshaped(x, shape)
@@ -98,13 +101,13 @@ def _reshape(node: Any, context: Context) -> Kernel:
 
 
 @lowers("tensor.JoinDims")
-def _join_dims(node: Any, context: Context) -> Callable[..., Any]:
+def _join_dims(node: Node, context: Context) -> Function:
     start, stop = node.op.start_axis, node.op.start_axis + node.op.n_axes
     return lambda x: x.reshape([*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]])
 
 
 @lowers("tensor.SplitDims")
-def _split_dims(node: Any, context: Context) -> Kernel:
+def _split_dims(node: Node, context: Context) -> Kernel:
     axis = node.op.axis
     return Kernel(
         lambda x, shape: _reshaped(x, [*x.shape[:axis], *shape, *x.shape[axis + 1 :]]),
@@ -112,8 +115,23 @@ def _split_dims(node: Any, context: Context) -> Kernel:
     )
 
 
+def with_axis(node: Node, run: Function, position: int, host_inputs: Sequence[int] = ()) -> Kernel:
+    """A kernel that calls ``run(axis, *other_inputs)``.
+
+    Recent PyTensors keep the axis in the Op, and older ones have it as the input at `position`.
+    `host_inputs` count from the end.
+    """
+    on_host = [len(node.inputs) + i for i in host_inputs]
+    if hasattr(node.op, "axis"):
+        return Kernel(functools.partial(run, node.op.axis), host_inputs=on_host)
+    return Kernel(
+        lambda *inputs: run(int(inputs[position]), *inputs[:position], *inputs[position + 1 :]),
+        host_inputs=[position, *on_host],
+    )
+
+
 @lowers("tensor.Join")
-def _join(node: Any, context: Context) -> Kernel:
+def _join(node: Node, context: Context) -> Kernel:
     dtype = _tensors.dtype_of(node.outputs[0])
 
     def join(axis: int, *parts: torch.Tensor) -> torch.Tensor:
@@ -123,13 +141,13 @@ def _join(node: Any, context: Context) -> Kernel:
             raise ValueError(f"cannot join shapes {shapes} along axis {axis}.")
         return torch.cat([_tensors.cast(part, dtype) for part in parts], axis)
 
-    return common.with_axis(node, join, 0)
+    return with_axis(node, join, 0)
 
 
 @lowers("tensor.Split")
-def _split(node: Any, context: Context) -> Kernel:
-    def split(axis: int, x: torch.Tensor, lengths: Any) -> Sequence[torch.Tensor]:
-        sizes = common.as_sizes(lengths)
+def _split(node: Node, context: Context) -> Kernel:
+    def split(axis: int, x: torch.Tensor, lengths: Host) -> Sequence[torch.Tensor]:
+        sizes = validation.as_sizes(lengths)
         if len(sizes) != node.op.len_splits or sum(sizes) != x.shape[axis]:
             raise ValueError(
                 f"Split sizes {sizes} do not cut an axis of {x.shape[axis]} "
@@ -137,18 +155,18 @@ def _split(node: Any, context: Context) -> Kernel:
             )
         return torch.split(x, sizes, axis)
 
-    return common.with_axis(node, split, 1, host_inputs=[-1])
+    return with_axis(node, split, 1, host_inputs=[-1])
 
 
 @lowers("tensor.Repeat")
-def _repeat(node: Any, context: Context) -> Kernel:
+def _repeat(node: Node, context: Context) -> Kernel:
     axis = node.op.axis
 
-    def repeat(x: torch.Tensor, repeats: Any) -> torch.Tensor:
+    def repeat(x: torch.Tensor, repeats: Host) -> torch.Tensor:
         x, along = (x.reshape(-1), 0) if axis is None else (x, axis)
         # NumPy checks the counts, and the result's length is known without asking the device.
         sources = np.repeat(np.arange(x.shape[along]), repeats)
-        return common.movable(x).index_select(
+        return casts.movable(x).index_select(
             along, _tensors.literal(sources, torch.int64, x.device)
         )
 
@@ -156,6 +174,6 @@ def _repeat(node: Any, context: Context) -> Kernel:
 
 
 @lowers("tensor.ExtractDiag")
-def _extract_diag(node: Any, context: Context) -> Callable[..., Any]:
+def _extract_diag(node: Node, context: Context) -> Function:
     op = node.op
     return lambda x: torch.diagonal(x, op.offset, op.axis1, op.axis2)

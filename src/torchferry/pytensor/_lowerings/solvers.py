@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry.pytensor import _checks
+from torchferry.pytensor._lowerings.aliases import Function
 from torchferry.pytensor._lowerings.matrices import (
     check_square,
     in_lapack_dtype,
@@ -15,12 +15,13 @@ from torchferry.pytensor._lowerings.matrices import (
     nan_unless,
 )
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
 # The Sylvester equation is solved as one dense system, with up to this many unknowns.
 _LARGEST_SYLVESTER = 1024
 
 
-def _solver(node: Any, solve: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+def _solver(node: Node, solve: Callable[..., torch.Tensor]) -> Function:
     def run(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         check_square(a, b)
         return solve(a, b[:, None])[:, 0] if b.ndim == 1 else solve(a, b)
@@ -33,16 +34,19 @@ def _solve_general(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return nan_unless(info == 0, x)
 
 
-def _solve_triangular(a: torch.Tensor, b: torch.Tensor, lower: bool, unit: bool = False) -> Any:
-    return torch.linalg.solve_triangular(a, b, upper=not lower, unitriangular=unit)
+def _solve_triangular(
+    a: torch.Tensor, b: torch.Tensor, lower: bool, unit: bool = False
+) -> torch.Tensor:
+    x: torch.Tensor = torch.linalg.solve_triangular(a, b, upper=not lower, unitriangular=unit)
+    return x
 
 
-def _solve_factored(factor: torch.Tensor, b: torch.Tensor) -> Any:
+def _solve_factored(factor: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return _solve_triangular(factor.mH, _solve_triangular(factor, b, lower=True), lower=False)
 
 
 @lowers("tensor.Solve")
-def _solve(node: Any, context: Context) -> Callable[..., Any]:
+def _solve(node: Node, context: Context) -> Function:
     kind, lower = node.op.assume_a, node.op.lower
 
     def solve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -59,10 +63,10 @@ def _solve(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.SolveTriangular")
-def _triangular(node: Any, context: Context) -> Callable[..., Any]:
+def _triangular(node: Node, context: Context) -> Function:
     lower, unit = node.op.lower, bool(node.op.unit_diagonal)
 
-    def solve(a: torch.Tensor, b: torch.Tensor) -> Any:
+    def solve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         x = _solve_triangular(a, b, lower, unit)
         return x if unit else nan_unless((a.diagonal() != 0).all(), x)
 
@@ -70,12 +74,12 @@ def _triangular(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.CholeskySolve")
-def _cholesky_solve(node: Any, context: Context) -> Callable[..., Any]:
+def _cholesky_solve(node: Node, context: Context) -> Function:
     return _solver(node, lambda c, b: _solve_factored(c if node.op.lower else c.mH, b))
 
 
 @lowers("tensor.SolveSylvester")
-def _sylvester(node: Any, context: Context) -> Callable[..., Any] | None:
+def _sylvester(node: Node, context: Context) -> Function | None:
     # The scalable method needs a Schur form, which torch lacks.
     shape = node.inputs[0].type.shape[0], node.inputs[1].type.shape[0]
     if None in shape or math.prod(shape) > _LARGEST_SYLVESTER:
@@ -89,21 +93,22 @@ def _sylvester(node: Any, context: Context) -> Callable[..., Any] | None:
     return in_lapack_dtype(node, solve)
 
 
-def _inverse(a: torch.Tensor) -> Any:
+def _inverse(a: torch.Tensor) -> torch.Tensor:
     check_square(a)
+    inverse: torch.Tensor
     inverse, info = torch.linalg.inv_ex(a)
     _checks.require(info == 0, lambda: np.linalg.LinAlgError("Singular matrix"))
     return inverse
 
 
 @lowers("tensor.MatrixInverse")
-def _matrix_inverse(node: Any, context: Context) -> Callable[..., Any]:
+def _matrix_inverse(node: Node, context: Context) -> Function:
     return in_lapack_dtype(node, _inverse)
 
 
 @lowers("tensor.TensorInv")
-def _tensor_inverse(node: Any, context: Context) -> Callable[..., Any]:
-    def invert(a: torch.Tensor) -> Any:
+def _tensor_inverse(node: Node, context: Context) -> Function:
+    def invert(a: torch.Tensor) -> torch.Tensor:
         rows, columns = a.shape[: node.op.ind], a.shape[node.op.ind :]
         return _inverse(a.reshape(math.prod(rows), -1)).reshape(columns + rows)
 
@@ -111,13 +116,13 @@ def _tensor_inverse(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.TensorSolve")
-def _tensor_solve(node: Any, context: Context) -> Kernel:
+def _tensor_solve(node: Node, context: Context) -> Kernel:
     run = in_lapack_dtype(node, lambda a, b: torch.linalg.tensorsolve(a, b, node.op.axes))
     return Kernel(run, traceable=False)
 
 
 @lowers("tensor.MatrixPinv")
-def _pinv(node: Any, context: Context) -> Callable[..., Any]:
+def _pinv(node: Node, context: Context) -> Function:
     # NumPy's cutoff.
     return in_lapack_dtype(
         node, lambda a: torch.linalg.pinv(a, rtol=1e-15, hermitian=node.op.hermitian)
@@ -125,15 +130,15 @@ def _pinv(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.Det")
-def _det(node: Any, context: Context) -> Callable[..., Any]:
+def _det(node: Node, context: Context) -> Function:
     return in_lapack_dtype(node, torch.linalg.det)
 
 
 @lowers("tensor.SLogDet")
-def _slogdet(node: Any, context: Context) -> Callable[..., Any]:
+def _slogdet(node: Node, context: Context) -> Function:
     return in_lapack_dtype(node, torch.linalg.slogdet)
 
 
 @lowers("tensor.Expm")
-def _expm(node: Any, context: Context) -> Callable[..., Any]:
+def _expm(node: Node, context: Context) -> Function:
     return in_lapack_dtype(node, lambda a: torch.linalg.matrix_exp(a.contiguous()))

@@ -1,34 +1,36 @@
 """Sorting, searching and unique values."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from torchferry.pytensor import _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import casts, shapes, validation
+from torchferry.pytensor._lowerings.aliases import Function
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
 
 @lowers("tensor.SortOp", "tensor.ArgSortOp")
-def _sort(node: Any, context: Context) -> Kernel | None:
-    if not common.is_ordered(node.inputs[0]):
+def _sort(node: Node, context: Context) -> Kernel | None:
+    if not casts.is_ordered(node.inputs[0]):
         return None
     wanted = 1 if type(node.op).__name__ == "ArgSortOp" else 0
-    return common.with_axis(
-        node, lambda axis, x: torch.sort(common.movable(x), dim=axis, stable=True)[wanted], 1
+    return shapes.with_axis(
+        node, lambda axis, x: torch.sort(casts.movable(x), dim=axis, stable=True)[wanted], 1
     )
 
 
 @lowers("tensor.SearchsortedOp")
-def _searchsorted(node: Any, context: Context) -> Callable[..., Any] | None:
-    if not common.is_ordered(*node.inputs[:2]):
+def _searchsorted(node: Node, context: Context) -> Function | None:
+    if not casts.is_ordered(*node.inputs[:2]):
         return None
-    dtype = common.working_dtype(node.inputs[0].type.dtype, node.inputs[1].type.dtype, "uint8")
-    side, check = node.op.side, common.bounds_check(node.inputs[-1])
+    dtype = casts.working_dtype(node.inputs[0].type.dtype, node.inputs[1].type.dtype, "uint8")
+    side, check = node.op.side, validation.bounds_check(node.inputs[-1])
 
-    def search(x: torch.Tensor, v: torch.Tensor, sorter: torch.Tensor | None = None) -> Any:
+    def search(
+        x: torch.Tensor, v: torch.Tensor, sorter: torch.Tensor | None = None
+    ) -> torch.Tensor:
         x, v = _tensors.cast(x, dtype), _tensors.cast(v, dtype).contiguous()
         x = x.contiguous() if sorter is None else x[check(sorter, len(x))]
         if not dtype.is_floating_point:
@@ -42,15 +44,15 @@ def _searchsorted(node: Any, context: Context) -> Callable[..., Any] | None:
 
 
 @lowers("tensor.Unique")
-def _unique(node: Any, context: Context) -> Kernel | None:
-    if not common.is_ordered(node.inputs[0]):
+def _unique(node: Node, context: Context) -> Kernel | None:
+    if not casts.is_ordered(node.inputs[0]):
         return None
     op = node.op
     wanted = (True, op.return_index, op.return_inverse, op.return_counts)
 
     def unique(x: torch.Tensor) -> list[torch.Tensor]:
         x, axis = (x.reshape(-1), 0) if op.axis is None else (x, op.axis)
-        x = common.movable(x)
+        x = casts.movable(x)
         rows = x.movedim(axis, 0).reshape(x.shape[axis], -1 if x.numel() else 0)
         # A stable sort by each column, last first, orders the rows and keeps equal ones in place.
         order = torch.arange(len(rows), device=x.device)

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import special
 
 from torchferry.pytensor import _tensors
-from torchferry.pytensor._lowerings import common, iterative
-from torchferry.pytensor._lowerings.scalar import Function, elementwise
+from torchferry.pytensor._lowerings import casts, iterative
+from torchferry.pytensor._lowerings.aliases import TensorFunction
+from torchferry.pytensor._lowerings.scalar import elementwise
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
 
 def _softplus(x: torch.Tensor) -> torch.Tensor:
@@ -36,9 +37,10 @@ def _gammaln(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x == -math.inf, x, torch.lgamma(x))
 
 
-def _trigamma(x: torch.Tensor) -> Any:
+def _trigamma(x: torch.Tensor) -> torch.Tensor:
     # torch.polygamma(1, x) has nine digits.
-    return special.zeta(torch.full_like(x, 2), x)
+    result: torch.Tensor = special.zeta(torch.full_like(x, 2), x)
+    return result
 
 
 def _polygamma(n: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -56,7 +58,7 @@ def _ndtri_exp(y: torch.Tensor) -> torch.Tensor:
     return torch.where((y < -50) & (y > -math.inf), far, near)
 
 
-_DIFFERENTIABLE: dict[str, Function] = {
+_DIFFERENTIABLE: dict[str, TensorFunction] = {
     "scalar.Erf": torch.erf,
     "scalar.Erfc": torch.erfc,
     "scalar.Erfcx": special.erfcx,
@@ -76,7 +78,7 @@ _DIFFERENTIABLE: dict[str, Function] = {
     "pymc.I1e": special.i1e,
 }
 # Autograd has no derivative for these, or would differentiate the approximation.
-_OPAQUE: dict[str, Function] = {
+_OPAQUE: dict[str, TensorFunction] = {
     "scalar.NdtriExp": _ndtri_exp,
     "scalar.GammaInc": special.gammainc,
     "scalar.GammaIncC": special.gammaincc,
@@ -84,7 +86,7 @@ _OPAQUE: dict[str, Function] = {
     "scalar.GammaU": lambda k, x: special.gammaincc(k, x) * _gamma(k),
 }
 # These loop, and would make a trace of thousands of nodes.
-_ITERATIVE: dict[str, Function] = {
+_ITERATIVE: dict[str, TensorFunction] = {
     "scalar.BetaInc": iterative.betainc,
     "scalar.BetaIncInv": iterative.betaincinv,
     "scalar.GammaIncInv": functools.partial(iterative.gammaincinv, upper=False),
@@ -98,15 +100,15 @@ _ITERATIVE: dict[str, Function] = {
 }
 
 
-def _lower(name: str, function: Function, node: Any, context: Context) -> Kernel | None:
+def _lower(name: str, function: TensorFunction, node: Node, context: Context) -> Kernel | None:
     if any(variable.type.dtype.startswith("complex") for variable in node.inputs):
         return None
     if name in _ITERATIVE:
-        run = common.casting(lambda *xs: function(*torch.broadcast_tensors(*xs)), torch.float64)
+        run = casts.casting(lambda *xs: function(*torch.broadcast_tensors(*xs)), torch.float64)
         return Kernel(run, traceable=False, autograd=False)
     dtype = torch.promote_types(_tensors.dtype_of(node.outputs[0]), torch.float32)
     if name in _OPAQUE:
-        return Kernel(common.casting(function, dtype), autograd=False)
+        return Kernel(casts.casting(function, dtype), autograd=False)
     return Kernel(elementwise(node, context, function, dtype))
 
 

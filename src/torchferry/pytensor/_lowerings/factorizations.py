@@ -1,13 +1,12 @@
 """Matrix factorisations, and the Ops that PyTensor 2 has for their gradients."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from torchferry.pytensor import _tensors
-from torchferry.pytensor._lowerings import common
+from torchferry.pytensor._lowerings import validation
+from torchferry.pytensor._lowerings.aliases import Function, Tensors
 from torchferry.pytensor._lowerings.matrices import (
     check_square,
     in_lapack_dtype,
@@ -15,10 +14,11 @@ from torchferry.pytensor._lowerings.matrices import (
     nan_unless,
 )
 from torchferry.pytensor._registry import Context, Kernel, lowers
+from torchferry.pytensor._types import Node
 
 
 @lowers("tensor.Cholesky")
-def _cholesky(node: Any, context: Context) -> Callable[..., Any]:
+def _cholesky(node: Node, context: Context) -> Function:
     lower = node.op.lower
 
     def cholesky(a: torch.Tensor) -> torch.Tensor:
@@ -31,7 +31,7 @@ def _cholesky(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.LU")
-def _lu(node: Any, context: Context) -> Callable[..., Any]:
+def _lu(node: Node, context: Context) -> Function:
     def lu(a: torch.Tensor) -> tuple[torch.Tensor, ...]:
         permutation, lower, upper = torch.linalg.lu(a)
         if node.op.permute_l:
@@ -42,7 +42,7 @@ def _lu(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.LUFactor")
-def _lu_factor(node: Any, context: Context) -> Callable[..., Any]:
+def _lu_factor(node: Node, context: Context) -> Function:
     def factor(a: torch.Tensor) -> tuple[torch.Tensor, ...]:
         packed, pivots, info = torch.linalg.lu_factor_ex(a)
         return nan_unless(info == 0, packed), pivots - 1
@@ -51,8 +51,8 @@ def _lu_factor(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.PivotToPermutations")
-def _pivots(node: Any, context: Context) -> Callable[..., Any]:
-    check = common.bounds_check(node.inputs[0])
+def _pivots(node: Node, context: Context) -> Function:
+    check = validation.bounds_check(node.inputs[0])
 
     def permutation(pivots: torch.Tensor) -> torch.Tensor:
         size = len(pivots)
@@ -64,12 +64,12 @@ def _pivots(node: Any, context: Context) -> Callable[..., Any]:
 
 
 @lowers("tensor.QR")
-def _qr(node: Any, context: Context) -> Kernel | None:
+def _qr(node: Node, context: Context) -> Kernel | None:
     mode = node.op.mode
     if node.op.pivoting:
         return None
 
-    def qr(a: torch.Tensor) -> Any:
+    def qr(a: torch.Tensor) -> Tensors:
         if mode == "raw":
             packed, tau = torch.geqrf(a)
             return packed, tau, packed[: a.shape[1]].triu()
@@ -80,27 +80,27 @@ def _qr(node: Any, context: Context) -> Kernel | None:
 
 
 @lowers("tensor.SVD")
-def _svd(node: Any, context: Context) -> Callable[..., Any]:
+def _svd(node: Node, context: Context) -> Function:
     if not node.op.compute_uv:
         return in_lapack_dtype(node, torch.linalg.svdvals)
     return in_lapack_dtype(node, lambda a: torch.linalg.svd(a, bool(node.op.full_matrices)))
 
 
 @lowers("tensor.Eig")
-def _eig(node: Any, context: Context) -> Callable[..., Any]:
+def _eig(node: Node, context: Context) -> Function:
     return in_lapack_dtype(node, torch.linalg.eig)
 
 
-def _reads_lower(op: Any) -> bool:
-    return bool(op.UPLO == "L" if hasattr(op, "UPLO") else op.lower)
+def _reads_lower(node: Node) -> bool:
+    return bool(node.op.UPLO == "L" if hasattr(node.op, "UPLO") else node.op.lower)
 
 
-def _eigenpairs(lower: bool, a: torch.Tensor, b: torch.Tensor | None = None) -> Any:
+def _eigenpairs(lower: bool, a: torch.Tensor, b: torch.Tensor | None = None) -> Tensors:
     """The solutions of a v = w b v, where b is positive definite."""
     check_square(a, b)
     a = mirrored(a, lower)
     if b is None:
-        return torch.linalg.eigh(a)
+        return tuple(torch.linalg.eigh(a))
     factor = torch.linalg.cholesky(mirrored(b, lower))
     half = torch.linalg.solve_triangular(factor, a, upper=False)
     values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.mH, upper=False))
@@ -108,8 +108,8 @@ def _eigenpairs(lower: bool, a: torch.Tensor, b: torch.Tensor | None = None) -> 
 
 
 @lowers("tensor.Eigh", "tensor.Eigvalsh")
-def _eigh(node: Any, context: Context) -> Callable[..., Any]:
-    lower, count = _reads_lower(node.op), sum(map(_tensors.is_dense, node.inputs))
+def _eigh(node: Node, context: Context) -> Function:
+    lower, count = _reads_lower(node), sum(map(_tensors.is_dense, node.inputs))
     run = in_lapack_dtype(node, lambda *matrices: _eigenpairs(lower, *matrices))
     return lambda *inputs: tuple(run(*inputs[:count]))[: len(node.outputs)]
 
@@ -122,19 +122,19 @@ def _folded(gradient: torch.Tensor, lower: bool) -> torch.Tensor:
 
 
 @lowers("tensor.EighGrad")
-def _eigh_grad(node: Any, context: Context) -> Callable[..., Any]:
+def _eigh_grad(node: Node, context: Context) -> Function:
     def gradient(*inputs: torch.Tensor) -> torch.Tensor:
         _, w, v, grad_w, grad_v = inputs
         diagonal = torch.eye(len(w), dtype=torch.bool, device=w.device)
         gaps = torch.where(diagonal, math.inf, w[:, None] - w)
         inner = torch.diag(grad_w) + (grad_v.mT @ v) / gaps
-        return _folded(v @ inner @ v.mT, _reads_lower(node.op))
+        return _folded(v @ inner @ v.mT, _reads_lower(node))
 
     return in_lapack_dtype(node, gradient)
 
 
 @lowers("tensor.EigvalshGrad")
-def _eigvalsh_grad(node: Any, context: Context) -> Callable[..., Any]:
+def _eigvalsh_grad(node: Node, context: Context) -> Function:
     lower = node.op.lower
 
     def gradient(a: torch.Tensor, b: torch.Tensor, grad_w: torch.Tensor) -> list[torch.Tensor]:
