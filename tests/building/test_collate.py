@@ -32,29 +32,6 @@ def test_a_loader_with_workers_gives_the_default_batches(start):
     assert_identical(list(ours), list(DataLoader(SAMPLES, 4)))
 
 
-def sharing_of_batch(samples):
-    batch = collate(samples, pad=0)
-    return {key: (value.is_shared(), value.tolist()) for key, value in batch.items()}
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_a_worker_writes_straight_into_shared_memory():
-    samples = [
-        {
-            "array": np.full(2, n),
-            "reversed": np.arange(2, dtype=">i4")[::-1],
-            "tensor": torch.full((2,), n),
-            "ragged": torch.ones(n),
-            "tokens": [7] * n,
-            "label": n,
-        }
-        for n in (1, 2)
-    ]
-    (report,) = DataLoader(samples, 2, collate_fn=sharing_of_batch, num_workers=1)
-    assert report == {key: (True, values) for key, (_, values) in sharing_of_batch(samples).items()}
-    assert not collate(samples, pad=0)["array"].is_shared()
-
-
 @pytest.mark.parametrize(
     "make",
     [

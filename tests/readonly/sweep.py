@@ -8,7 +8,6 @@ It is a program of its own because importing the database changes torch's global
 import collections
 import json
 import mmap
-import os
 import random
 import sys
 import warnings
@@ -18,7 +17,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchferry._memory import file_map, write_hook
+from torchferry._memory import file_map, linux, write_hook
 from torchferry._rules import dtypes as _dtypes
 
 MECHANISMS = {mechanism.NAME: mechanism for mechanism in (file_map, write_hook)}
@@ -55,7 +54,7 @@ class Twins:
         # Writable underneath, so that a stray write is reported and does not crash the sweep.
         if self.mechanism is write_hook:
             return memoryview(bytearray(content)).toreadonly()
-        with open(os.memfd_create("sweep"), "r+b", buffering=0) as file:
+        with open(linux.anonymous_file("sweep"), "r+b", buffering=0) as file:
             file.write(content)
             return memoryview(mmap.mmap(file.fileno(), 0)).toreadonly()
 

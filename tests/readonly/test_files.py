@@ -158,7 +158,7 @@ def test_a_mapping_split_by_madvise_is_shared(kernel, raw, values):
 @pytest.mark.parametrize("disable", ["write-hook", ""])
 def test_a_shared_memory_segment_is_shared(values, monkeypatch, disable):
     monkeypatch.setenv("TORCHFERRY_DISABLE", disable)
-    with open(os.memfd_create("segment"), "r+b", buffering=0) as file:
+    with open(linux.anonymous_file("segment"), "r+b", buffering=0) as file:
         file.write(values.tobytes())
         source = frozen(np.frombuffer(mmap.mmap(file.fileno(), 0), np.float32))
     assert np.array_equal(to_torch(source, copy=False).neg_().numpy(), -values)

@@ -1,13 +1,33 @@
-"""Memory for the tensors of a batch, which a DataLoader worker hands over with no copy."""
+"""Memory for the tensors of a batch, and their way from a DataLoader worker to its loader.
 
+torch sends each storage in a new shared-memory file, which takes most of a loader's time. In a
+worker, `allocator` replaces that: small storages travel inside the message, and large ones are
+built in recycled segments. Each storage is handled when it is pickled, so whatever a wrapping
+``collate_fn`` has made of the batch is what arrives. The receiving process is not changed.
+"""
+
+import ctypes
+import functools
 import math
+import multiprocessing
+import os
 from collections.abc import Callable
+from multiprocessing import reduction
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
 from torch.utils.data import get_worker_info
 
-from torchferry._compat import storage
+from torchferry._compat import modes
+from torchferry._compat import storage as compat_storage
+from torchferry._memory import pool, segments
+from torchferry._memory.linux import Unavailable
+
+# Below this size a tensor is allocated as usual, and is sent inside the message.
+SMALL_BYTES = 32 << 10
+
+_Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
 
 def allocator() -> Callable[..., torch.Tensor] | None:
@@ -16,12 +36,76 @@ def allocator() -> Callable[..., torch.Tensor] | None:
     It is called as ``(*shape, dtype=, device=)`` or ``(shape, dtype=, device=)``, for the CPU, and
     gives a contiguous tensor.
     """
-    return None if get_worker_info() is None else _empty_shared
+    if get_worker_info() is None:
+        return _empty_from_pool
+    ring = _ring_of_worker(os.getpid())
+    if ring is None:
+        return functools.partial(_empty, compat_storage.new_shared_storage, 1)
+    ring.start_batch()
+    return functools.partial(_empty, ring.take, SMALL_BYTES)
 
 
-def _empty_shared(*size: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _empty(
+    take: Callable[[int], torch.UntypedStorage | None],
+    least: int,
+    *size: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> torch.Tensor:
+    """torch.empty, on a storage from `take` if it needs `least` bytes or more."""
     shape = size[0] if isinstance(size[0], tuple) else size
-    out = torch.empty(0, dtype=dtype, device=device)
-    if 0 in shape:
-        return out.view(shape)
-    return out.set_(storage.new_shared_storage(math.prod(shape) * dtype.itemsize)).resize_(shape)
+    count = math.prod(shape) * dtype.itemsize
+    storage = take(count) if count >= least and not modes.is_traced_or_transformed() else None
+    if storage is None:
+        return torch.empty(*size, dtype=dtype, device=device)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(shape)
+
+
+_empty_from_pool = functools.partial(_empty, pool.take, pool.MIN_BYTES)
+
+
+@functools.lru_cache(maxsize=1)
+def _ring_of_worker(process: int) -> segments.Ring | None:
+    """Set up a worker, once. A process that the worker forks gets a ring of its own."""
+    if multiprocessing.parent_process() is None:  # A worker that is a thread sends nothing.
+        return None
+    try:
+        ring = segments.Ring()
+    except Unavailable:
+        return None
+    reduction.register(torch.UntypedStorage, _reduce_storage)
+    reduction.register(torch.Tensor, _reduce_tensor)
+    return ring
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> _Reduced:
+    if (ticket := segments.ticket_for(storage)) is not None:
+        return segments.receive, tuple(ticket)
+    size = storage.nbytes()
+    if 0 < size < SMALL_BYTES and storage.device.type == "cpu" and not storage.is_shared():
+        return segments.storage_of_bytes, (ctypes.string_at(storage.data_ptr(), size),)
+    reduced: _Reduced = reduce_storage(storage)
+    return reduced
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> _Reduced:
+    """As torch's, but faster for the tensors that a batch usually has."""
+    if (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    ):
+        layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return _rebuild_tensor, (tensor.untyped_storage(), tensor.dtype, *layout)
+    reduced: _Reduced = reduce_tensor(tensor)
+    return reduced
+
+
+def _rebuild_tensor(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)

@@ -1,5 +1,6 @@
 """Which storage a tensor has, who else holds it, and whether it was written to."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -26,8 +27,22 @@ def write_count(tensor: torch.Tensor) -> int:
 
 def holder_count(tensor: torch.Tensor) -> int:
     """How many tensors hold the storage of `tensor`, itself included."""
-    storage = tensor.untyped_storage()  # which is a holder too
-    return int(_count.holders(storage._cdata)) - 1
+    return reference_count(tensor.untyped_storage()) - 1
+
+
+def reference_count(storage: torch.UntypedStorage) -> int:
+    """How many references C++ has to `storage`. Its Python object is one."""
+    return int(_count.holders(storage._cdata))
+
+
+@functools.cache
+def can_count_references() -> bool:
+    """Whether this torch has what `reference_count` needs."""
+    try:
+        _count.require()
+    except RuntimeError:
+        return False
+    return True
 
 
 def new_shared_storage(size: int) -> torch.UntypedStorage:

@@ -195,7 +195,7 @@ def _self_test() -> str | None:
     content = np.arange(mmap.PAGESIZE, dtype=np.int32).tobytes()
     start = mmap.PAGESIZE + 4
     try:
-        with open(os.memfd_create("torchferry"), "r+b", buffering=0) as file:
+        with open(linux.anonymous_file("torchferry"), "r+b", buffering=0) as file:
             file.write(content)
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         span = _map_again(sources.span_of(np.frombuffer(mapped, np.uint8, offset=start)))

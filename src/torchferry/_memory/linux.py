@@ -19,7 +19,8 @@ MAX_MAPPINGS = 16_384
 # Python names it from 3.13.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if "ppc" in platform.machine() else 0x4000)
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
+_MFD_CLOEXEC = 1
 _PR_GET_DUMPABLE = 3
 
 # From <linux/fs.h>: struct procmap_query, its ioctl and its flags.
@@ -28,6 +29,7 @@ _PROCMAP_QUERY = 0xC0686611
 _WRITABLE, _SHARED = 0x2, 0x8
 
 _PAGES_PER_READ = 1 << 14
+_HUGE_PAGE = 2 << 20
 
 
 class Unavailable(Exception):
@@ -60,9 +62,10 @@ class Mapping:
         self.size = size
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _MAP_NORESERVE
-        address = self._libc.mmap(None, size, protection, flags, descriptor, offset)
+        hint = _aligned_gap(size) if shared and size >= _HUGE_PAGE else None
+        address = self._libc.mmap(hint, size, protection, flags, descriptor, offset)
         if address == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise _last_error()
         self.address = address
         self._live.add(address)
 
@@ -70,6 +73,38 @@ class Mapping:
         if self.address:
             self._live.discard(self.address)
             self._libc.munmap(self.address, self.size)
+
+
+def _aligned_gap(size: int) -> int:
+    """An address at which `size` bytes were free just now, and that suits huge pages."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    address: int = _libc().mmap(None, size + _HUGE_PAGE, 0, flags, -1, 0)
+    if address == _MAP_FAILED:
+        return 0
+    _libc().munmap(address, size + _HUGE_PAGE)
+    return address + -address % _HUGE_PAGE
+
+
+def anonymous_file(name: str) -> int:
+    """The descriptor of a new, empty file in memory."""
+    # conda's Python is built without os.memfd_create.
+    descriptor: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise _last_error()
+    return descriptor
+
+
+def allocate(descriptor: int, address: int, start: int, stop: int) -> None:
+    """Give memory to bytes `start` to `stop` of an anonymous file that is mapped at `address`.
+
+    A lack of memory is an OSError here, where a write would end in SIGBUS.
+    """
+    # Huge pages are several times faster to make, to map and to free. Linux 6.1 and later make
+    # one on request, of any range that has a page already. A refusal costs only that speed.
+    for offset in range(start - start % _HUGE_PAGE, stop - _HUGE_PAGE // 2, _HUGE_PAGE):
+        os.posix_fallocate(descriptor, offset, 1)
+        _libc().madvise(address + offset, _HUGE_PAGE, _MADV_COLLAPSE)
+    os.posix_fallocate(descriptor, start, stop - start)
 
 
 class Region(NamedTuple):
@@ -148,6 +183,10 @@ def read_would_fault(address: int) -> bool:
 def shows_descriptors() -> bool:
     """Whether the user's other processes may open this one's descriptors through /proc."""
     return bool(_libc().prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @functools.cache

@@ -1,0 +1,234 @@
+"""Batches from DataLoader workers arrive whole, stay as they are, and leave nothing behind."""
+
+import copy
+import functools
+import gc
+import io
+import os
+import resource
+import signal
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from tests.loader.subjects import BATCH, SIZES, Numbered, edit, is_batch, load, segments
+from torchferry import collate
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:This DataLoader will create")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    yield
+    gc.collect()
+    assert segments() == (set(), 0)
+
+
+def with_pid(samples):
+    return os.getpid(), collate(samples)
+
+
+@pytest.mark.parametrize(
+    ("start", "workers", "persistent"),
+    [("fork", 2, False), ("fork", 2, True), ("spawn", 1, True), ("forkserver", 1, True)],
+)
+def test_what_is_kept_never_changes(start, workers, persistent):
+    keepers = [lambda t: t, lambda t: t[:, -1:], torch.Tensor.numpy, np.from_dlpack, None, None]
+    loader = load(Numbered(24), start=start, workers=workers, persistent_workers=persistent)
+    kept = []
+    for _ in range(2):
+        for number, batch in enumerate(loader):
+            assert all(is_batch(batch[name], number) for name in SIZES)
+            if keep := keepers[number % len(keepers)]:
+                kept += [(keep(values), number) for values in batch.values()]
+    del loader, batch
+    assert len(segments()[0]) == 32
+    assert all(is_batch(values, number) for values, number in kept)
+
+
+WIDTH = 100_000
+FIELDS = {
+    "array": lambda n: np.full(WIDTH, n),
+    "reversed": lambda n: np.arange(WIDTH, dtype=">i4")[::-1],
+    "tensor": lambda n: torch.full((WIDTH,), n),
+    "ragged tensors": lambda n: torch.ones(n * WIDTH),
+    "ragged arrays": lambda n: np.ones(n * WIDTH),
+    "tokens": lambda n: [7] * n * WIDTH,
+}
+
+
+@pytest.mark.parametrize("make", FIELDS.values(), ids=FIELDS)
+def test_a_worker_builds_a_large_field_straight_into_a_segment(make):
+    samples, pad = [make(1), make(2)], functools.partial(collate, pad=0)
+    (batch,) = load(samples, pad)
+    assert len(segments()[0]) == 1
+    assert torch.equal(batch, pad(samples))
+
+
+def test_a_forked_process_keeps_a_batch_that_its_parent_has_dropped():
+    batches = iter(load(Numbered(20)))
+    first = next(batches)
+    theirs, ours = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.read(theirs, 1)
+            os._exit(0 if is_batch(first["large"], 0) else 1)
+        finally:
+            os._exit(2)
+    del first
+    count = sum(1 for _ in batches)
+    os.write(ours, b".")
+    os.close(ours)
+    os.close(theirs)
+    assert (count, os.waitpid(child, 0)[1]) == (19, 0)
+
+
+@pytest.mark.parametrize("depth", [2, 20])
+def test_memory_is_recycled_in_proportion_to_the_prefetch_depth(depth):
+    seen = set()
+    for _batch in load(Numbered(100, {"large": SIZES["large"]}), prefetch_factor=depth):
+        mapped, opened = segments()
+        assert (len(mapped), opened) == (1, 0)
+        seen |= mapped
+    assert len(seen) <= 2 * (depth + 3)
+
+
+def test_a_worker_lets_go_of_sizes_that_no_longer_come():
+    samples = [np.ones(2_000_000 if n < 10 else 3, np.uint8) for n in range(60)]
+    loader = load(samples, with_pid, persistent_workers=True)
+    (worker,) = {pid for pid, batch in loader if batch.all()}
+    assert segments(worker) == (set(), 0)
+
+
+def test_batches_of_varying_size_share_segments():
+    lengths = np.random.default_rng(0).integers(1_100_000, 2_000_000, 30).repeat(BATCH)
+    samples = [np.broadcast_to(np.uint8(n), length) for n, length in enumerate(lengths)]
+    seen = set()
+    for number, batch in enumerate(load(samples)):
+        assert batch.untyped_storage().nbytes() == BATCH * lengths[number * BATCH]
+        assert is_batch(batch, number)
+        seen |= segments()[0]
+    assert len(seen) <= 10
+
+
+def test_600_batches_can_be_kept_with_256_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(256, len(os.listdir("/proc/self/fd")) + 128)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+    try:
+        batches = list(load(Numbered(600), workers=2))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert len(batches) == 600
+    assert all(is_batch(batch[name], n) for n, batch in enumerate(batches) for name in SIZES)
+
+
+def test_a_batch_may_have_more_large_fields_than_a_worker_has_segments():
+    sizes = dict.fromkeys(range(70), 20_000)
+    for number, batch in enumerate(load(Numbered(3, sizes))):
+        assert all(is_batch(batch[name], number) for name in sizes)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_what_a_wrapping_collate_fn_edits_or_adds_arrives():
+    dataset = Numbered(6)
+    batches = list(load(dataset, edit))
+    for batch, expected in zip(batches, DataLoader(dataset, BATCH, collate_fn=edit), strict=True):
+        assert batch.pop("added") == expected.pop("added")
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_stride=True)
+        for field in batch.values():
+            assert type(field["parameter"]) is torch.nn.Parameter
+            assert field["tracked"].requires_grad
+            field["edited"].zero_()
+            assert not field["view"].any()
+
+
+def test_a_worker_may_keep_batches_and_send_them_again():
+    cache = []
+
+    def first_three_again(samples):
+        cache.append(collate(samples))
+        return cache[(len(cache) - 1) % 3]
+
+    for number, batch in enumerate(load(Numbered(12), first_three_again)):
+        assert all(is_batch(batch[name], number % 3) for name in SIZES)
+
+
+def test_a_dataset_may_collate_for_itself():
+    class Batches(IterableDataset):
+        def __iter__(self):
+            samples = Numbered(9)
+            yield from [collate([samples[n], samples[n + 1]]) for n in range(0, 18, 2)]
+
+    batches = list(DataLoader(Batches(), None, num_workers=1, multiprocessing_context="fork"))
+    assert [is_batch(batch["large"], n) for n, batch in enumerate(batches)] == [True] * 9
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_the_consumer_gets_plain_tensors(name):
+    values = next(iter(load(Numbered(1))))[name]
+    assert (type(values), values._base, values.is_contiguous()) == (torch.Tensor, None, True)
+    assert values.untyped_storage().nbytes() == values.nbytes
+    file = io.BytesIO()
+    torch.save([values, values.float()], file)
+    for duplicate in (torch.load(io.BytesIO(file.getvalue()))[0], copy.deepcopy(values)):
+        assert is_batch(duplicate, 0)
+    array = values.add_(BATCH).numpy()
+    sent = ForkingPickler.loads(ForkingPickler.dumps(values))
+    assert values.is_shared()
+    del values
+    assert is_batch(sent, 1)
+    assert is_batch(array, 1)
+
+
+def test_a_batch_can_be_sent_through_another_loader():
+    batches = list(load(Numbered(3)))
+    again = DataLoader(batches, None, num_workers=1, multiprocessing_context="fork")
+    assert [is_batch(batch["large"], n) for n, batch in enumerate(again)] == [True] * 3
+
+
+@pytest.mark.gpu
+def test_batches_can_be_pinned():
+    for number, batch in enumerate(load(Numbered(9), pin_memory=True)):
+        assert all(batch[name].is_pinned() and is_batch(batch[name], number) for name in SIZES)
+
+
+def test_an_epoch_after_an_early_break_is_whole():
+    loader = load(Numbered(12), workers=2, persistent_workers=True)
+    for _ in range(3):
+        first = next(iter(loader))
+    assert [is_batch(batch["large"], n) for n, batch in enumerate(loader)] == [True] * 12
+    assert is_batch(first["large"], 0)
+
+
+def test_a_killed_worker_is_reported_and_its_batches_stay_valid():
+    batches = iter(load(Numbered(100), with_pid))
+    worker, first = next(batches)
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        os.kill(worker, signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+        list(batches)
+    assert all(is_batch(first[name], 0) for name in SIZES)
+
+
+def test_the_main_process_pickles_as_before():
+    before = ForkingPickler(io.BytesIO()).dispatch_table
+    collate([Numbered(1)[0]])
+    assert len(list(load(Numbered(2)))) == 2
+    assert ForkingPickler(io.BytesIO()).dispatch_table == before
+
+
+def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory(monkeypatch):
+    def sharing(samples):
+        batch = collate(samples)
+        return batch, [values.is_shared() for values in batch.values()]
+
+    monkeypatch.setenv("TORCHFERRY_DISABLE", "hand-over")
+    for number, (batch, shared) in enumerate(load(Numbered(3), sharing)):
+        assert all(is_batch(batch[name], number) for name in SIZES)
+        assert all(shared)
+        assert segments() == (set(), 0)
