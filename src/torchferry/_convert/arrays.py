@@ -63,8 +63,8 @@ def _share(array: np.ndarray, options: Options) -> torch.Tensor | str:
     if isinstance(view, str):
         return view
     if sharing.is_writable(view):
-        return dtypes.view_as_tensor(view)
+        return dtypes.view_as_tensor(_memory.keep_mapped(view))
     if _only_in_transit(options):
         return sharing.borrow(view)
-    shared = _memory.share(sharing.read_only(view))
+    shared = _memory.share(sharing.read_only(view), optional=options.copy is not False)
     return f"is read-only, and {shared}" if isinstance(shared, str) else shared

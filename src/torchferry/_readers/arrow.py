@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from torchferry import _memory
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import protocols
+from torchferry._readers import arrow_codes, protocols
 from torchferry._readers.source import (
     BLOCK,
     MISSING,
@@ -21,6 +22,7 @@ from torchferry._readers.source import (
     Ragged,
     Source,
     absent,
+    derived,
     fresh,
     in_blocks,
     spans,
@@ -49,6 +51,9 @@ def read(x: Any, options: Options) -> Source | None:
         names, columns = x.column_names, x.columns
     elif pa.types.is_struct(x.type):
         names, columns = [field.name for field in x.type], x.flatten()
+    elif options.codes and arrow_codes.has_dictionary(x.type):
+        codes, _ = arrow_codes.encode(x)
+        return derived(read_column(codes, options.pad is not None), "is categorical")
     else:
         return read_column(x, keeps_null_rows=options.pad is not None)
     return table([(name, _plain_view(c) or c) for name, c in zip(names, columns, strict=True)])
@@ -226,7 +231,9 @@ def _view(array: Any, dtype: np.dtype[Any]) -> np.ndarray | str:
 def _numbers(array: Any, dtype: np.dtype[Any]) -> np.ndarray:
     # Arrow data is immutable, even where its buffer says that it may be written to.
     memory = memoryview(array.buffers()[1]).toreadonly()
-    return np.frombuffer(memory, dtype, len(array), array.offset * dtype.itemsize)
+    numbers = np.frombuffer(memory, dtype, len(array), array.offset * dtype.itemsize)
+    _memory.check_source(numbers)
+    return numbers
 
 
 def _bits(array: Any, buffer: int) -> np.ndarray:

@@ -22,8 +22,9 @@ def read(x: np.ndarray | np.generic, options: Options) -> Dense:
     if not is_number:
         return view(x)  # it may have no tensor form, and then keeps its class and its mask
     values = np.asarray(x)
+    source = view(values)
     if not is_masked(x) or not np.ma.getmask(x).any():
-        return view(values)
+        return source
     block = Block(values, np.ma.getmaskarray(x))
     return in_blocks(values.shape, values.dtype, MISSING, lambda: iter([block]))
 

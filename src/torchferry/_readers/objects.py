@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _tree
+from torchferry import _memory, _tree
 from torchferry._errors import Refusal
 from torchferry._native import core as native
 from torchferry._readers import ndarrays, tensors
@@ -157,6 +157,8 @@ def _read_alike(array: np.ndarray, types: set[type]) -> Dense | None:
     first = rows[0]
     if not dtypes.number_kind(first.dtype):
         return None
+    for row in rows:
+        _memory.check_source(row)
     step = max(1, BLOCK // max(1, first.size))
 
     def blocks() -> Iterator[Block]:

@@ -13,7 +13,9 @@ from torchferry._readers.source import (
     MISSING,
     Block,
     Dense,
+    Ragged,
     Source,
+    derived,
     fresh,
     in_blocks,
     spans,
@@ -63,6 +65,10 @@ def _read_series(series: Any, options: Options) -> Source | None:
     element = kind
     while element in (pl.List, pl.Array):
         element = element.inner
+    if options.codes and element in (pl.Enum, pl.Categorical):
+        codes = _read_series(_codes(series, element), options)
+        assert isinstance(codes, (Dense, Ragged))
+        return derived(codes, "is categorical")
     if _fits_numpy(element):
         return _read_lists(series, options)
     if kind.is_nested() or kind.is_integer():
@@ -70,6 +76,27 @@ def _read_series(series: Any, options: Options) -> Source | None:
         return fresh(np.fromiter(series.to_list(), object, len(series)), reason)
     array = series.to_numpy()
     return fresh(array, reason) if array.flags.writeable else view(array)
+
+
+def _codes(series: Any, element: Any) -> Any:
+    """`series`, whose innermost type is `element`, with int64 codes for its values."""
+    pl = sys.modules["polars"]
+    if element == pl.Categorical:
+        # Its own codes depend on which strings the process has seen before.
+        values = series
+        while values.dtype.is_nested():
+            values = values.explode()
+        declared = pl.Enum(values.drop_nulls().unique().cast(pl.String).sort())
+        series = series.cast(_around(pl.String, series.dtype)).cast(_around(declared, series.dtype))
+    return series.to_physical().cast(_around(pl.Int64, series.dtype))
+
+
+def _around(element: Any, kind: Any) -> Any:
+    """The type `kind` with `element` as its innermost type."""
+    pl = sys.modules["polars"]
+    if kind == pl.Array:
+        return pl.Array(_around(element, kind.inner), kind.size)
+    return pl.List(_around(element, kind.inner)) if kind == pl.List else element
 
 
 def _fits_numpy(kind: Any) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from torchferry import _memory
 from torchferry._containers import Leaf
 from torchferry._errors import Refusal
 from torchferry._rules import promotion
@@ -66,7 +67,8 @@ class Dense(Leaf):
 
 
 def view(array: np.ndarray) -> Dense:
-    """The description of memory that belongs to the input."""
+    """The description of memory that belongs to the input. Refuses a map that is gone."""
+    _memory.check_source(array)
     return Dense(array.shape, array.dtype, "", array)
 
 
@@ -116,6 +118,15 @@ class Ragged(Leaf):
 
 def _length(row: Dense | Ragged) -> int:
     return len(row.row_lengths()) if isinstance(row, Ragged) else (*row.shape, 1)[0]
+
+
+def derived(source: Dense | Ragged, reason: str) -> Dense | Ragged:
+    """`source`, which describes a temporary, as elements that are no view of the input."""
+    if isinstance(source, Dense):
+        return dataclasses.replace(source, reason=reason, array=None, read_blocks=source.blocks)
+    return dataclasses.replace(
+        source, read_rows=lambda: [row and derived(row, reason) for row in source.rows]
+    )
 
 
 @dataclasses.dataclass(slots=True)
