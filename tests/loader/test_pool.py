@@ -1,6 +1,9 @@
 """Large batches outside workers reuse memory, and are ordinary tensors."""
 
 import io
+import os
+import signal
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,3 +127,27 @@ def test_the_pool_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("TORCHFERRY_DISABLE", "pool")
     buffer = watch(batch_of(1))
     assert buffer() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_process_forked_while_a_thread_collates_can_collate():
+    done = threading.Event()
+
+    def collate_for_ever():
+        while not done.is_set():
+            batch_of(1)
+
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(collate_for_ever)
+        try:
+            for _ in range(5):
+                if (child := os.fork()) == 0:
+                    try:
+                        signal.alarm(60)
+                        buffers = [watch(batch_of(2)) for _ in range(3)]
+                        os._exit(0 if buffers[1]() is buffers[2]() is not None else 1)
+                    finally:
+                        os._exit(2)
+                assert os.waitpid(child, 0)[1] == 0
+        finally:
+            done.set()

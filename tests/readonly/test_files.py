@@ -234,14 +234,14 @@ def test_closing_a_map_is_refused_or_harmless(raw, values, size, disable, monkey
     source.base.close()
 
 
-def test_a_kept_map_cannot_be_closed(raw, values):
+def test_a_writable_map_cannot_be_closed_under_its_tensor(raw, values):
     source = np.memmap(raw, np.float32, "r+", offset=8)
-    view = _memory.keep_mapped(source[::-3])
+    view = _memory.share_writable(source[::3]).numpy()
     with pytest.raises(BufferError):
         source.base.close()
-    view[0] = values[-1] = -1
-    assert np.array_equal(view, values[2:][::-3])
-    assert source[-1] == -1
+    view[0] = values[2] = -1
+    assert np.array_equal(view, values[2::3])
+    assert source[0] == -1
 
 
 def arrow_map(path):

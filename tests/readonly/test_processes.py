@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchferry import to_torch
+from torchferry import _memory, to_torch
 
 PRELUDE = """
 import os, signal, sys, threading
@@ -95,7 +95,8 @@ def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
 
     clean, written, moved = load(), load(), load().share_memory_()
     written.numpy()[7] = -1
-    columns = [clean, clean.view(torch.int32), written, moved]
+    writable = [_memory.share_writable(np.load(path, mode)[1000:]) for mode in ("r+", "c")]
+    columns = [clean, clean.view(torch.int32), *writable, written, moved]
     dataset = torch.utils.data.TensorDataset(*columns)
     loader = torch.utils.data.DataLoader(
         dataset, 9, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
@@ -104,8 +105,8 @@ def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
     for batch, column in zip(next(iter(loader)), columns, strict=True):
         assert torch.equal(batch, column[:9])
     (worker,) = set(torch.multiprocessing.active_children()) - before
-    assert Path(f"/proc/{worker.pid}/maps").read_text().count(str(path)) == 1
-    assert [column.is_shared() for column in columns] == [False, False, True, True]
+    assert Path(f"/proc/{worker.pid}/maps").read_text().count(str(path)) == 3
+    assert [column.is_shared() for column in columns] == [False] * 4 + [True] * 2
     assert np.array_equal(clean.numpy(), values[1000:])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from torchferry._memory import file_map, sources, write_hook
+from torchferry._memory import file_map, sources, spawning, write_hook
 from torchferry._memory.linux import Unavailable
 from torchferry._memory.loans import ACTIVE, shared_view
 from torchferry._memory.sources import check_source, keep_mapped
@@ -18,9 +18,9 @@ from torchferry._rules import dtypes
 __all__ = [
     "ACTIVE",
     "check_source",
-    "keep_mapped",
     "mechanisms",
     "share",
+    "share_writable",
     "shared_view",
     "worth_sharing",
 ]
@@ -66,6 +66,13 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     _copied_without_hook = total
     listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     return f"no copy-on-write mechanism can share it ({listed})"
+
+
+def share_writable(array: np.ndarray) -> torch.Tensor:
+    """A tensor on a writable array that torch can hold. A map under it stays open and shared."""
+    kept = keep_mapped(array)
+    tensor = dtypes.view_as_tensor(kept)
+    return tensor if kept is array else spawning.marked(tensor)
 
 
 def worth_sharing(array: np.ndarray) -> bool:

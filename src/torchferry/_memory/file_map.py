@@ -1,21 +1,17 @@
 """Copy on write by the kernel: map an array's file a second time, privately."""
 
 import contextlib
-import copy
 import ctypes
 import functools
 import mmap
 import os
 import stat
-from collections.abc import Callable, Generator
-from multiprocessing import context, reduction
+from collections.abc import Generator
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import reduce_storage
 
-from torchferry._compat import modes
-from torchferry._memory import linux, sources
+from torchferry._memory import linux, sources, spawning
 from torchferry._memory.linux import Mapping, Region, Unavailable
 from torchferry._memory.loans import Loan
 from torchferry._memory.sources import Span
@@ -26,14 +22,7 @@ NAME = "file-map"
 def share(array: np.ndarray) -> torch.Tensor:
     """A tensor on a private mapping of the file behind `array`. Raises Unavailable."""
     check()
-    return _lend(_map_again(sources.span_of(array)), array)
-
-
-def _lend(span: Span, like: np.ndarray) -> torch.Tensor:
-    tensor = Loan(span).tensor(like)
-    if not modes.has_dispatch_modes():
-        _FileStorage.adopt(torch.func.debug_unwrap(tensor).untyped_storage())
-    return tensor
+    return spawning.marked(Loan(_map_again(sources.span_of(array))).tensor(array))
 
 
 def check() -> None:
@@ -142,51 +131,6 @@ def _inode(file: int | str) -> int | None:
     except OSError:
         return None
     return status.st_ino if stat.S_ISREG(status.st_mode) else None
-
-
-class _FileStorage(torch.UntypedStorage):
-    """A storage that a spawned process maps from its file, where torch would copy all of it."""
-
-    _address = 0  # Slices have this class too, and are left to torch.
-
-    @classmethod
-    def adopt(cls, storage: torch.UntypedStorage) -> None:
-        # torch keeps this one Python object for as long as any tensor has the storage.
-        vars(storage)["_address"] = storage.data_ptr()
-        storage.__class__ = cls
-        reduction.register(cls, cls._send)
-
-    def __new__(cls, *args: object, **kwargs: object) -> torch.UntypedStorage:  # type: ignore[misc]
-        """Copies, which torch makes with ``type(storage)(size)``, are ordinary storages."""
-        return torch.UntypedStorage(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        # torch.save knows a bare storage by its exact class.
-        return copy.copy, (copy.copy(self),)
-
-    def _send(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        # A queue makes a tensor's writes visible on both sides, so that is left to torch.
-        if context.get_spawning_popen() is not None and self.data_ptr() == self._address:
-            with contextlib.suppress(OSError):
-                region, size = linux.region_at(self._address), self.nbytes()
-                path = region.path()
-                if _inode(path) == region.inode and not linux.has_private_pages(
-                    self._address, size
-                ):
-                    return _receive, (path, *region.file_position(self._address)[1:], size)
-        rebuild, arguments = reduce_storage(self)
-        return rebuild, (torch.UntypedStorage, *arguments[1:])
-
-
-def _receive(path: str, inode: int, offset: int, size: int) -> torch.UntypedStorage:
-    lead = offset % mmap.PAGESIZE
-    with open(path, "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        if status.st_ino != inode or status.st_size < offset + size:
-            raise OSError(f"{path} was replaced or cut while a process that shares it started.")
-        mapping = Mapping(file.fileno(), offset - lead, lead + size)
-    span = Span(mapping.address + lead, size, mapping)
-    return _lend(span, np.asarray(sources.Bytes(span, readonly=True))).untyped_storage()
 
 
 @functools.cache
