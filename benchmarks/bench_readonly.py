@@ -1,6 +1,8 @@
 """What sharing 512 MB of read-only memory costs, beside copying it."""
 
+import resource
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -69,11 +71,29 @@ def measure_small_costs(source: np.ndarray) -> None:
     )
 
 
+def measure_live_maps(folder: str, count: int) -> None:
+    """Converting maps that are all alive at once, each with a descriptor of its own."""
+    paths = [Path(folder, str(index)) for index in range(count)]
+    for path in paths:
+        with open(path, "wb") as file:
+            file.truncate(1 << 20)
+
+    def load() -> Iterator[np.ndarray]:
+        return (np.memmap(path, np.uint8, "r") for path in paths)
+
+    compare(
+        f"map and convert {count:,} files of 1 MB",
+        lambda: len([to_torch(source) for source in load()]),
+        {"only mapping them": Peer(lambda: len(list(load())))},
+        rounds=3,
+    )
+
+
 def main() -> None:
     values = np.ones(SIZE // 4, np.float32)
     values.flags.writeable = False
     # The hook is built or loaded once in a process, and torch starts its threads once.
-    to_torch(values[: 1 << 20]).sum()
+    to_torch(values[: 1 << 20], copy=False).sum()
     measure("512 MB in memory", values)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "values")
@@ -81,6 +101,9 @@ def main() -> None:
         measure("512 MB memmap", np.memmap(path, np.float32, "r"))
         with pa.memory_map(str(path)) as file:
             measure("512 MB Arrow map", np.frombuffer(file.read_buffer(), np.float32))
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 100
+        for count in (300, 3000):
+            measure_live_maps(folder, min(count, most))
     measure_small_costs(values)
 
 

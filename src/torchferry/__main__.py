@@ -30,7 +30,7 @@ def main() -> None:
     print("Versions")
     for package, version in versions.items():
         print(f"  {package:<12}{version}")
-    print("Copy-on-write mechanisms for read-only memory", flush=True)
+    print("Mechanisms for sharing memory", flush=True)
     for name, reason in _memory.mechanisms(retry=True).items():
         print(f"  {name:<12}{'active' if reason is None else f'inactive: {reason}'}")
 

@@ -158,6 +158,20 @@ def test_a_worker_may_keep_batches_and_send_them_again():
         assert all(is_batch(batch[name], number % 3) for name in SIZES)
 
 
+def test_what_a_wrapper_computes_holds_no_descriptor_and_a_constant_is_moved_once():
+    constant = torch.arange(100_000)
+
+    def wrapper(samples):
+        return collate(samples)["large"].double(), constant
+
+    batches = list(load(Numbered(5), wrapper))
+    for number, (computed, received) in enumerate(batches):
+        assert is_batch(computed, number)
+        assert not computed.is_shared()
+        assert torch.equal(received, constant)
+    assert len({received.data_ptr() for _, received in batches}) == 2
+
+
 def test_a_dataset_may_collate_for_itself():
     class Batches(IterableDataset):
         def __iter__(self):

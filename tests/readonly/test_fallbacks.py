@@ -208,4 +208,5 @@ def test_the_report_gives_versions_and_reasons(capsys, monkeypatch):
     assert ["torch", torch.__version__] in lines
     assert ["numpy", np.__version__] in lines
     assert ["file-map", "active"] in lines
+    assert ["hand-over", "active"] in lines
     assert ["write-hook", "inactive: TORCHFERRY_DISABLE turns it off"] in lines

@@ -26,6 +26,8 @@ from torchferry._memory.linux import Unavailable
 
 # Below this size a tensor is allocated as usual, and is sent inside the message.
 SMALL_BYTES = 32 << 10
+# A larger storage that collate did not make is more likely a whole dataset than a batch.
+_MAX_COPIED_BYTES = 512 << 20
 
 _Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -79,13 +81,26 @@ def _ring_of_worker(process: int) -> segments.Ring | None:
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> _Reduced:
-    if (ticket := segments.ticket_for(storage)) is not None:
-        return segments.receive, tuple(ticket)
     size = storage.nbytes()
-    if 0 < size < SMALL_BYTES and storage.device.type == "cpu" and not storage.is_shared():
-        return segments.storage_of_bytes, (ctypes.string_at(storage.data_ptr(), size),)
+    if size and storage.device.type == "cpu" and not storage.is_shared():
+        if size < SMALL_BYTES:
+            return segments.storage_of_bytes, (ctypes.string_at(storage.data_ptr(), size),)
+        # One that is sent again is a lasting one, which torch moves to shared memory just once.
+        if not getattr(storage, "_torchferry_sent", False):
+            vars(storage)["_torchferry_sent"] = True
+            if ticket := segments.ticket_for(storage) or _ticket_for_copy(storage):
+                return segments.receive, tuple(ticket)
     reduced: _Reduced = reduce_storage(storage)
     return reduced
+
+
+def _ticket_for_copy(storage: torch.UntypedStorage) -> segments.Ticket | None:
+    ring, size = _ring_of_worker(os.getpid()), storage.nbytes()
+    copy = ring.take(size) if ring is not None and size <= _MAX_COPIED_BYTES else None
+    if copy is None:
+        return None
+    ctypes.memmove(copy.data_ptr(), storage.data_ptr(), size)
+    return segments.ticket_for(copy)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> _Reduced:

@@ -1,7 +1,8 @@
-"""Share read-only memory with torch, copy on write.
+"""Shares read-only memory with torch, copy on write, and recycles the memory of batches.
 
-There are two mechanisms. `file_map` has the kernel copy single pages of a mapped
-file. `write_hook` has torch copy a whole storage, and serves any memory.
+Copy on write has two mechanisms. `file_map` has the kernel copy single pages of a mapped
+file. `write_hook` has torch copy a whole storage, and serves any memory. Batches are built in
+`segments` in a DataLoader worker, and in the `pool` elsewhere.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from torchferry._memory import file_map, sources, spawning, write_hook
+from torchferry._memory import file_map, segments, sources, spawning, write_hook
 from torchferry._memory.linux import Unavailable
 from torchferry._memory.loans import ACTIVE, shared_view
 from torchferry._memory.sources import check_source, keep_mapped
@@ -105,6 +106,7 @@ def mechanisms(*, retry: bool = False) -> dict[str, str | None]:
     checks: dict[str, Callable[[], object]] = {
         file_map.NAME: file_map.check,
         write_hook.NAME: lambda: write_hook.load(retry=retry),
+        segments.NAME: segments.Ring,
     }
     reasons: dict[str, str | None] = dict.fromkeys(checks)
     for name, check in checks.items():
