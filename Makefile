@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 NATIVE := $(wildcard src/torchferry/_native/*.[ch])
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadgroup
 FUZZ_SECONDS ?= 1200
 
 .PHONY: demo test lint test-slow test-matrix test-install bench fuzz docs
@@ -12,7 +13,8 @@ demo: .venv/demo.stamp
 
 test: lint
 	$(BIN)/mkdocs build --strict --quiet
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
+	$(PYTEST) -m 'not slow and not gpu'
+	$(PYTEST) -m 'gpu and not slow' -p tests.simulated_cuda tests
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -13,7 +15,18 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+    is_simulated = getattr(sys.modules.get("tests.simulated_cuda"), "IS_ACTIVE", False)
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA, real or simulated"))
+        elif item.get_closest_marker("real_gpu") and is_simulated:
+            item.add_marker(pytest.mark.skip(reason="needs real CUDA"))
+        elif item.get_closest_marker("simulated_gpu") and not is_simulated:
+            item.add_marker(pytest.mark.skip(reason="needs simulated CUDA"))
+
+
+@pytest.fixture
+def without_float64():
+    """Makes the simulated devices refuse float64, as Apple's MPS does."""
+    with sys.modules["tests.simulated_cuda"].without_float64():
+        yield

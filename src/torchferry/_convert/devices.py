@@ -68,7 +68,7 @@ class Transfer:
         arrived: dict[int, Any] = {}
         groups: dict[object, _Group] = defaultdict(list)
         staged: dict[torch.device, bool] = {}
-        unseen = not modes.is_intercepted()
+        unseen = not modes.is_traced_or_transformed()
         for key, tensor in self._waiting.items():
             if not (unseen and _is_plain(tensor)):
                 arrived[key] = tensor.to(self.device, copy=True)
@@ -82,19 +82,20 @@ class Transfer:
                 groups[source, tensor.dtype].append(tensor)
             else:  # alone, a tensor keeps its memory format
                 groups[key].append(tensor)
-        for wave in _waves(list(groups.values())):
-            for group, results in zip(wave, self._move_wave(wave), strict=True):
-                arrived.update(zip(map(id, group), results, strict=True))
+        with transforms.suspended():  # a default device would take the place of the host
+            for wave in _waves(list(groups.values())):
+                for group, results in zip(wave, self._move_wave(wave), strict=True):
+                    arrived.update(zip(map(id, group), results, strict=True))
         return arrived
 
     def _move_wave(self, wave: list[_Group]) -> list[list[Any]]:
         if self.device.type != "cpu":
-            results = [upload(group, self.device) for group in wave]
-            _wait_for(self.device)
+            results = [_upload(group, self.device) for group in wave]
+            torch.cuda.current_stream(self.device).synchronize()
             return results
         buffers = [_start_download(group) for group in wave]
         for source in {group[0].device for group in wave}:
-            _wait_for(source)
+            torch.cuda.current_stream(source).synchronize()
         # Results leave pinned memory, which is scarce and which a forked process does not get.
         unpack = _unpack_tensors if self._finish is None else _unpack_arrays
         return [unpack(buffer, group) for buffer, group in zip(buffers, wave, strict=True)]
@@ -146,7 +147,7 @@ def _start_download(group: _Group) -> torch.Tensor:
     return _pinned_like(packed).copy_(packed, non_blocking=True)
 
 
-def upload(group: _Group, device: torch.device) -> _Group:
+def _upload(group: _Group, device: torch.device) -> _Group:
     """Copies of host tensors of one dtype on `device`. They may not have arrived yet."""
     packed = _pack([_readable(tensor) for tensor in group])
     staging = packed if packed.is_pinned() else _pinned_like(packed).copy_(packed)
@@ -190,7 +191,3 @@ def _has_staging(source: torch.device, target: torch.device) -> bool:
 
 def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu", pin_memory=True)
-
-
-def _wait_for(device: torch.device) -> None:
-    torch.cuda.current_stream(device).synchronize()

@@ -1,29 +1,119 @@
-"""Reader of arrays in the memory of an accelerator, such as CuPy's and JAX's."""
+"""Reader of arrays in the memory of an accelerator, such as CuPy's, JAX's and Numba's."""
 
+import ctypes
 from typing import Any
 
+import torch
 from torch.utils.dlpack import from_dlpack
 
+from torchferry._errors import Refusal, a_type
 from torchferry._readers.source import OnDevice
 
 # DLPack's codes for memory that the CPU can read: plain, and pinned by CUDA or ROCm.
 _HOST = (1, 3, 11)
+_CUDA, _CUDA_MANAGED = 2, 13
 
 
 def is_on_device(x: Any) -> bool:
-    """Whether `x` offers, by DLPack, memory that lies on an accelerator."""
+    """Whether `x` offers memory that lies on an accelerator."""
     if not hasattr(type(x), "__dlpack_device__"):
-        return False
+        return _has_cuda_interface(x)
     try:
         return x.__dlpack_device__()[0] not in _HOST
     except (BufferError, TypeError, AttributeError):  # sharded, say, or a tracer
         return False
 
 
+def _has_cuda_interface(x: object) -> bool:
+    # Not by getattr, which a proxy or a lazy module answers whatever the name.
+    name, cls = "__cuda_array_interface__", type(x)
+    return hasattr(cls, name) or (bool(cls.__dictoffset__) and name in vars(x))
+
+
 def read(x: Any, is_immutable: bool) -> OnDevice:
-    """DLPack orders the tensor after the work that makes `x`."""
-    # On a negative stride, torch.from_dlpack aborts the process.
+    """A tensor with the values of `x`, on its memory unless a write must not reach that."""
+    # On a negative stride, torch aborts the process.
     if any(stride < 0 for stride in getattr(x, "strides", None) or ()):
-        return OnDevice(from_dlpack(x.copy()), "has a negative stride", is_copy=True)
-    reason = "is immutable, and a device has no copy on write" if is_immutable else ""
-    return OnDevice(from_dlpack(x), reason)
+        return OnDevice(_view(x.copy())[0], "has a negative stride")
+    tensor, is_read_only = _view(x)
+    if not (is_immutable or is_read_only) or tensor.is_cpu:
+        return OnDevice(tensor)
+    copy = tensor.clone()
+    # The owner of `x` does not know torch's stream, and may reuse the memory once we return.
+    torch.get_device_module(copy.device).current_stream(copy.device).synchronize()
+    return OnDevice(copy, "is immutable, and a device has no copy on write")
+
+
+def _view(x: Any) -> tuple[torch.Tensor, bool]:
+    """A tensor on the memory of `x`, and whether that is marked read-only."""
+    if hasattr(type(x), "__dlpack__"):
+        export = _Export(x)
+        return from_dlpack(export), export.is_read_only  # which waits for the work that makes `x`
+    interface = dict(x.__cuda_array_interface__)
+    if interface.get("mask") is not None:
+        raise Refusal(ValueError, f"is {a_type(x)} with a mask on a device. Fill it first.")
+    if any(stride < 0 for stride in interface.get("strides") or ()):
+        raise Refusal(ValueError, f"is {a_type(x)} with a negative stride. Copy it first.")
+    if interface.pop("stream", None) is not None:
+        torch.cuda.synchronize()
+    address, is_read_only = interface["data"]
+    offer = _CudaInterface(x, {**interface, "data": (address, False)})  # torch refuses the flag
+    return torch.as_tensor(offer, device="cuda"), bool(is_read_only)
+
+
+class _CudaInterface:
+    def __init__(self, owner: object, interface: dict[str, object]) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = interface
+
+
+class _VersionedHeader(ctypes.Structure):
+    """The start of DLPack's DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+    )
+
+
+class _TensorHeader(ctypes.Structure):
+    """The start of DLPack's DLTensor."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("device_type", ctypes.c_int32))
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Export:
+    """Passes on the DLPack export of an array, since torch ignores its read-only flag.
+
+    It also presents CUDA's managed memory, which torch refuses, as the CUDA memory that it is.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.is_read_only = False
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, index = self._array.__dlpack_device__()
+        return _CUDA if kind == _CUDA_MANAGED else kind, index
+
+    def __dlpack__(self, **options: object) -> object:
+        capsule = self._array.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        address = _capsule_pointer(capsule, name)
+        if name == b"dltensor_versioned":
+            self.is_read_only = bool(_VersionedHeader.from_address(address).flags & 1)
+            address += ctypes.sizeof(_VersionedHeader)
+        tensor = _TensorHeader.from_address(address)
+        if tensor.device_type == _CUDA_MANAGED:
+            tensor.device_type = _CUDA
+        return capsule
