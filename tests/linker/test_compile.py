@@ -1,5 +1,6 @@
 """Compiled code and its guards. Each compilation takes seconds, so tests share them."""
 
+import contextlib
 import pickle
 import warnings
 
@@ -8,6 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import torch
+from pytensor.gradient import zero_grad
 from pytensor.raise_op import Assert
 
 from tests.linker import test_linalg, test_tensor_ops
@@ -97,6 +99,37 @@ def test_a_fallback_is_not_frozen_and_gradients_still_flow():
     assert versions(f) == 1
     gradient = torch.autograd.grad(f(x, weights.requires_grad_()), weights)[0]
     np.testing.assert_allclose(gradient, np.sin(np.cbrt(x)))
+
+
+def test_autograd_and_vmap_run_compiled_code():
+    data = normal(3)
+    cost = (pt.switch(X > 0, pt.sqrt(X), X) * zero_grad(X) * data).sum()
+    f = pytensor.function(
+        [X], Assert("too large")(cost, X[0] < 100), mode=mode(False, compile=True)
+    )
+
+    def plain(x):
+        root = torch.where(x > 0, x.clamp(min=1e-300).sqrt(), x)
+        return (root * x.detach() * torch.tensor(data)).sum(-1)
+
+    def results(f, batched, x):
+        return [
+            *torch.autograd.grad(f(x[0]) ** 2, x),
+            *torch.autograd.grad(batched(x).square().sum(), x),
+        ]
+
+    for seed in range(3):
+        x = torch.tensor(normal(2, 3, seed=seed), requires_grad=True)
+        with torch.profiler.profile() if seed == 2 else contextlib.nullcontext() as profile:
+            found = results(f, torch.vmap(f), x)
+        torch.testing.assert_close(found, results(plain, plain, x))
+    assert "aten::sqrt" not in {event.name for event in profile.events()}
+    with pytest.raises(AssertionError, match="too large"):
+        torch.vmap(f)(x + torch.tensor([[0], [200]]))
+    # Cotangents with no plain memory: a zero tensor, and a batch of torch's older vmap.
+    assert not torch.autograd.grad(f(x[0]).sgn(), x)[0].any()
+    jacobian = torch.autograd.functional.jacobian(f, x[0], vectorize=True)
+    torch.testing.assert_close(jacobian, torch.func.grad(plain)(x[0]))
 
 
 def test_auto_compiles_once_that_pays(monkeypatch):

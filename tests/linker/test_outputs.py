@@ -9,6 +9,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import scipy.sparse
 import torch
 from pytensor.compile.mode import Mode, get_mode
 
@@ -185,3 +186,23 @@ def test_an_error_names_the_node():
     with pytest.raises(IndexError) as caught:
         pytensor.function([X], X[3], mode=mode())([1.0])
     assert "Subtensor" in caught.value.__notes__[0]
+
+
+def test_an_output_indexes_a_sparse_matrix():
+    index = pt.ivector()
+    rows = pytensor.function([index], index + 1, mode=mode())([0, 1])
+    assert scipy.sparse.csr_array(np.diag([1, 2, 3]))[rows, rows].tolist() == [2, 3]
+    rows.flags.writeable = False
+    rows.flags.writeable = True
+
+
+def test_an_output_of_scalar_type_is_a_numpy_scalar():
+    result = pytensor.function([X], pt.scalar_from_tensor(X.sum()), mode=mode())([1, 2])
+    assert (type(result), result) == (np.float64, 3)
+
+
+@pytest.mark.parametrize("coerce", [True, False])
+def test_none_selects_a_default(coerce):
+    x = pt.dscalar("x")
+    f = pytensor.function([x], pt.default(x, np.float64(2.5)) * 2, mode=mode(coerce))
+    assert [f(None), f(x=None), f(1.0)] == [5, 5, 2]

@@ -35,6 +35,10 @@ def _all_hold(holds: torch.Tensor) -> bool:
     return bool(torch.func.debug_unwrap(holds).all())
 
 
+def are_deferred() -> bool:
+    return _deferred.get() is not None
+
+
 @contextlib.contextmanager
 def deferred() -> Iterator[list[Check]]:
     """Collect checks in place of making them. The caller must make them later."""

@@ -15,6 +15,7 @@ from pytensor.graph.traversal import toposort
 from torchferry.pytensor import _registry, _tensors
 from torchferry.pytensor._types import Node, Var
 
+FAST_RUN = RewriteDatabaseQuery(include=["fast_run"])
 EXCLUDED_REWRITES = (
     "cxx_only",
     "BlasOpt",
@@ -68,23 +69,27 @@ def is_conditional(node: Node) -> bool:
     return _registry.find(type(node.op), _CONDITIONAL) is not None
 
 
-def inner_graph(op: HasInnerGraph) -> tuple[list[Var], list[Var]]:
+def inner_graph(
+    op: HasInnerGraph, optimizer: RewriteDatabaseQuery | None = None
+) -> tuple[list[Var], list[Var]]:
     """The inputs and outputs of the graph inside `op`, stabilised and simplified."""
     graph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
     # Recent PyTensors rewrite inner graphs with the outer one. Older ones leave it to the linker.
     if "ofg_inner_graph" in optdb:
         return graph.inputs, graph.outputs
-    return rewritten(graph.inputs, graph.outputs)
+    return rewritten(graph.inputs, graph.outputs, optimizer)
 
 
-def rewritten(inputs: Sequence[Var], outputs: Sequence[Var]) -> tuple[list[Var], list[Var]]:
-    """A rewritten copy of a graph."""
+def rewritten(
+    inputs: Sequence[Var], outputs: Sequence[Var], optimizer: RewriteDatabaseQuery | None = None
+) -> tuple[list[Var], list[Var]]:
+    """A copy of a graph, rewritten by `optimizer` or else by the usual rewrites."""
     fresh = [variable.type() for variable in inputs]
     cloned = clone_replace(list(outputs), dict(zip(inputs, fresh, strict=True)))
     graph = FunctionGraph(fresh, cloned, clone=False)
     # Recognition would find an Op such as Softmax in its own inner graph, without end.
     excluded = (*EXCLUDED_REWRITES, "symbolic_op_recognition")
-    mode = Mode("py", RewriteDatabaseQuery(include=["fast_run"], exclude=excluded))
+    mode = Mode("py", (optimizer or FAST_RUN).excluding(*excluded))
     with config.change_flags(mode=mode):
         mode.optimizer.rewrite(graph)
     return graph.inputs, graph.outputs

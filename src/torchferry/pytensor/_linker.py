@@ -12,7 +12,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.basic import Container, PerformLinker
 
 from torchferry import _errors
-from torchferry.pytensor import _graphs
+from torchferry.pytensor import _graphs, _own_gradients
 from torchferry.pytensor._registry import Context
 from torchferry.pytensor._types import Cell, Node
 from torchferry.pytensor._vm import VM
@@ -44,7 +44,6 @@ class TorchLinker(PerformLinker):
     tensor(3., dtype=torch.float64)
     """
 
-    required_rewrites = ("minimum_compile",)
     incompatible_rewrites = _graphs.EXCLUDED_REWRITES
 
     def __init__(
@@ -62,6 +61,11 @@ class TorchLinker(PerformLinker):
         self.device = None if device is None else _parse_device(device)
         self.compile = compile
         self.fallback = fallback
+
+    @property
+    def required_rewrites(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The rewrites that every mode with this linker includes."""
+        return ("minimum_compile", *([] if self.coerce_to_numpy else [_own_gradients.REWRITE]))
 
     def __repr__(self) -> str:
         device = None if self.device is None else str(self.device)
@@ -142,10 +146,10 @@ def fallbacks(function: object) -> list[Op]:
     Examples
     --------
     >>> import pytensor, pytensor.tensor as pt
-    >>> x = pt.dvector("x")
-    >>> f = pytensor.function([x], pt.jv(0.5, x).sum(), mode="TORCHFERRY")
-    >>> [str(op) for op in fallbacks(f)]
-    ['Jv']
+    >>> x = pt.dmatrix("x")
+    >>> f = pytensor.function([x], pt.linalg.schur(x), mode="TORCHFERRY")
+    >>> [type(op).__name__ for op in fallbacks(f)]
+    ['Schur']
     """
     vm = getattr(getattr(function, "f", function), "vm", None)
     if not isinstance(vm, VM):

@@ -5,43 +5,63 @@ host, so they cost no device round trip and compiled code can hold them as const
 needs any other value on the host cannot be traced, and the program is split around it.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
-from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
 
-from torchferry.pytensor import _graphs, _perform, _registry, _tensors
-from torchferry.pytensor._gradient import SymbolicGradient
+from torchferry.pytensor import _captured, _graphs, _own_gradients, _perform, _registry, _tensors
+from torchferry.pytensor._branches import Branches
+from torchferry.pytensor._gradient import SymbolicGradient, fresh_inputs
 from torchferry.pytensor._program import Program
-from torchferry.pytensor._registry import Context, Kernel, as_step_function
+from torchferry.pytensor._registry import CapturingKernel, Context, Kernel, as_step_function
 from torchferry.pytensor._steps import Step
 from torchferry.pytensor._types import Node, StepFunction, Value, Var
 
 
 def plan(
-    inputs: Sequence[Var], outputs: Sequence[Var], context: Context, *, copy_outputs: bool = False
+    inputs: Sequence[Var],
+    outputs: Sequence[Var],
+    context: Context,
+    *,
+    copy_outputs: bool = False,
+    outermost: bool = False,
 ) -> Program:
-    """The program that computes `outputs`. Dense inputs and outputs are tensors."""
-    planner = _Planner(context)
+    """The program that computes `outputs`. Dense inputs and outputs are tensors.
+
+    The `outermost` program of a function also takes the tensors in ``context.captured``, last.
+    """
+    planner = _Planner(context, outermost)
     given = [planner.new_value(variable) for variable in inputs]
     input_slots = [planner.device_form(value) for value in given]
     results = planner.add_graph(dict(zip(inputs, given, strict=True)), outputs)
     take = planner.add_copy if copy_outputs else planner.device_form
     output_slots = [take(value) for value in results]
-    return Program(planner.steps, input_slots, output_slots, planner.constants, context)
+    captured = []
+    if planner.captured_slots is not None:
+        captured = list(context.captured.values())
+        input_slots += [planner.captured_slots[id(tensor)] for tensor in captured]
+    return Program(planner.steps, input_slots, output_slots, planner.constants, context, captured)
 
 
-def _rewrite_and_plan(inputs: Sequence[Var], outputs: Sequence[Var], context: Context) -> Program:
-    return plan(*_graphs.rewritten(inputs, outputs), context)
+def _plan_nested(inputs: Sequence[Var], outputs: Sequence[Var], context: Context) -> Program:
+    """The program inside one step. If it can be traced, it is compiled only with that step."""
+    program = plan(inputs, outputs, dataclasses.replace(context, compile=False))
+    return program if program.traceable else plan(inputs, outputs, context)
+
+
+def _plan_derivative(inputs: Sequence[Var], outputs: Sequence[Var], context: Context) -> Program:
+    # Torch may differentiate this graph in turn.
+    optimizer = _graphs.FAST_RUN.including(_own_gradients.REWRITE)
+    return _plan_nested(*_graphs.rewritten(inputs, outputs, optimizer), context)
 
 
 @dataclasses.dataclass
@@ -55,11 +75,15 @@ class _Slots:
 
 
 class _Planner:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, outermost: bool) -> None:
         self.context = context
         self.steps: list[Step] = []
         self.constants: dict[int, Value] = {}
         self._slots = itertools.count()
+        # The input slot of each captured tensor, by id. An inner program has none.
+        self.captured_slots: dict[int, int] | None = (
+            collections.defaultdict(self._slots.__next__) if outermost else None
+        )
 
     def new_value(self, variable: Var) -> _Slots:
         if _tensors.is_dense(variable):
@@ -139,6 +163,8 @@ class _Planner:
                 lambda x: (np.array(x.shape[axes], dtype=np.int64),),
                 [self._nearest_form(inputs[0])],
             )
+        if isinstance(node.op, _own_gradients.OwnGradient):
+            return self._add_own_gradient(node, inputs)
         kernel = _registry.lower(node, self.context)
         if kernel is None and isinstance(node.op, OpFromGraph):
             inner_inputs, inner_outputs = _graphs.inner_graph(node.op)
@@ -152,7 +178,8 @@ class _Planner:
 
     def _add_kernel(self, node: Node, kernel: Kernel, inputs: Sequence[_Slots]) -> list[_Slots]:
         traceable = kernel.traceable and all(map(_tensors.is_compilable, node.outputs))
-        slots = []
+        captured = kernel.captured if isinstance(kernel, CapturingKernel) else ()
+        slots = list(map(self._captured_slot, captured))
         for position, value in enumerate(inputs):
             if position in kernel.host_inputs or not _tensors.is_dense(value.variable):
                 slots.append(self._host_form(value))
@@ -178,25 +205,32 @@ class _Planner:
                 )
             if node.op not in self.context.fallen_back:
                 self.context.fallen_back.append(node.op)
-        run = self._with_gradient(node, _perform.on_device(node, self.context))
+        run = self._with_gradient(node, _perform.on_device(node, self.context), on_host=True)
         return self._add_step(node, run, list(map(self._nearest_form, inputs)), False)
 
-    def _with_gradient(self, node: Node, run: StepFunction) -> StepFunction:
+    def _add_own_gradient(self, node: Node, inputs: Sequence[_Slots]) -> list[_Slots]:
+        arguments = fresh_inputs(node)
+        hidden = node.op.hidden_node(*arguments)
+        given = [i for i, variable in enumerate(arguments) if not isinstance(variable, Constant)]
+        graph = _graphs.rewritten([arguments[i] for i in given], hidden.outputs)
+        program = _plan_nested(*graph, self.context)
+        run = self._with_gradient(hidden, lambda *values: program([values[i] for i in given]))
+        return self._add_step(node, run, list(map(self.device_form, inputs)), program.traceable)
+
+    def _with_gradient(self, node: Node, run: StepFunction, on_host: bool = False) -> StepFunction:
         if not self.context.differentiable:
             return run
-        return SymbolicGradient(node, run, self.context, _rewrite_and_plan)
+        return SymbolicGradient(node, run, self.context, _plan_derivative, on_host=on_host)
 
     def _add_branches(self, node: Node, test: _Slots, values: dict[Var, _Slots]) -> list[_Slots]:
-        # Each branch is a program of its own, since the one not taken may raise.
-        known = [variable for variable in values if not isinstance(variable, Constant)]
-        used = [v for v in ancestors(node.inputs[1:], blockers=known) if v in values]
-        used = [variable for variable in used if not isinstance(variable, Constant)]
-        count = len(node.outputs)
-        if_true = plan(used, node.inputs[1 : 1 + count], self.context)
-        if_false = plan(used, node.inputs[1 + count :], self.context)
+        branches = Branches(node, values, functools.partial(plan, context=self.context))
+        slots = [self._nearest_form(test), *(self.device_form(values[v]) for v in branches.inputs)]
+        return self._add_step(node, branches, slots, False)
 
-        def run(condition: torch.Tensor, *arguments: Any) -> list[Value]:
-            return if_true(arguments) if condition else if_false(arguments)
-
-        slots = [self._nearest_form(test), *(self.device_form(values[v]) for v in used)]
-        return self._add_step(node, run, slots, False)
+    def _captured_slot(self, tensor: torch.Tensor) -> int:
+        self.context.captured[id(tensor)] = tensor
+        if self.captured_slots is not None:
+            return self.captured_slots[id(tensor)]
+        slot, device = next(self._slots), self.context.device
+        self.steps.append(Step(lambda: (_captured.current(tensor, device),), [], [slot], False))
+        return slot

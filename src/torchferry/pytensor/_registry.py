@@ -1,7 +1,7 @@
 """Lowerings: what one is, how the one for an Op is found, and how its results are checked."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -24,6 +24,10 @@ class Context:
     # Whether tensors leave the function, so that autograd may record it.
     differentiable: bool
     fallen_back: list[Op] = dataclasses.field(default_factory=list)
+    # The tensors that wrapped torch functions capture, by id.
+    captured: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    # Ops whose torch code may use tensors that the linker does not know of.
+    unknown_closures: list[Op] = dataclasses.field(default_factory=list)
     compile_errors: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -59,6 +63,13 @@ class Kernel:
     traceable: bool = True
     autograd: bool = True
     static_inputs: Collection[int] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class CapturingKernel(Kernel):
+    """A kernel whose `run` takes the current values of `captured` before the node's inputs."""
+
+    captured: Sequence[torch.Tensor] = ()
 
 
 Lowering = Callable[[Node, Context], Kernel | Callable[..., Any] | None]
@@ -139,7 +150,12 @@ def find(op_type: type, table: Mapping[Any, T]) -> T | None:
 def lower(node: Node, context: Context) -> Kernel | None:
     """The kernel of `node`, or None if it has none."""
     lowering = find(type(node.op), LOWERINGS)
-    kernel = None if lowering is None else lowering(node, context)
+    if lowering is None:
+        return None
+    kernel = lowering(node, context)
+    is_users = any(LOWERINGS.get(base) is lowering for base in type(node.op).__mro__)
+    if is_users and not isinstance(kernel, CapturingKernel):
+        context.unknown_closures.append(node.op)
     return kernel if kernel is None or isinstance(kernel, Kernel) else Kernel(kernel)
 
 

@@ -1,15 +1,17 @@
 """The two forms of a PyTensor value: a tensor on the device, or a Python object on the host."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from pytensor.scalar.basic import ScalarType
 from pytensor.tensor.type import DenseTensorType
 from torch.autograd import forward_ad
 
 from torchferry._api import to_numpy, to_torch
-from torchferry._compat import modes
+from torchferry._compat import modes, wrappers
 from torchferry._rules import dtypes
 from torchferry.pytensor._types import Value, Var
 
@@ -92,13 +94,30 @@ def carries_gradient(value: Value) -> bool:
     """Whether autograd, in either mode, follows what is computed from `value`."""
     return isinstance(value, torch.Tensor) and (
         (value.requires_grad and torch.is_grad_enabled())
-        or forward_ad.unpack_dual(value).tangent is not None
+        or (wrappers.forward_ad_level() >= 0 and _has_tangent(value))
     )
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    # unpack_dual has no batching rule.
+    if modes.has_transforms() and wrappers.is_batch(tensor):
+        return _has_tangent(wrappers.unwrap_once(tensor))
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_recorded(values: Iterable[Value]) -> bool:
     """Whether autograd, a transform or a tracer must see each op applied to `values`."""
     return modes.is_traced_or_transformed() or any(map(carries_gradient, values))
+
+
+def detached(value: Value) -> Value:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def as_output(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """A view of a tensor's array whose writeable flag can be set, as SciPy does to indices."""
+    # NumPy allows that only if the base exports a buffer, which a tensor does not.
+    return np.asarray(array.data)
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,3 +13,5 @@ Value: TypeAlias = Any
 Cell: TypeAlias = list[Value]
 # Takes one value for each input of a node, and returns one for each output.
 StepFunction: TypeAlias = Callable[..., Sequence[Value]]
+# The same with the inputs in one sequence, as a program takes them.
+Function: TypeAlias = Callable[[Sequence[Value]], list[Value]]

@@ -1,6 +1,5 @@
 """The callable behind a PyTensor function: it reads inputs, runs, and updates state."""
 
-import os
 from collections.abc import Sequence
 from typing import cast
 
@@ -8,9 +7,12 @@ import torch
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.link.basic import Container
+from pytensor.tensor.basic import Default
 
 from torchferry._api import to_numpy
-from torchferry.pytensor import _shared_variables, _tensors
+from torchferry._compat import modes
+from torchferry._rules import dtypes
+from torchferry.pytensor import _forks, _shared_variables, _tensors
 from torchferry.pytensor._inductor import Compiled
 from torchferry.pytensor._inputs import AcceptsTensors
 from torchferry.pytensor._plan import plan
@@ -19,23 +21,13 @@ from torchferry.pytensor._registry import Context
 from torchferry.pytensor._shortcut import Shortcut
 from torchferry.pytensor._types import Cell, Value, Var
 
-# Not empty in a forked child that has yet to make or run a function.
-_just_forked: list[bool] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _just_forked.append(True))
-
-
-def _use_one_thread() -> None:
-    # A forked child lacks its parent's OpenMP threads, and would wait for them for ever.
-    torch.set_num_threads(1)
-    _just_forked.clear()
-
 
 class _HostInput:
     """An input whose value lies in a cell on the host: an argument, or state on the CPU."""
 
-    def __init__(self, variable: Var, cell: Cell) -> None:
+    def __init__(self, variable: Var, cell: Cell, is_optional: bool) -> None:
         self.variable = variable
+        self.is_optional = is_optional
         self.cell = cell
         self.dtype = _tensors.dtype_of(variable) if _tensors.is_dense(variable) else None
         self.container = Container(variable, cell)
@@ -44,13 +36,25 @@ class _HostInput:
 
     def read(self, device: torch.device) -> Value:
         value = self.cell[0]
-        return value if self.dtype is None else _tensors.as_tensor(value, self.dtype, device)
+        if self.dtype is None or (value is None and self.is_optional):
+            return value
+        return _tensors.as_tensor(value, self.dtype, device)
 
     def prepare(self, value: Value) -> Value:
         return _tensors.as_host(value, self.variable)
 
     def commit(self, value: Value) -> None:
         self.cell[0] = value
+
+
+class _TensorCell:
+    """A captured tensor, read as if it were the cell of an input."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, index: int) -> Value:
+        return self._tensor.numpy(force=True)
 
 
 class VM:
@@ -67,13 +71,13 @@ class VM:
         output_cells: Sequence[Cell] | None,
         context: Context,
     ) -> None:
-        if _just_forked:
-            _use_one_thread()
+        _forks.use_one_thread_if_forked()
         self.context = context
+        self._graph = graph
         self._device_type = context.device.type
         self._may_autocast = torch.amp.autocast_mode.is_autocast_available(self._device_type)
         self.storage_map: dict[Var, Cell] = {}
-        self.program = plan(graph.inputs, graph.outputs, context, copy_outputs=True)
+        self.program = plan(graph.inputs, graph.outputs, context, copy_outputs=True, outermost=True)
         self._inputs: list[_HostInput | _shared_variables.DeviceContainer] = []
         self.input_containers: list[Container] = []
         for variable, cell in zip(
@@ -89,6 +93,7 @@ class VM:
         self._updates = sorted(cast("dict[int, int]", graph.update_mapping or {}).items())
         self._returned = len(graph.outputs) - len(self._updates)
         self._shared = [i for i, v in enumerate(graph.inputs) if isinstance(v, SharedVariable)]
+        self._gives_tensors = all(map(_tensors.is_dense, graph.outputs))
         self._only_segment = self._segment_for_shortcut(graph)
         self._shortcuts: dict[Compiled, Shortcut] = {}
         self._shortcut: Shortcut | None = None
@@ -104,13 +109,17 @@ class VM:
             self._inputs.append(container)
             self.input_containers.append(_shared_variables.ForwardingContainer(container))
         else:
-            source = _HostInput(variable, cell)
+            source = _HostInput(variable, cell, self._has_default(variable))
             self._inputs.append(source)
             self.input_containers.append(source.container)
 
+    def _has_default(self, variable: Var) -> bool:
+        """Whether `variable` may be None, because ``pt.default`` gives a value in its place."""
+        return any(isinstance(node.op, Default) for node, _ in self._graph.clients[variable])
+
     def __call__(self, output_subset: object = None) -> list[Value]:
-        if _just_forked:
-            _use_one_thread()
+        if _forks.just_forked:
+            _forks.use_one_thread_if_forked()
         if self._may_autocast and torch.is_autocast_enabled(self._device_type):
             # The graph declares its dtypes, and compiled code counts on them.
             with torch.autocast(self._device_type, enabled=False):
@@ -127,18 +136,29 @@ class VM:
             cell[0] = output
         return outputs
 
+    def read_inputs(self, start: int = 0) -> list[Value]:
+        """The program's inputs, from position `start`: arguments, state and captured tensors."""
+        device = self.context.device
+        values = [source.read(device) for source in self._inputs[start:]]
+        return values + [tensor.to(device) for tensor in self.program.captured]
+
     def _run(self) -> list[Value]:
-        values = [source.read(self.context.device) for source in self._inputs]
-        if self.context.differentiable:
-            results = self.program(self._kept_for_backward(values))
-        else:
+        values = self.read_inputs()
+        if not self.context.differentiable:
             with torch.no_grad():
                 results = self.program(values)
+        elif self._gives_tensors and modes.has_transforms():
+            # As a whole, so that a graph that vmap cannot follow can be run slice by slice.
+            results = self.program.variants.call((), self._kept_for_backward(values))
+        else:
+            results = self.program(self._kept_for_backward(values))
         outputs = results[: self._returned]
         if not self.context.differentiable:
-            outputs = _as_arrays(outputs)
+            outputs = _as_numpy(outputs, self._graph.outputs)
         # Everything that can fail comes before the first write to state.
-        staged = [self._inputs[i].prepare(_detached(results[out])) for out, i in self._updates]
+        staged = [
+            self._inputs[i].prepare(_tensors.detached(results[out])) for out, i in self._updates
+        ]
         for (_, i), value in zip(self._updates, staged, strict=True):
             self._inputs[i].commit(value)
         if self._only_segment is not None and self._only_segment.latest is not None:
@@ -151,6 +171,7 @@ class VM:
             self.context.differentiable
             or not _shared_variables.shares_host_memory(self.context.device)
             or not all(map(_tensors.is_array, graph.inputs + graph.outputs))
+            or not all(tensor.dtype in dtypes.TO_NUMPY for tensor in self.program.captured)
             or not (self.program.traceable and self.program.segments)
         ):
             return None
@@ -159,7 +180,9 @@ class VM:
     def _select_shortcut(self, segment: Segment, compiled: Compiled, values: list[Value]) -> None:
         if compiled not in self._shortcuts:
             used = [self.program.inputs.index(slot) for slot in segment.inputs]
-            cells = [self.input_containers[i].storage for i in used]
+            sources = [container.storage for container in self.input_containers]
+            sources += [cast("Cell", _TensorCell(tensor)) for tensor in self.program.captured]
+            cells = [sources[i] for i in used]
             # Buffers made in inference mode could not be written to outside it.
             with torch.inference_mode(False):
                 self._shortcuts[compiled] = Shortcut(compiled, cells, [values[i] for i in used])
@@ -174,11 +197,12 @@ class VM:
         return values
 
 
-def _detached(value: Value) -> Value:
-    return value.detach() if isinstance(value, torch.Tensor) else value
-
-
-def _as_arrays(values: list[Value]) -> list[Value]:
+def _as_numpy(values: list[Value], variables: Sequence[Var]) -> list[Value]:
     # In one call, so that a device is waited for once.
     arrays = iter(to_numpy([value for value in values if isinstance(value, torch.Tensor)]))
-    return [next(arrays) if isinstance(value, torch.Tensor) else value for value in values]
+    return [
+        _tensors.as_host(_tensors.as_output(next(arrays)), variable)
+        if isinstance(value, torch.Tensor)
+        else value
+        for value, variable in zip(values, variables, strict=False)
+    ]
