@@ -15,7 +15,8 @@ from pytensor.compile.mode import predefined_modes
 from torchferry.pytensor import _lowerings  # noqa: F401
 from torchferry.pytensor._linker import TorchLinker, fallbacks, mode
 from torchferry.pytensor._registry import Kernel, register_lowering
+from torchferry.pytensor._wrap_torch import wrap_torch
 
-__all__ = ["Kernel", "TorchLinker", "fallbacks", "mode", "register_lowering"]
+__all__ = ["Kernel", "TorchLinker", "fallbacks", "mode", "register_lowering", "wrap_torch"]
 
 predefined_modes.setdefault("TORCHFERRY", mode())
