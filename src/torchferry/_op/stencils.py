@@ -187,6 +187,7 @@ def mixed_probe(
     """
     order, counts = len(axes), Counter(axes)
     steps = {axis: axis.representable(step) for axis, step in steps.items()}
+    nodes: tuple[int, ...]
     nodes, powers = _CENTRAL[-3:], range(order, order + 6, 2)
     if any(side.any() for side in sides.values()):
         nodes, powers = _ONE_SIDED[-5:], range(order, order + 5)

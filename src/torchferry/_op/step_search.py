@@ -45,7 +45,7 @@ class Probe(NamedTuple):
 
     def shows(self, size: Array) -> Array:
         """Whether terms of this size stand out from the uncertainty."""
-        return size > _NOISE_MARGIN * self.level
+        return np.asarray(size > _NOISE_MARGIN * self.level)
 
     def agrees_with(self, other: "Probe") -> Array:
         return np.asarray(abs(self.value - other.value) <= 2 * (self.error + other.error))

@@ -7,7 +7,8 @@ try:
 except ImportError as error:
     raise missing_extra("scipy") from error
 
+from torchferry.scipy import special
 from torchferry.scipy._minimize import minimize
 from torchferry.scipy._objective import Objective
 
-__all__ = ["Objective", "minimize"]
+__all__ = ["Objective", "minimize", "special"]
