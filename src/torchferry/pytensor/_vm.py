@@ -13,6 +13,7 @@ from torchferry._api import to_numpy
 from torchferry._compat import modes
 from torchferry._rules import dtypes
 from torchferry.pytensor import _forks, _shared_variables, _tensors
+from torchferry.pytensor._complex_factors import retyped
 from torchferry.pytensor._inductor import Compiled
 from torchferry.pytensor._inputs import AcceptsTensors
 from torchferry.pytensor._plan import plan
@@ -77,7 +78,8 @@ class VM:
         self._device_type = context.device.type
         self._may_autocast = torch.amp.autocast_mode.is_autocast_available(self._device_type)
         self.storage_map: dict[Var, Cell] = {}
-        self.program = plan(graph.inputs, graph.outputs, context, copy_outputs=True, outermost=True)
+        outputs = retyped(graph.inputs, graph.outputs)
+        self.program = plan(graph.inputs, outputs, context, copy_outputs=True, outermost=True)
         self._inputs: list[_HostInput | _shared_variables.DeviceContainer] = []
         self.input_containers: list[Container] = []
         for variable, cell in zip(

@@ -11,6 +11,7 @@ from pytensor.tensor.basic import constant
 from pytensor.tensor.math import Dot
 
 from torchferry.pytensor import _checks
+from torchferry.pytensor._complex_factors import refuse_misdeclared, retyped
 from torchferry.pytensor._lowerings import casts, products, validation
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._program import Program
@@ -20,6 +21,7 @@ from torchferry.pytensor._types import Node
 
 @lowers("tensor.Blockwise")
 def _blockwise(node: Node, context: Context) -> Kernel:
+    refuse_misdeclared(node)
     ndim = node.op.batch_ndim(node)
     if type(node.op.core_op) is Dot:
         multiply = casts.in_output_dtype(node, products.matmul)
@@ -39,7 +41,7 @@ def _blockwise(node: Node, context: Context) -> Kernel:
         else core
         for v, core, varies in zip(node.inputs, core_inputs, batched, strict=True)
     ]
-    core_outputs = node.op.core_op.make_node(*arguments).outputs
+    core_outputs = retyped(core_inputs, node.op.core_op.make_node(*arguments).outputs)
     core = plan(core_inputs, core_outputs, dataclasses.replace(context, compile=False))
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -94,7 +96,11 @@ def _looped(
         x if varies else itertools.repeat(x) for x, varies in zip(inputs, batched, strict=True)
     ]
     rows = [core(values) for values in zip(*columns, strict=False)]
-    return [torch.stack(results) for results in zip(*rows, strict=True)]
+    outputs = list(zip(*rows, strict=True))
+    for results in outputs:
+        if len(shapes := {tuple(result.shape) for result in results}) > 1:
+            raise ValueError(f"The results in a batch have different shapes: {sorted(shapes)}.")
+    return [torch.stack(results) for results in outputs]
 
 
 def _empty_batch(

@@ -12,6 +12,8 @@ from torchferry.pytensor._types import Node, Var
 
 Result = TypeVar("Result")
 
+_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
 
 def working_dtype(*dtypes: str) -> torch.dtype:
     """The dtype in which torch gets NumPy's result for operands of `dtypes`.
@@ -20,6 +22,17 @@ def working_dtype(*dtypes: str) -> torch.dtype:
     """
     name = np.result_type(*dtypes).name
     return torch.int64 if name in _tensors.WIDE_UNSIGNED else _dtypes.torch_dtype(name)
+
+
+def supported(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """`dtype`, or its single-precision form on a device that has no float64, such as MPS."""
+    if dtype not in _SINGLE:
+        return dtype
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return _SINGLE[dtype]
+    return dtype
 
 
 def casting(run: Callable[..., Result], dtype: torch.dtype) -> Callable[..., Result]:

@@ -24,10 +24,12 @@ def _alloc(node: Node, context: Context) -> Kernel:
 
 @lowers("tensor.AllocEmpty")
 def _alloc_empty(node: Node, context: Context) -> Kernel:
-    # Zeros, so that runs agree and no stray NaN reaches a gradient.
+    # Zeros, so that runs agree and no stray NaN reaches a gradient. As a view they cost nothing.
     dtype = _tensors.dtype_of(node.outputs[0])
     return Kernel(
-        lambda *sizes: torch.zeros(validation.as_sizes(sizes), dtype=dtype, device=context.device),
+        lambda *sizes: torch.zeros((), dtype=dtype, device=context.device).expand(
+            validation.as_sizes(sizes)
+        ),
         host_inputs=range(len(node.inputs)),
     )
 

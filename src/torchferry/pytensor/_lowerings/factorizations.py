@@ -5,6 +5,7 @@ import math
 import torch
 
 from torchferry.pytensor import _tensors
+from torchferry.pytensor._complex_factors import refuse_misdeclared
 from torchferry.pytensor._lowerings import validation
 from torchferry.pytensor._lowerings.aliases import Function, Tensors
 from torchferry.pytensor._lowerings.matrices import (
@@ -36,7 +37,11 @@ def _lu(node: Node, context: Context) -> Function:
         permutation, lower, upper = torch.linalg.lu(a)
         if node.op.permute_l:
             return permutation @ lower, upper
-        return permutation.real.argmax(1) if node.op.p_indices else permutation, lower, upper
+        if a.numel() == 0:
+            permutation = permutation[:0, :0]
+        if node.op.p_indices:
+            permutation = permutation.real.argmax(1) if a.numel() else permutation.reshape(0)
+        return permutation, lower, upper
 
     return in_lapack_dtype(node, lu)
 
@@ -65,6 +70,7 @@ def _pivots(node: Node, context: Context) -> Function:
 
 @lowers("tensor.QR")
 def _qr(node: Node, context: Context) -> Kernel | None:
+    refuse_misdeclared(node)
     mode = node.op.mode
     if node.op.pivoting:
         return None
@@ -109,6 +115,7 @@ def _eigenpairs(lower: bool, a: torch.Tensor, b: torch.Tensor | None = None) -> 
 
 @lowers("tensor.Eigh", "tensor.Eigvalsh")
 def _eigh(node: Node, context: Context) -> Function:
+    refuse_misdeclared(node)
     lower, count = _reads_lower(node), sum(map(_tensors.is_dense, node.inputs))
     run = in_lapack_dtype(node, lambda *matrices: _eigenpairs(lower, *matrices))
     return lambda *inputs: tuple(run(*inputs[:count]))[: len(node.outputs)]

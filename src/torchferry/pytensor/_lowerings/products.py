@@ -5,7 +5,7 @@ import torch
 
 from torchferry.pytensor import _tensors
 from torchferry.pytensor._lowerings import casts
-from torchferry.pytensor._lowerings.aliases import Function, Host
+from torchferry.pytensor._lowerings.aliases import Function, Host, TensorFunction
 from torchferry.pytensor._registry import Context, Kernel, lowers
 from torchferry.pytensor._types import Node
 
@@ -20,9 +20,23 @@ def matmul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x.long() @ y.long() != 0 if x.dtype is torch.bool else x @ y
 
 
-@lowers("tensor.Dot", "tensor.Dot22", "tensor.BatchedDot")
+@lowers("tensor.Dot", "tensor.Dot22")
 def _dot(node: Node, context: Context) -> Function:
     return casts.in_output_dtype(node, matmul)
+
+
+@lowers("tensor.BatchedDot")
+def _batched_dot(node: Node, context: Context) -> Function:
+    def multiply(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        # Unlike matmul, this Op does not broadcast, and its gradient relies on that.
+        if len(x) != len(y):
+            raise ValueError(
+                f"Shape mismatch: stacks of shapes {tuple(x.shape)} and {tuple(y.shape)} differ "
+                "in length. Use specify_broadcastable to allow a length of 1."
+            )
+        return matmul(x, y)
+
+    return casts.in_output_dtype(node, multiply)
 
 
 @lowers("sparse.Dot", "sparse.StructuredDot")
@@ -49,6 +63,9 @@ def _sparse_dot(node: Node, context: Context) -> Kernel | None:
 @lowers("tensor.Convolve1d", "tensor.Convolve2d")
 def _convolve(node: Node, context: Context) -> Kernel:
     dtype = casts.working_dtype(node.outputs[0].type.dtype)
+    if dtype is torch.float32 and context.device.type != "cpu":
+        # By default cuDNN rounds float32 to TF32, and only a global setting turns that off.
+        dtype = casts.supported(torch.float64, context.device)
 
     def convolve(x: torch.Tensor, kernel: torch.Tensor, full: Host) -> torch.Tensor:
         if x.numel() == 0 or kernel.numel() == 0:
@@ -71,13 +88,20 @@ def _convolve(node: Node, context: Context) -> Kernel:
     return Kernel(convolve, host_inputs=[2])
 
 
+def _fourier_transform(transform: TensorFunction) -> Kernel:
+    def run(x: torch.Tensor, sizes: Host) -> torch.Tensor:
+        # MKL refuses an empty batch.
+        return transform(x, sizes) if len(x) else transform(x.sum(0, keepdim=True), sizes)[:0]
+
+    return Kernel(run, host_inputs=[1], traceable=False)
+
+
 @lowers("tensor.RFFTOp")
 def _rfft(node: Node, context: Context) -> Kernel:
-    return Kernel(
-        lambda x, sizes: torch.view_as_real(torch.fft.rfftn(x, s=sizes.tolist())),
-        host_inputs=[1],
-        traceable=False,
-    )
+    def rfft(x: torch.Tensor, sizes: Host) -> torch.Tensor:
+        return torch.view_as_real(torch.fft.rfftn(x, s=sizes.tolist()))
+
+    return _fourier_transform(rfft)
 
 
 @lowers("tensor.IRFFTOp")
@@ -87,4 +111,4 @@ def _irfft(node: Node, context: Context) -> Kernel:
         signal: torch.Tensor = torch.fft.irfftn(spectrum, s=sizes.tolist(), norm="forward")
         return signal
 
-    return Kernel(irfft, host_inputs=[1], traceable=False)
+    return _fourier_transform(irfft)

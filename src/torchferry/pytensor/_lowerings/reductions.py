@@ -66,6 +66,10 @@ def _careduce(node: Node, context: Context) -> Function | None:
     scalar_op, axes = node.op.scalar_op, _axes(node)
     accumulator = node.op.acc_dtype or node.outputs[0].type.dtype
     dtype = casts.working_dtype(accumulator)
+    if casts.supported(dtype, context.device) is not dtype:
+        # PyTensor accumulates float32 in float64.
+        accumulator = node.outputs[0].type.dtype
+        dtype = casts.working_dtype(accumulator)
     if not axes:
         return lambda x: x
     pairwise = lower_scalar_op(scalar_op, [accumulator] * 2, context)

@@ -66,6 +66,20 @@ def _angle(x: torch.Tensor) -> torch.Tensor:
     return torch.angle(x) if x.is_complex() else torch.atan2(torch.zeros_like(x), x)
 
 
+def _without_early_overflow(function: TensorFunction) -> TensorFunction:
+    """cosh or sinh. torch's vector code overflows where exp does, which is a factor of 2 early."""
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        if x.is_complex():
+            return function(x)
+        # Out there both are exp(|x|) / 2 in size, so f(x) is 2 f(x / 2) |f(x / 2)|.
+        far = x.abs() > 80
+        y = function(torch.where(far, x / 2, x))
+        return y * torch.where(far, 2 * y.abs(), 1)
+
+    return run
+
+
 # These wrap around alike in signed and unsigned integers, and cannot make a gradient NaN.
 _LINEAR: dict[str, TensorFunction] = {
     "Add": _folding(torch.add),
@@ -126,8 +140,8 @@ _NONLINEAR: dict[str, TensorFunction] = {
     "ArcSin": torch.asin,
     "ArcTan": torch.atan,
     "ArcTan2": torch.atan2,
-    "Cosh": torch.cosh,
-    "Sinh": torch.sinh,
+    "Cosh": _without_early_overflow(torch.cosh),
+    "Sinh": _without_early_overflow(torch.sinh),
     "Tanh": torch.tanh,
     "ArcCosh": torch.acosh,
     "ArcSinh": torch.asinh,

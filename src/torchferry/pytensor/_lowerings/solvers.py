@@ -86,6 +86,8 @@ def _sylvester(node: Node, context: Context) -> Function | None:
         return None
 
     def solve(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+        check_square(a, c)
+        check_square(b, c.T)
         left, right = (torch.eye(size, dtype=c.dtype, device=c.device) for size in c.shape)
         system = torch.einsum("ik,jl->ijkl", a, right) + torch.einsum("ik,lj->ijkl", left, b)
         return _solve_general(system.reshape(c.numel(), -1), c.reshape(-1, 1)).reshape(c.shape)
@@ -116,7 +118,10 @@ def _tensor_inverse(node: Node, context: Context) -> Function:
 
 
 @lowers("tensor.TensorSolve")
-def _tensor_solve(node: Node, context: Context) -> Kernel:
+def _tensor_solve(node: Node, context: Context) -> Kernel | None:
+    # PyTensor declares a matrix, whatever the number of dimensions of the solution.
+    if node.inputs[0].type.ndim - node.inputs[1].type.ndim != node.outputs[0].type.ndim:
+        return None
     run = in_lapack_dtype(node, lambda a, b: torch.linalg.tensorsolve(a, b, node.op.axes))
     return Kernel(run, traceable=False)
 

@@ -1,13 +1,15 @@
-"""Special functions that torch has, or that take a line."""
+"""Special functions. They come from torch where it is as accurate as SciPy, else from SciPy."""
 
 import functools
 import math
 
+import scipy.special
 import torch
 from torch import special
 
+from torchferry._op.api import numpy_op
 from torchferry.pytensor import _tensors
-from torchferry.pytensor._lowerings import casts, iterative
+from torchferry.pytensor._lowerings import casts
 from torchferry.pytensor._lowerings.aliases import TensorFunction
 from torchferry.pytensor._lowerings.scalar import elementwise
 from torchferry.pytensor._registry import Context, Kernel, lowers
@@ -37,28 +39,27 @@ def _gammaln(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x == -math.inf, x, torch.lgamma(x))
 
 
+def _zeta(s: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    # torch's series underflows for huge x. Two terms of the asymptotic one are exact there.
+    huge = x > 1e15
+    far = torch.where(huge, x, 1)
+    asymptote = far ** (1 - s) * (1 / (s - 1) + 0.5 / far)
+    return torch.where(huge & (s > 1), asymptote, special.zeta(s, torch.where(huge, 1, x)))
+
+
 def _trigamma(x: torch.Tensor) -> torch.Tensor:
-    # torch.polygamma(1, x) has nine digits.
-    result: torch.Tensor = special.zeta(torch.full_like(x, 2), x)
-    return result
+    # torch.polygamma(1, x) has only nine correct digits.
+    return _zeta(torch.full_like(x, 2), x)
 
 
 def _polygamma(n: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    higher = (2 * (n % 2) - 1) * torch.exp(torch.lgamma(n + 1)) * special.zeta(n + 1, x)
+    # Order 0 gets a harmless one in the formula that it does not use.
+    order = torch.where(n == 0, 1, n)
+    higher = (2 * (order % 2) - 1) * torch.exp(torch.lgamma(order + 1)) * _zeta(order + 1, x)
     return torch.where(n == 0, torch.digamma(x), higher)
 
 
-def _ndtri_exp(y: torch.Tensor) -> torch.Tensor:
-    near = torch.where(y > -1, -special.ndtri(-torch.expm1(y)), special.ndtri(torch.exp(y)))
-    # Where exp underflows, Newton's method from the asymptote.
-    far = -torch.sqrt(-2 * y)
-    for _ in range(4):
-        ratio = special.erfcx(far * -math.sqrt(0.5)) * math.sqrt(math.pi / 2)
-        far = far - (special.log_ndtr(far) - y) * ratio
-    return torch.where((y < -50) & (y > -math.inf), far, near)
-
-
-_DIFFERENTIABLE: dict[str, TensorFunction] = {
+_FROM_TORCH: dict[str, TensorFunction] = {
     "scalar.Erf": torch.erf,
     "scalar.Erfc": torch.erfc,
     "scalar.Erfcx": special.erfcx,
@@ -67,50 +68,62 @@ _DIFFERENTIABLE: dict[str, TensorFunction] = {
     "scalar.Sigmoid": torch.sigmoid,
     "scalar.Softplus": _softplus,
     "scalar.Log1mexp": _log1mexp,
-    "scalar.Gamma": _gamma,
     "scalar.GammaLn": _gammaln,
     "scalar.Psi": torch.digamma,
+    "pymc.I0e": special.i0e,
+    "pymc.I1e": special.i1e,
+}
+# In float32 these overflow or lose digits on the way to a result that float32 can hold.
+_FROM_TORCH_IN_FLOAT64: dict[str, TensorFunction] = {
+    "scalar.Gamma": _gamma,
     "scalar.TriGamma": _trigamma,
     "scalar.PolyGamma": _polygamma,
     "scalar.I0": special.i0,
     "scalar.I1": special.i1,
-    "pymc.I0e": special.i0e,
-    "pymc.I1e": special.i1e,
 }
-# Autograd has no derivative for these, or would differentiate the approximation.
-_OPAQUE: dict[str, TensorFunction] = {
-    "scalar.NdtriExp": _ndtri_exp,
-    "scalar.GammaInc": special.gammainc,
-    "scalar.GammaIncC": special.gammaincc,
-    "scalar.GammaL": lambda k, x: special.gammainc(k, x) * _gamma(k),
-    "scalar.GammaU": lambda k, x: special.gammaincc(k, x) * _gamma(k),
+# torch lacks most of these. Its j0, j1, gammainc and gammaincc can be off in the eighth digit.
+_FROM_SCIPY = {
+    "scalar.BetaInc": "betainc",
+    "scalar.BetaIncInv": "betaincinv",
+    "scalar.GammaInc": "gammainc",
+    "scalar.GammaIncC": "gammaincc",
+    "scalar.GammaIncInv": "gammaincinv",
+    "scalar.GammaIncCInv": "gammainccinv",
+    "scalar.GammaL": "gammainc",
+    "scalar.GammaU": "gammaincc",
+    "scalar.Hyp2F1": "hyp2f1",
+    "scalar.Iv": "iv",
+    "scalar.Ive": "ive",
+    "scalar.J0": "j0",
+    "scalar.J1": "j1",
+    "scalar.Jv": "jv",
+    "scalar.Kve": "kve",
+    "scalar.NdtriExp": "ndtri_exp",
+    "scalar.Owens_t": "owens_t",
 }
-# These loop, and would make a trace of thousands of nodes.
-_ITERATIVE: dict[str, TensorFunction] = {
-    "scalar.BetaInc": iterative.betainc,
-    "scalar.BetaIncInv": iterative.betaincinv,
-    "scalar.GammaIncInv": functools.partial(iterative.gammaincinv, upper=False),
-    "scalar.GammaIncCInv": functools.partial(iterative.gammaincinv, upper=True),
-    "scalar.Iv": lambda v, x: iterative.ive(v, x) * torch.exp(x.abs()),
-    "scalar.Ive": iterative.ive,
-    "scalar.Kve": iterative.kve,
-    "scalar.J0": functools.partial(iterative.bessel_j, 0),
-    "scalar.J1": functools.partial(iterative.bessel_j, 1),
-    "scalar.Owens_t": iterative.owens_t,
-}
+_TIMES_GAMMA = ("scalar.GammaL", "scalar.GammaU")
 
 
-def _lower(name: str, function: TensorFunction, node: Node, context: Context) -> Kernel | None:
+@functools.cache
+def _scipy_op(name: str) -> TensorFunction:
+    op: TensorFunction = numpy_op(getattr(scipy.special, name))
+    return op
+
+
+def _lower(name: str, node: Node, context: Context) -> Kernel | None:
     if any(variable.type.dtype.startswith("complex") for variable in node.inputs):
         return None
-    if name in _ITERATIVE:
-        run = casts.casting(lambda *xs: function(*torch.broadcast_tensors(*xs)), torch.float64)
-        return Kernel(run, traceable=False, autograd=False)
-    dtype = torch.promote_types(_tensors.dtype_of(node.outputs[0]), torch.float32)
-    if name in _OPAQUE:
-        return Kernel(casts.casting(function, dtype), autograd=False)
-    return Kernel(elementwise(node, context, function, dtype))
+    if name in _FROM_TORCH:
+        dtype = torch.promote_types(_tensors.dtype_of(node.outputs[0]), torch.float32)
+        return Kernel(elementwise(node, context, _FROM_TORCH[name], dtype))
+    dtype = casts.supported(torch.float64, context.device)
+    if name in _FROM_TORCH_IN_FLOAT64:
+        return Kernel(elementwise(node, context, _FROM_TORCH_IN_FLOAT64[name], dtype))
+    op = _scipy_op(_FROM_SCIPY[name])
+    function = (lambda k, x: op(k, x) * _gamma(k)) if name in _TIMES_GAMMA else op
+    # PyTensor has derivatives for the parameters too, such as the shapes of betainc.
+    return Kernel(casts.casting(function, dtype), autograd=False)
 
 
-for _name, _function in (_DIFFERENTIABLE | _OPAQUE | _ITERATIVE).items():
-    lowers(_name)(functools.partial(_lower, _name, _function))
+for _name in (*_FROM_TORCH, *_FROM_TORCH_IN_FLOAT64, *_FROM_SCIPY):
+    lowers(_name)(functools.partial(_lower, _name))
