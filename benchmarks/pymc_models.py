@@ -75,11 +75,11 @@ def lkj():
     return m
 
 
-def scan_growth():
+def scan_growth(steps=25):
     """Discrete logistic growth, unrolled by scan."""
     rng = np.random.default_rng(11)
     x, xs = 0.1, []
-    for _ in range(25):
+    for _ in range(steps):
         x += 0.3 * x * (1 - x / 2)
         xs.append(x)
     y = rng.normal(xs, 0.1)
@@ -89,7 +89,7 @@ def scan_growth():
             lambda x, r, K: x + r * x * (1 - x / K),
             outputs_info=[pt.constant(0.1, dtype="float64")],
             non_sequences=[r, K],
-            n_steps=25,
+            n_steps=steps,
             return_updates=False,
         )
         pm.Normal("y", path, pm.HalfNormal("sigma", 0.5), observed=y)
@@ -148,11 +148,39 @@ def time_series():
     return m
 
 
-def garch():
-    y = np.random.default_rng(16).normal(size=20)
+def garch(steps=20):
+    y = np.random.default_rng(16).normal(size=steps)
     with pm.Model() as m:
         alpha, beta = pm.Uniform("alpha", 0, 0.5), pm.Uniform("beta", 0, 0.5)
         pm.GARCH11("y", pm.HalfNormal("omega"), alpha, beta, initial_vol=1.0, observed=y)
+    return m
+
+
+def kalman(steps=100):
+    """A local linear trend, with its level and slope integrated out by a Kalman filter."""
+    rng = np.random.default_rng(24)
+    slope = rng.normal(0, 0.1, steps).cumsum()
+    y = (slope + rng.normal(0, 0.3, steps)).cumsum() + rng.normal(0, 0.5, steps)
+    transition = np.array([[1.0, 1.0], [0.0, 1.0]])
+
+    def step(y, mean, covariance, drift, noise):
+        error, variance = y - mean[0], covariance[0, 0] + noise
+        gain = covariance[:, 0] / variance
+        mean = transition @ (mean + gain * error)
+        covariance = covariance - pt.outer(gain, gain) * variance
+        covariance = transition @ covariance @ transition.T + drift
+        return mean, covariance, -(pt.log(2 * np.pi * variance) + error**2 / variance) / 2
+
+    with pm.Model() as m:
+        sigma = pm.HalfNormal("sigma", 1, shape=3)
+        *_, likelihoods = pytensor.scan(
+            step,
+            sequences=[pt.constant(y)],
+            outputs_info=[pt.zeros(2), pt.eye(2), None],
+            non_sequences=[pt.diag(sigma[:2] ** 2), sigma[2] ** 2],
+            return_updates=False,
+        )
+        pm.Potential("y", likelihoods.sum())
     return m
 
 

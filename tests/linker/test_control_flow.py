@@ -1,11 +1,15 @@
 """Scan, IfElse and OpFromGraph, against the Python backend."""
 
+import tracemalloc
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor import ifelse
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import Mode
+from pytensor.compile.monitormode import MonitorMode
 from pytensor.raise_op import Assert
 from pytensor.scan.utils import until
 
@@ -19,9 +23,9 @@ def scan(*args, **kwargs):
     return pytensor.scan(*args, return_updates=False, **kwargs)
 
 
-def recurrence(x, a):
+def recurrence(x, a, **options):
     start = {"initial": x[:3], "taps": [-3, -1]}
-    return scan(lambda u, p, q, a: pt.tanh(a * p - q + u), [x], [start], [a])
+    return scan(lambda u, p, q, a: pt.tanh(a * p - q + u), [x], [start], [a], **options)
 
 
 def doubling(x, n):
@@ -50,6 +54,8 @@ SCANS = {
     "last of an early stop": (lambda x, n: doubling(x, n)[0][-1], 1.5, 10),
     "no steps": (lambda x, n: scan(lambda p: p * 2, outputs_info=[x], n_steps=n), V, 0),
     "nested": (nested, M),
+    "sequence longer than the loop": (lambda x: scan(lambda u: u * 2, [x], n_steps=3), V),
+    "long": (lambda x: scan(lambda u, p: u + p / 2, [x], [x[0]]), normal(600)),
     "gradient": (lambda x, a: pytensor.grad((recurrence(x, a) ** 2).sum(), [x, a]), V, 0.7),
     "gradient of an early stop": (lambda x, n: pytensor.grad(doubling(x, n)[0].sum(), x), 1.5, 10),
 }
@@ -61,6 +67,43 @@ SCANS = {
 @pytest.mark.parametrize("case", **table(SCANS))
 def test_scan(case, backend):
     check(*case, mode=backend)
+
+
+def test_an_early_stop_costs_nothing_for_the_steps_not_taken():
+    x, u = pt.dscalar(), pt.dvector()
+    path = scan(lambda u, p: (p * u, until(p > 100)), [u], [x])
+    f = function([x, u], path, mode(compile=False))
+    doubles = np.full(10**6, 2.0)
+    tracemalloc.start()
+    try:
+        (result,) = f(1.0, doubles)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(result, 2.0 ** np.arange(1, 9))
+    assert peak < len(doubles)
+
+
+@pytest.mark.filterwarnings("ignore:The `mode` argument")
+def test_the_body_is_rewritten_by_the_mode_of_the_scan():
+    x = pt.dvector()
+
+    def overflowing(own):
+        path = scan(lambda u, p: pt.log(1 + pt.exp(u + p)), [x], [x[0]], mode=own)
+        return function([x], path, mode(compile=False, fallback="raise"))([400.0])[0]
+
+    assert overflowing(None) == [800]
+    assert overflowing(Mode("py", None)) == [np.inf]
+
+
+@pytest.mark.filterwarnings("ignore:The `mode` argument")
+def test_a_mode_that_watches_the_body_of_a_scan_runs_it():
+    x, seen = pt.dvector(), []
+    watching = MonitorMode(post_func=lambda *args: seen.append(args), optimizer=None)
+    with pytensor.config.change_flags(cxx=""):
+        path = scan(lambda u, p: u + p, [x], [pt.zeros(())], mode=watching)
+        np.testing.assert_allclose(function([x], path, mode(compile=False))(V)[0], V.cumsum())
+    assert len(seen) >= len(V)
 
 
 def test_draws_inside_a_scan_follow_the_seed():

@@ -52,6 +52,21 @@ def columns(samples: Sequence[Any], /) -> dict[str, list[Any]] | None:
 def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
     """Described in `torchferry._tree`."""
 
+def run_loop(
+    steps: int,
+    calls: tuple[tuple[Callable[..., object], tuple[object, ...]], ...],
+    loads: tuple[tuple[np.ndarray[Any, Any], np.ndarray[Any, Any], int], ...],
+    stores: tuple[tuple[np.ndarray[Any, Any], np.ndarray[Any, Any], int], ...],
+    valid: np.ndarray[Any, Any] | None,
+    stop: np.ndarray[Any, Any] | None,
+    /,
+) -> int | None:
+    """Make `calls` once a step. Returns the steps taken, or None once `valid` is false.
+
+    A load or a store is ``(cell, rows, first)``. Step i copies ``rows[(first + i) % len(rows)]``
+    to the cell before the calls, or the cell to that row after them. A true `stop` ends the loop.
+    """
+
 def to_numpy(x: Any, fallback: Callable[[Any], Any], /) -> Any:
     """`x` converted with default options, or NotImplemented if the core declines.
 

@@ -80,6 +80,7 @@ static PyMethodDef functions[] = {
     FUNCTION(columns, METH_O),
     FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
     FUNCTION(map_leaves, METH_FASTCALL),
+    FUNCTION(run_loop, METH_VARARGS),
     FUNCTION(to_numpy, METH_FASTCALL),
     FUNCTION(to_torch, METH_FASTCALL),
     FUNCTION(untracked_views, METH_O),

@@ -140,6 +140,7 @@ FASTCALL(py_map_leaves);
 FASTCALL(py_to_numpy);
 FASTCALL(py_to_torch);
 PyObject *py_can_allocate(PyObject *module, PyObject *bytes);
+PyObject *py_run_loop(PyObject *module, PyObject *args);
 PyObject *py_untracked_views(PyObject *module, PyObject *tensors);
 PyObject *py_columns(PyObject *module, PyObject *samples);
 

@@ -59,7 +59,7 @@ class Compiled:
         self._produced = [i for i, slot in enumerate(outputs) if slot in produced]
         # Host results follow from the guarded layout alone.
         self._template = [None if slot in produced else outputs[slot] for slot in outputs]
-        _verify(self(list(inputs.values())), list(outputs.values()))
+        verify(self(list(inputs.values())), list(outputs.values()))
 
     def __call__(self, values: Sequence[Value]) -> list[Value] | None:
         """The outputs, or None if a check on values failed."""
@@ -122,7 +122,8 @@ def _options(graph: torch.fx.GraphModule) -> dict[str, object]:
     }
 
 
-def _verify(results: Sequence[Value] | None, expected: Sequence[Value]) -> None:
+def verify(results: Sequence[Value] | None, expected: Sequence[Value]) -> None:
+    """Raise unless the results of compiled code are close to those of an eager run."""
     if results is None:
         raise RuntimeError("compiled code failed a check that eager code passed.")
     for result, reference in zip(results, expected, strict=True):

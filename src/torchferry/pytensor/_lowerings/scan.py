@@ -1,115 +1,152 @@
-"""Scan: a Python loop around an inner program, which compiles by itself."""
+"""Scan: a Python loop around an inner program, until that is compiled and a C loop takes over."""
 
+import collections
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
+import pytensor.tensor as pt
 import torch
+from pytensor.compile.mode import Mode, get_mode
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 from torchferry.pytensor import _graphs, _tensors
+from torchferry.pytensor._linker import TorchLinker
 from torchferry.pytensor._lowerings import validation
-from torchferry.pytensor._lowerings.aliases import Host
+from torchferry.pytensor._lowerings.scan_native import NativeLoops
+from torchferry.pytensor._lowerings.scan_operands import Operands, Taps, taps_of
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node, Var
+from torchferry.pytensor._types import Node, Value, Var
 
-
-class _Trace:
-    """The history of one output: a ring of rows, which starts as the Op's buffer for it.
-
-    Rows are tensors of their own, so that no step writes to memory that autograd has saved.
-    """
-
-    def __init__(self, rows: list[Any], reads: Sequence[int], writes: Sequence[int]) -> None:
-        self.rows = rows
-        self.reads = reads
-        self.writes = writes
-        # Rows that hold initial values.
-        self.lead = -min([0, *reads])
-
-    def read(self, step: int) -> list[torch.Tensor]:
-        return [self.rows[(step + self.lead + tap) % len(self.rows)] for tap in self.reads]
-
-    def write(self, step: int, results: Iterator[torch.Tensor]) -> None:
-        for tap in self.writes:
-            row = next(results)
-            if not self.rows:
-                continue
-            position = (step + self.lead + tap) % len(self.rows)
-            old = self.rows[position]
-            if old is not None and old.shape != row.shape:
-                row = validation.broadcast_to(row, old.shape)
-            self.rows[position] = row
-
-    def in_order(self, taken: int, allowed: int) -> list[torch.Tensor]:
-        """The rows, oldest first, after `taken` of `allowed` steps."""
-        filled = taken + self.lead
-        if filled >= len(self.rows):
-            oldest = filled % max(len(self.rows), 1)
-            return self.rows[oldest:] + self.rows[:oldest]
-        padding = [torch.zeros_like(self.rows[0])] * (len(self.rows) - filled)
-        # A loop that stopped early gives a shorter history.
-        return (self.rows[:filled] + padding)[: max(len(self.rows) - (allowed - taken), 0)]
+# Sequences are split into rows this many at a time, since a loop may stop long before their end.
+_ROWS_AT_A_TIME = 512
 
 
 @lowers("scan.Scan")
-def _scan(node: Node, context: Context) -> Kernel:
+def _scan(node: Node, context: Context) -> Kernel | None:
+    optimizer = None
+    if node.op.mode is not None:
+        mode = get_mode(node.op.mode)
+        # A mode that watches each node, such as NanGuardMode, must run the body itself.
+        if type(mode) is not Mode or not isinstance(mode.provided_optimizer, RewriteDatabaseQuery):
+            return None
+        optimizer = mode.provided_optimizer.including("minimum_compile")
+        if isinstance(mode.linker, TorchLinker):
+            context = dataclasses.replace(context, compile=mode.linker.compile)
     info = node.op.info
-    body = plan(*_graphs.inner_graph(node.op), context)
-    reads = [*info.mit_mot_in_slices, *info.mit_sot_in_slices, *info.sit_sot_in_slices]
-    writes = [*info.mit_mot_out_slices, *[(0,)] * (info.n_mit_sot + info.n_sit_sot)]
-    counts = info.n_seqs, len(reads), info.n_untraced_sit_sot, info.n_nit_sot, info.n_non_seqs
-    mapped = node.outputs[len(reads) : len(reads) + info.n_nit_sot]
-
-    def scan(n_steps: Host, *inputs: Any) -> list[Any]:
-        rest = iter(inputs)
-        sequences, buffers, carried, lengths, fixed = (
-            list(itertools.islice(rest, count)) for count in counts
-        )
-        allowed = int(n_steps)
-        _check_lengths(allowed, sequences)
-        if allowed == 0:
-            return [*buffers, *(_no_rows(variable, context) for variable in mapped), *carried]
-        columns = [sequence[:allowed].unbind() for sequence in sequences]
-        traces = [
-            _Trace(list(b.unbind()), *taps) for b, *taps in zip(buffers, reads, writes, strict=True)
-        ]
-        traces += [_Trace([None] * int(length), (), (0,)) for length in lengths]
-        for step in range(allowed):
-            current = [column[step] for column in columns]
-            past = [row for trace in traces for row in trace.read(step)]
-            results = iter(body([*current, *past, *carried, *fixed]))
-            for trace in traces:
-                trace.write(step, results)
-            carried = list(itertools.islice(results, len(carried)))
-            if info.as_while and next(results):
-                break
-        histories = [
-            trace.rows if i < info.n_mit_mot else trace.in_order(step + 1, allowed)
-            for i, trace in enumerate(traces)
-        ]
-        return [*map(_stacked, histories, node.outputs, itertools.repeat(context)), *carried]
-
-    first_length = 1 + sum(counts[:3])
+    first_length = len(node.inputs) - info.n_non_seqs - info.n_nit_sot
     return Kernel(
-        scan,
+        _Scan(node, *_graphs.inner_graph(node.op, optimizer), context),
         host_inputs=[0, *range(first_length, first_length + info.n_nit_sot)],
         traceable=False,
     )
 
 
-def _check_lengths(steps: int, sequences: Sequence[torch.Tensor]) -> None:
-    if steps < 0:
-        raise IndexError(f"Scan was asked to run for a negative number of steps, {steps}.")
-    for i, sequence in enumerate(sequences):
-        if len(sequence) < steps:
-            raise ValueError(f"Sequence {i} has {len(sequence)} rows, but Scan needs {steps}.")
+class _Scan:
+    def __init__(self, node: Node, inputs: list[Var], outputs: list[Var], context: Context) -> None:
+        self._outputs = node.outputs
+        self._info = node.op.info
+        self._context = context
+        self._taps = taps_of(self._info)
+        if self._info.as_while:
+            outputs = [*outputs[:-1], pt.cast(outputs[-1], "bool")]
+        self._body = body = plan(inputs, outputs, context, copy_outputs=True)
+        self._native = None
+        if (
+            context.device.type == "cpu"
+            and body.traceable
+            and body.segments
+            and all(map(_tensors.is_dense, [*inputs, *outputs]))
+        ):
+            self._native = NativeLoops(body, self._taps, self._info.as_while)
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        operands = Operands.split(self._info, inputs)
+        if operands.steps == 0:
+            mapped = self._outputs[len(operands.buffers) : len(self._taps)]
+            return [*operands.buffers, *map(self._no_rows, mapped), *operands.carried]
+        native = self._native
+        if _tensors.is_recorded(inputs if self._context.differentiable else ()):
+            native = None
+        results = None if native is None else native.run(operands)
+        # After a failed check in the C loop, the Python loop raises the proper error.
+        return self._loop(operands, native) if results is None else results
+
+    def _loop(self, operands: Operands, native: NativeLoops | None) -> list[Value]:
+        # Every step gets contiguous inputs, so that one compiled version of the body serves all.
+        columns = list(map(_rows, operands.sequences))
+        histories = [
+            _History(*parts)
+            for parts in itertools.zip_longest(self._taps, operands.capacities, operands.buffers)
+        ]
+        carried, fixed = (list(map(_contiguous, xs)) for xs in (operands.carried, operands.fixed))
+        for step in range(operands.steps):
+            past = [row for history in histories for row in history.read(step)]
+            values = [*map(next, columns), *past, *carried, *fixed]
+            results = iter(self._body(values))
+            # The body has no side effects, so the C loop can start again from the first step.
+            if native and native.learn(operands, values) and (outputs := native.run(operands)):
+                return outputs
+            for history in histories:
+                history.write(step, results)
+            carried = list(itertools.islice(results, len(carried)))
+            if self._info.as_while and next(results):
+                break
+        stacks = [
+            history.stacked(operands, step + 1) if history.rows else self._no_rows(variable)
+            for history, variable in zip(histories, self._outputs, strict=False)
+        ]
+        return [*stacks, *carried]
+
+    def _no_rows(self, variable: Var) -> torch.Tensor:
+        shape = (0,) * variable.type.ndim
+        return torch.zeros(shape, dtype=_tensors.dtype_of(variable), device=self._context.device)
 
 
-def _stacked(rows: list[torch.Tensor], variable: Var, context: Context) -> torch.Tensor:
-    return torch.stack(rows) if rows else _no_rows(variable, context)
+class _History:
+    """The latest rows of one output, oldest first.
+
+    Rows are tensors of their own, so that no step writes to memory that autograd has saved.
+    """
+
+    def __init__(self, taps: Taps, capacity: int, buffer: torch.Tensor | None) -> None:
+        self._taps = taps
+        self._lead = taps.lead
+        self._capacity = capacity
+        given = () if buffer is None else _rows(buffer if taps.in_place else buffer[: taps.lead])
+        self.rows = list(given) if taps.in_place else collections.deque(given, capacity)
+
+    def read(self, step: int) -> list[torch.Tensor]:
+        if self._taps.in_place:
+            return [self.rows[self._position(step, tap)] for tap in self._taps.reads]
+        return [self.rows[tap] for tap in self._taps.reads]
+
+    def write(self, step: int, results: Iterator[torch.Tensor]) -> None:
+        for tap in self._taps.writes:
+            row = next(results)
+            if self.rows and row.shape != self.rows[0].shape:
+                row = validation.broadcast_to(row, self.rows[0].shape)
+            if self._taps.in_place:
+                self.rows[self._position(step, tap)] = row
+            else:
+                self.rows.append(row)
+
+    def _position(self, step: int, tap: int) -> int:
+        return (step + self._lead + tap) % self._capacity
+
+    def stacked(self, operands: Operands, taken: int) -> torch.Tensor:
+        length = operands.final_length(self._capacity, self._taps, taken)
+        rows = torch.stack(list(self.rows))
+        if length <= len(rows):
+            return rows[:length]
+        return torch.cat([rows, rows.new_zeros((length - len(rows), *rows.shape[1:]))])
 
 
-def _no_rows(variable: Var, context: Context) -> torch.Tensor:
-    shape = (0,) * variable.type.ndim
-    return torch.zeros(shape, dtype=_tensors.dtype_of(variable), device=context.device)
+def _rows(x: torch.Tensor) -> Iterator[torch.Tensor]:
+    for start in range(0, len(x), _ROWS_AT_A_TIME):
+        yield from x[start : start + _ROWS_AT_A_TIME].contiguous().unbind()
+
+
+def _contiguous(value: Value) -> Value:
+    return value.contiguous() if isinstance(value, torch.Tensor) else value
