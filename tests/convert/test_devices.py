@@ -249,8 +249,8 @@ def test_a_download_comes_after_the_work_on_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         there = [torch.zeros(8, device="cuda") for _ in range(3)]
         torch.cuda._sleep(200_000_000)
-        for tensor in there:
-            tensor += 1
+        for values in there:
+            values += 1
         assert [array.sum() for array in to_numpy(there)] == [8, 8, 8]
 
 

@@ -31,13 +31,17 @@ def call(
     if torch.compiler.is_dynamo_compiling():
         traced = inputs.map_tensors(_as_it_is, data, Options(name), _MAX_LEVELS)
         known = inputs.with_torch_dtypes(arguments)
-        if known is not None and not isinstance(traced, inputs.NoGraph):
-            return build(traced, known, _Traced())
-        dynamo.break_graph(
+        reason = (
             f"{name}: a graph can hold only numbers, tensors and plain arrays, in at most "
             f"{_MAX_LEVELS} levels of dicts, lists, tuples and dataclasses. "
             "Convert this input before the compiled code."
         )
+        if known is not None and not isinstance(traced, inputs.NoGraph):
+            try:
+                return build(traced, known, _Traced())
+            except (OverflowError, TypeError, ValueError) as error:
+                reason = error.args[0]  # the ordinary code then raises it, or finds a way
+        dynamo.break_graph(reason)
     hidden: Callable[..., _Result] = torch.compiler.disable(build)
     return hidden(data, arguments, EAGER)
 

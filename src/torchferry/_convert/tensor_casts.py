@@ -11,7 +11,7 @@ from torchferry._convert import subclasses
 from torchferry._errors import Refusal, each
 from torchferry._readers import tensors
 from torchferry._rules import casts, dtypes, fill, transforms
-from torchferry._rules.options import Options
+from torchferry._rules.options import CPU, Options
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
@@ -113,10 +113,12 @@ def move_in_graph(tensor: torch.Tensor, dtype: torch.dtype, options: Options) ->
         if options.fill_value is None or dtypes.number_kind(dtype) not in ("f", "c"):
             raise Refusal(ValueError, "may have missing values, which a graph cannot look for.")
         is_nan = tensor != tensor
-    if options.device is not None and tensor.device != options.device:
-        tensor = tensor.to(options.device)
+    if options.device == CPU and not tensor.is_cpu:  # the host has every dtype, a device may not
+        tensor = tensor.cpu()
     if tensor.dtype != dtype:
         tensor = _cast_in_graph(tensor, dtype, options)
+    if options.device is not None and tensor.device != options.device:
+        tensor = tensor.to(options.device)
     return (
         tensor
         if is_nan is None

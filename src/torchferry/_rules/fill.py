@@ -19,6 +19,10 @@ from torchferry._rules.dtypes import DType
 Number = bool | int | float | complex
 
 
+class NoneError(ValueError, TypeError):
+    """None among numbers: a ValueError as for any missing value, a TypeError as in torch.tensor."""
+
+
 def as_number(function: str, argument: str, value: Any) -> Number:
     """The `argument` of `function` as a Python number."""
     if isinstance(value, (np.generic, np.ndarray, torch.Tensor)) and value.ndim == 0:
