@@ -236,7 +236,7 @@ def test_closing_a_map_is_refused_or_harmless(raw, values, size, disable, monkey
 
 def test_a_writable_map_cannot_be_closed_under_its_tensor(raw, values):
     source = np.memmap(raw, np.float32, "r+", offset=8)
-    view = _memory.share_writable(source[::3]).numpy()
+    view = to_torch(source[::3]).numpy()
     with pytest.raises(BufferError):
         source.base.close()
     view[0] = values[2] = -1

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchferry import _memory, to_torch
+from torchferry import to_torch
 
 PRELUDE = """
 import os, signal, sys, threading
@@ -95,7 +95,7 @@ def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
 
     clean, written, moved = load(), load(), load().share_memory_()
     written.numpy()[7] = -1
-    writable = [_memory.share_writable(np.load(path, mode)[1000:]) for mode in ("r+", "c")]
+    writable = [to_torch(np.load(path, mode)[1000:]) for mode in ("r+", "c")]
     columns = [clean, clean.view(torch.int32), *writable, written, moved]
     dataset = torch.utils.data.TensorDataset(*columns)
     loader = torch.utils.data.DataLoader(

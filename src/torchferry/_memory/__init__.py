@@ -13,7 +13,7 @@ import torch
 from torchferry._memory import file_map, segments, sources, spawning, write_hook
 from torchferry._memory.linux import Unavailable
 from torchferry._memory.loans import ACTIVE, shared_view
-from torchferry._memory.sources import check_source, keep_mapped
+from torchferry._memory.sources import check_source
 from torchferry._rules import dtypes
 
 __all__ = [
@@ -71,7 +71,7 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
 
 def share_writable(array: np.ndarray) -> torch.Tensor:
     """A tensor on a writable array that torch can hold. A map under it stays open and shared."""
-    kept = keep_mapped(array)
+    kept = sources.keep_mapped(array)
     tensor = dtypes.view_as_tensor(kept)
     return tensor if kept is array else spawning.marked(tensor)
 
