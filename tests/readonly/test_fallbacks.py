@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -105,6 +106,26 @@ def test_a_failed_build_is_repeated_only_on_request_or_after_a_day(cache, compil
     os.utime(record, (0, 0))
     with pytest.raises(Unavailable, match="status 3"):
         hook_build.library()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_process_forked_during_a_build_gets_its_outcome(cache, compiler, tmp_path):
+    def convert():
+        signal.alarm(60)
+        with pytest.raises(ValueError, match="build failed"):
+            to_torch(frozen(np.ones(9)), copy=False)
+
+    os.mkfifo(tmp_path / "gate")
+    runs = compiler(f"read line < {tmp_path}/gate; exit 1")
+    with ThreadPoolExecutor(1) as pool:
+        build = pool.submit(hook_build.library)
+        with open(tmp_path / "gate", "wb", buffering=0) as gate:  # Waits for the compiler.
+            child = torch.multiprocessing.get_context("fork").Process(target=convert)
+            child.start()
+            gate.write(b"go\n")
+        child.join()
+    assert "build failed" in str(build.exception())
+    assert (child.exitcode, runs.read_text()) == (0, "run\n")
 
 
 def test_no_compiler_starts_until_it_would_pay(cache, compiler, values):

@@ -38,7 +38,8 @@ Snapshot = dict[int, Progress]
 def snapshot() -> Snapshot:
     """The progress of every other Python thread that may be in a kernel, by its identifier."""
     collecting = gc.isenabled()
-    gc.disable()  # A collection inside _current_frames can deadlock Python 3.11.
+    if collecting:  # Otherwise another thread may be about to enable it.
+        gc.disable()  # A collection inside _current_frames can deadlock Python 3.11.
     try:
         frames = sys._current_frames()
         del frames[threading.get_ident()]
