@@ -29,7 +29,7 @@ class Numbered:
 
 
 def load(dataset, collate_fn=collate, start="fork", workers=1, **options):
-    options |= {"num_workers": workers, "multiprocessing_context": start, "timeout": 120}
+    options = {"num_workers": workers, "multiprocessing_context": start, "timeout": 120} | options
     return DataLoader(dataset, BATCH, collate_fn=collate_fn, **options)
 
 
@@ -47,6 +47,10 @@ def segments(process="self"):
         with contextlib.suppress(FileNotFoundError):
             opened += "torchferry-batch" in os.readlink(link)
     return {line.split()[4] for line in lines if "torchferry-batch" in line}, opened
+
+
+def with_pid(samples):
+    return os.getpid(), collate(samples)
 
 
 def edit(samples):
@@ -67,5 +71,7 @@ def edit(samples):
             "sparse": values[:, :2].to_sparse(),
             "empty": values[:0].clone(),
             "scalar": values.sum(),
+            "conjugate": (values * 1j).conj(),
+            "negative": (values * 1j).conj().imag,
         }
     return batch | {"added": "text"}

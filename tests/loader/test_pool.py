@@ -105,11 +105,10 @@ def test_threads_never_get_the_same_buffer():
 
 
 def test_idle_memory_stays_under_the_cap():
-    size = pool.MAX_BYTES // 4  # Never written to, so it takes no memory.
-    pool.take(size)
-    storages = [pool.take(size) for _ in range(9)]
-    alive = list(map(weakref.ref, storages))
-    del storages
+    # Never written to, so they take no memory.
+    tensors = [pool.empty(pool.MAX_BYTES // 4, dtype=torch.uint8, device="cpu") for _ in range(10)]
+    alive = list(map(watch, tensors))
+    del tensors
     assert sum(storage() is not None for storage in alive) == 4
 
 

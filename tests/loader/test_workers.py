@@ -1,12 +1,16 @@
 """Batches from DataLoader workers arrive whole, stay as they are, and leave nothing behind."""
 
 import copy
+import ctypes
 import functools
 import gc
 import io
 import os
+import platform
 import resource
 import signal
+import subprocess
+import sys
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -14,7 +18,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.loader.subjects import BATCH, SIZES, Numbered, edit, is_batch, load, segments
+from tests.loader.subjects import BATCH, SIZES, Numbered, edit, is_batch, load, segments, with_pid
 from torchferry import collate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:This DataLoader will create")
@@ -27,13 +31,20 @@ def nothing_is_left_behind():
     assert segments() == (set(), 0)
 
 
-def with_pid(samples):
-    return os.getpid(), collate(samples)
+# A worker that is not forked takes seconds to import torch.
+STARTS = ["fork", *(pytest.param(name, marks=pytest.mark.slow) for name in ("spawn", "forkserver"))]
 
 
 @pytest.mark.parametrize(
     ("start", "workers", "persistent"),
-    [("fork", 2, False), ("fork", 2, True), ("spawn", 1, True), ("forkserver", 1, True)],
+    [
+        ("fork", 2, False),
+        ("fork", 2, True),
+        ("spawn", 1, True),
+        ("forkserver", 1, True),
+        pytest.param("spawn", 2, False, marks=pytest.mark.slow),
+        pytest.param("forkserver", 2, False, marks=pytest.mark.slow),
+    ],
 )
 def test_what_is_kept_never_changes(start, workers, persistent):
     keepers = [lambda t: t, lambda t: t[:, -1:], torch.Tensor.numpy, np.from_dlpack, None, None]
@@ -97,6 +108,36 @@ def test_memory_is_recycled_in_proportion_to_the_prefetch_depth(depth):
     assert len(seen) <= 2 * (depth + 3)
 
 
+def test_memory_is_recycled_when_a_worker_collates_many_times_for_each_batch():
+    def many_calls(samples):
+        for _ in range(50):
+            collate([1, 2])
+        return collate(samples)["large"]
+
+    seen = set()
+    for _batch in load(Numbered(40), many_calls):
+        seen |= segments()[0]
+    assert len(seen) <= 10
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a matter of glibc's malloc")
+def test_a_worker_does_not_fault_its_samples_in_again_for_each_batch():
+    def faults(samples):
+        collate(samples)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+    samples = Numbered(320, {"image": 150_000})
+    counts = list(DataLoader(samples, 64, collate_fn=faults, num_workers=1))
+    assert np.median(np.diff(counts)) < 200  # of 2,344 pages
+
+
+def test_a_worker_keeps_few_of_the_batches_that_were_kept_and_dropped():
+    loader = load(Numbered(60, {"large": SIZES["large"]}), with_pid, persistent_workers=True)
+    (worker,) = {pid for pid, _ in list(loader)}
+    mapped, opened = segments(worker)
+    assert len(mapped) == opened <= 12
+
+
 def test_a_worker_lets_go_of_sizes_that_no_longer_come():
     samples = [np.ones(2_000_000 if n < 10 else 3, np.uint8) for n in range(60)]
     loader = load(samples, with_pid, persistent_workers=True)
@@ -131,16 +172,19 @@ def test_a_batch_may_have_more_large_fields_than_a_worker_has_segments():
     sizes = dict.fromkeys(range(70), 20_000)
     for number, batch in enumerate(load(Numbered(3, sizes))):
         assert all(is_batch(batch[name], number) for name in sizes)
+        assert not any(values.is_shared() for values in batch.values())  # so it holds no descriptor
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-def test_what_a_wrapping_collate_fn_edits_or_adds_arrives():
+@pytest.mark.parametrize("start", STARTS)
+def test_what_a_wrapping_collate_fn_edits_or_adds_arrives(start):
     dataset = Numbered(6)
-    batches = list(load(dataset, edit))
+    batches = list(load(dataset, edit, start))
     for batch, expected in zip(batches, DataLoader(dataset, BATCH, collate_fn=edit), strict=True):
         assert batch.pop("added") == expected.pop("added")
-        torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_stride=True)
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0)
         for field in batch.values():
+            assert field["view"].T.stride() == field["edited"].stride()
             assert type(field["parameter"]) is torch.nn.Parameter
             assert field["tracked"].requires_grad
             field["edited"].zero_()
@@ -205,27 +249,47 @@ def test_a_batch_can_be_sent_through_another_loader():
     assert [is_batch(batch["large"], n) for n, batch in enumerate(again)] == [True] * 3
 
 
+def test_a_batch_on_a_queue_is_shared_with_the_process_that_gets_it():
+    context = torch.multiprocessing.get_context("fork")
+    queue = context.SimpleQueue()
+    child = context.Process(target=lambda: [values.add_(BATCH) for values in queue.get().values()])
+    child.start()
+    batch = next(iter(load(Numbered(3))))
+    queue.put(batch)
+    child.join()
+    assert all(is_batch(batch[name], 1) for name in SIZES)
+
+
 @pytest.mark.gpu
 def test_batches_can_be_pinned():
     for number, batch in enumerate(load(Numbered(9), pin_memory=True)):
         assert all(batch[name].is_pinned() and is_batch(batch[name], number) for name in SIZES)
 
 
-def test_an_epoch_after_an_early_break_is_whole():
-    loader = load(Numbered(12), workers=2, persistent_workers=True)
-    for _ in range(3):
-        first = next(iter(loader))
-    assert [is_batch(batch["large"], n) for n, batch in enumerate(loader)] == [True] * 12
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("start", STARTS)
+def test_early_breaks_leave_nothing_behind_and_the_next_epoch_is_whole(start, persistent):
+    loader = load(Numbered(12), with_pid, start, persistent_workers=persistent)
+    for _ in range(10 if persistent or start == "fork" else 2):
+        worker, first = next(iter(loader))
+    mapped, opened = segments()
+    assert (len(mapped), opened) == (1, 0)
+    if persistent:
+        assert segments(worker)[1] <= 2 * 8
+    else:
+        assert not os.path.exists(f"/proc/{worker}")
+    assert [is_batch(batch["large"], n) for n, (_, batch) in enumerate(loader)] == [True] * 12
     assert is_batch(first["large"], 0)
 
 
-def test_a_killed_worker_is_reported_and_its_batches_stay_valid():
-    batches = iter(load(Numbered(100), with_pid))
+@pytest.mark.parametrize("start", STARTS)
+def test_a_killed_worker_is_reported_and_its_batches_stay_valid(start):
+    batches = iter(load(Numbered(10**9), with_pid, start, timeout=0))
     worker, first = next(batches)
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         os.kill(worker, signal.SIGKILL)
-        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
-        list(batches)
+        for _batch in batches:
+            pass
     assert all(is_batch(first[name], 0) for name in SIZES)
 
 
@@ -236,13 +300,36 @@ def test_the_main_process_pickles_as_before():
     assert ForkingPickler(io.BytesIO()).dispatch_table == before
 
 
-def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory(monkeypatch):
+OBSTACLES = {
+    "turned off": lambda worker: os.environ.update(TORCHFERRY_DISABLE="hand-over"),
+    "descriptors hidden": lambda worker: ctypes.CDLL(None).prctl(4, 0, 0, 0, 0),  # not dumpable
+    "another system": lambda worker: setattr(sys, "platform", "darwin"),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES.values(), ids=OBSTACLES)
+def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory(obstacle):
     def sharing(samples):
         batch = collate(samples)
         return batch, [values.is_shared() for values in batch.values()]
 
-    monkeypatch.setenv("TORCHFERRY_DISABLE", "hand-over")
-    for number, (batch, shared) in enumerate(load(Numbered(3), sharing)):
+    for number, (batch, shared) in enumerate(load(Numbered(3), sharing, worker_init_fn=obstacle)):
         assert all(is_batch(batch[name], number) for name in SIZES)
         assert all(shared)
         assert segments() == (set(), 0)
+
+
+def test_a_small_dev_shm_is_no_obstacle(request):
+    shrink = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"'
+    in_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c", shrink, "sh"]
+    if subprocess.run(["env", *in_namespace, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot have a /dev/shm of its own")
+    script = """if True:
+        import shutil
+        from tests.loader.subjects import *
+        batches = list(load(Numbered(20), workers=2))
+        right = sum(is_batch(batch[name], n) for n, batch in enumerate(batches) for name in SIZES)
+        print(shutil.disk_usage("/dev/shm").total, right)
+    """
+    command = [*in_namespace, sys.executable, "-c", script]
+    assert subprocess.check_output(command, cwd=request.config.rootpath) == b"65536 60\n"

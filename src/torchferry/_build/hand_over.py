@@ -8,62 +8,39 @@ built in recycled segments. Each storage is handled when it is pickled, so whate
 
 import ctypes
 import functools
-import math
 import multiprocessing
 import os
 from collections.abc import Callable
 from multiprocessing import reduction
-from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
 from torch.utils.data import get_worker_info
 
-from torchferry._compat import modes
 from torchferry._compat import storage as compat_storage
-from torchferry._memory import pool, segments
-from torchferry._memory.linux import Unavailable
+from torchferry._memory import linux, pool, segments
 
 # Below this size a tensor is allocated as usual, and is sent inside the message.
-SMALL_BYTES = 32 << 10
+_SMALL_BYTES = 32 << 10
+# Up to this size, so is one for which there is no segment. With torch it would hold a descriptor.
+_MAX_INLINE_BYTES = 1 << 20
 # A larger storage that collate did not make is more likely a whole dataset than a batch.
 _MAX_COPIED_BYTES = 512 << 20
 
 _Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
+_in_torchs_shared_memory = pool.Allocator(compat_storage.new_shared_storage, 1)
 
-def allocator() -> Callable[..., torch.Tensor] | None:
-    """What stands in for torch.empty in one call of collate, if anything.
 
-    It is called as ``(*shape, dtype=, device=)`` or ``(shape, dtype=, device=)``, for the CPU, and
-    gives a contiguous tensor.
-    """
+def allocator() -> pool.Allocator:
+    """What stands in for torch.empty in one call of collate."""
     if get_worker_info() is None:
-        return _empty_from_pool
+        return pool.empty
     ring = _ring_of_worker(os.getpid())
     if ring is None:
-        return functools.partial(_empty, compat_storage.new_shared_storage, 1)
+        return _in_torchs_shared_memory
     ring.start_batch()
-    return functools.partial(_empty, ring.take, SMALL_BYTES)
-
-
-def _empty(
-    take: Callable[[int], torch.UntypedStorage | None],
-    least: int,
-    *size: Any,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> torch.Tensor:
-    """torch.empty, on a storage from `take` if it needs `least` bytes or more."""
-    shape = size[0] if isinstance(size[0], tuple) else size
-    count = math.prod(shape) * dtype.itemsize
-    storage = take(count) if count >= least and not modes.is_traced_or_transformed() else None
-    if storage is None:
-        return torch.empty(*size, dtype=dtype, device=device)
-    return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(shape)
-
-
-_empty_from_pool = functools.partial(_empty, pool.take, pool.MIN_BYTES)
+    return pool.Allocator(ring.take, _SMALL_BYTES)
 
 
 @functools.lru_cache(maxsize=1)
@@ -73,30 +50,39 @@ def _ring_of_worker(process: int) -> segments.Ring | None:
         return None
     try:
         ring = segments.Ring()
-    except Unavailable:
+    except linux.Unavailable:
         return None
     reduction.register(torch.UntypedStorage, _reduce_storage)
     reduction.register(torch.Tensor, _reduce_tensor)
+    # A worker frees all the samples of a batch at once, and then allocates as many again.
+    linux.keep_freed_heap()
     return ring
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> _Reduced:
-    size = storage.nbytes()
-    if size and storage.device.type == "cpu" and not storage.is_shared():
-        if size < SMALL_BYTES:
-            return segments.storage_of_bytes, (ctypes.string_at(storage.data_ptr(), size),)
+    ring, size = _ring_of_worker(os.getpid()), storage.nbytes()
+    if ring is not None and size and storage.device.type == "cpu" and not storage.is_shared():
+        ring.has_sent = True
+        if size < _SMALL_BYTES:
+            return _inline(storage)
         # One that is sent again is a lasting one, which torch moves to shared memory just once.
         if not getattr(storage, "_torchferry_sent", False):
             vars(storage)["_torchferry_sent"] = True
-            if ticket := segments.ticket_for(storage) or _ticket_for_copy(storage):
+            if ticket := segments.ticket_for(storage) or _ticket_for_copy(storage, ring):
                 return segments.receive, tuple(ticket)
+            if size <= _MAX_INLINE_BYTES:
+                return _inline(storage)
     reduced: _Reduced = reduce_storage(storage)
     return reduced
 
 
-def _ticket_for_copy(storage: torch.UntypedStorage) -> segments.Ticket | None:
-    ring, size = _ring_of_worker(os.getpid()), storage.nbytes()
-    copy = ring.take(size) if ring is not None and size <= _MAX_COPIED_BYTES else None
+def _inline(storage: torch.UntypedStorage) -> _Reduced:
+    return segments.storage_of_bytes, (ctypes.string_at(storage.data_ptr(), storage.nbytes()),)
+
+
+def _ticket_for_copy(storage: torch.UntypedStorage, ring: segments.Ring) -> segments.Ticket | None:
+    size = storage.nbytes()
+    copy = ring.take(size) if size <= _MAX_COPIED_BYTES else None
     if copy is None:
         return None
     ctypes.memmove(copy.data_ptr(), storage.data_ptr(), size)
@@ -110,6 +96,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> _Reduced:
         and tensor.layout is torch.strided
         and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
     ):
+        tensor = tensor.resolve_conj().resolve_neg()  # torch's own drops these two flags.
         layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return _rebuild_tensor, (tensor.untyped_storage(), tensor.dtype, *layout)
     reduced: _Reduced = reduce_tensor(tensor)

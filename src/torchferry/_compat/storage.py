@@ -7,22 +7,28 @@ import torch
 
 from torchferry._compat.names import PrivateNames, optional
 
-_torch = PrivateNames("sharing read-only memory", storage_id="torch._C:_storage_id")
-_count = PrivateNames("numpy_function", holders="torch._C:_storage_Use_Count")
-_new_shared: Callable[[int], torch.UntypedStorage] = optional(
+_sharing = PrivateNames(
+    "sharing read-only memory", storage_id="torch._C:_storage_id", version="torch:Tensor._version"
+)
+_counting = PrivateNames(
+    "numpy_function", use_count="torch._C:_storage_Use_Count", impl="torch:UntypedStorage._cdata"
+)
+
+# A storage of so many bytes that reaches another process with no copy.
+new_shared_storage: Callable[[int], torch.UntypedStorage] = optional(
     "torch:UntypedStorage._new_shared", lambda size: torch.UntypedStorage(size).share_memory_()
 )
 
 
 def storage_impl_getter() -> Callable[[torch.Tensor], int]:
     """A function that gives the address of a tensor's ``c10::StorageImpl``."""
-    getter: Callable[[torch.Tensor], int] = _torch.storage_id
+    getter: Callable[[torch.Tensor], int] = _sharing.storage_id
     return getter
 
 
 def write_count(tensor: torch.Tensor) -> int:
     """How many in-place ops autograd has seen on `tensor` and its views."""
-    return tensor._version
+    return int(_sharing.version.__get__(tensor))
 
 
 def holder_count(tensor: torch.Tensor) -> int:
@@ -32,19 +38,14 @@ def holder_count(tensor: torch.Tensor) -> int:
 
 def reference_count(storage: torch.UntypedStorage) -> int:
     """How many references C++ has to `storage`. Its Python object is one."""
-    return int(_count.holders(storage._cdata))
+    return int(_counting.use_count(_counting.impl.__get__(storage)))
 
 
 @functools.cache
 def can_count_references() -> bool:
     """Whether this torch has what `reference_count` needs."""
     try:
-        _count.require()
+        _counting.require()
     except RuntimeError:
         return False
     return True
-
-
-def new_shared_storage(size: int) -> torch.UntypedStorage:
-    """`size` bytes that reach another process with no copy."""
-    return _new_shared(size)

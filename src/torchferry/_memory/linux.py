@@ -30,6 +30,7 @@ _WRITABLE, _SHARED = 0x2, 0x8
 
 _PAGES_PER_READ = 1 << 14
 _HUGE_PAGE = 2 << 20
+_LARGEST_HEAP_BLOCK = 31 << 20
 
 
 class Unavailable(Exception):
@@ -105,6 +106,15 @@ def allocate(descriptor: int, address: int, start: int, stop: int) -> None:
         os.posix_fallocate(descriptor, offset, 1)
         _libc().madvise(address + offset, _HUGE_PAGE, _MADV_COLLAPSE)
     os.posix_fallocate(descriptor, start, stop - start)
+
+
+def keep_freed_heap() -> None:
+    """Have glibc keep up to 64 MB of freed memory, where it would unmap it and fault it in again.
+
+    It does so once a process has freed one block of half that size, unless the user has set its
+    thresholds. The block is never touched.
+    """
+    _libc().free(_libc().malloc(_LARGEST_HEAP_BLOCK))
 
 
 class Region(NamedTuple):
@@ -196,4 +206,7 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    libc.malloc.restype = ctypes.c_void_p
+    libc.malloc.argtypes = [ctypes.c_size_t]
+    libc.free.argtypes = [ctypes.c_void_p]
     return libc

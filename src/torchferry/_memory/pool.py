@@ -4,13 +4,17 @@ The storages are torch's own, so the tensors on them are ordinary in every way. 
 reference to each, and hands one out again when that is the only reference left.
 """
 
+import math
 import os
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from torchferry._compat import modes
 from torchferry._compat import storage as compat_storage
 from torchferry._memory import linux
 
@@ -22,6 +26,27 @@ MIN_BYTES = 1 << 20
 MAX_BYTES = 512 << 20
 # The pool lets go of a storage that it has not handed out in this many requests.
 MAX_AGE = 32
+
+
+class Allocator:
+    """Stands in for torch.empty on the CPU, and takes storages of `min_bytes` or more from `take`.
+
+    It is called as ``(*shape, dtype=, device=)`` or ``(shape, dtype=, device=)``, and gives a
+    contiguous tensor. For a smaller one, a caller may as well call torch.empty.
+    """
+
+    def __init__(self, take: Callable[[int], torch.UntypedStorage | None], min_bytes: int) -> None:
+        self._take = take
+        self.min_bytes = min_bytes
+
+    def __call__(self, *size: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        shape = size[0] if isinstance(size[0], tuple) else size
+        needed = math.prod(shape) * dtype.itemsize
+        if needed >= self.min_bytes and not modes.is_traced_or_transformed():
+            storage = self._take(needed)
+            if storage is not None:
+                return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(shape)
+        return torch.empty(*size, dtype=dtype, device=device)
 
 
 class _Entry:
@@ -63,7 +88,7 @@ class _Pool:
 
     def take(self, size: int) -> torch.UntypedStorage | None:
         """A storage of `size` bytes that nothing else refers to, or None to allocate as usual."""
-        if not MIN_BYTES <= size <= MAX_BYTES or linux.is_turned_off(NAME):
+        if size > MAX_BYTES or linux.is_turned_off(NAME):
             return None
         # Never wait: the holder may be this thread, interrupted by a signal handler.
         if not compat_storage.can_count_references() or not self._lock.acquire(blocking=False):
@@ -99,6 +124,6 @@ class _Pool:
 
 
 _pool = _Pool()
-take = _pool.take
+empty = Allocator(_pool.take, MIN_BYTES)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)

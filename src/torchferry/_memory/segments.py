@@ -26,8 +26,8 @@ NAME = "hand-over"
 
 # Each holds a descriptor in the sender.
 MAX_SEGMENTS = 64
-# The sender gives up a segment that it has not used for this many batches.
-MAX_AGE = 16
+# The sender gives up a segment that it has not used while it sent this many batches.
+MAX_AGE = 8
 # Up to this size the receiver copies. That is as fast as a mapping, of which it has only so many.
 _COPY_UP_TO = 256 << 10
 
@@ -98,6 +98,8 @@ class Ring:
         linux.require_enabled(NAME)
         self._segments: list[_Segment] = []  # the most recently used first
         self._batches = 0
+        # The sender sets this. It may start many batches for each one that it sends.
+        self.has_sent = False
         self._lock = threading.Lock()
         try:
             _self_test()
@@ -106,7 +108,10 @@ class Ring:
 
     def start_batch(self) -> None:
         """Give up the segments that the receiver has kept, and those no longer called for."""
+        if not (self.has_sent and self._segments):
+            return
         with self._lock:
+            self.has_sent = False
             self._batches += 1
             for segment in self._segments:
                 if segment.in_transit.value:
