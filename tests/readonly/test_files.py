@@ -287,6 +287,15 @@ def test_a_closed_map_is_refused(raw):
         _memory.check_source(part)
 
 
+def test_a_closed_map_is_refused_where_another_library_hides_it(raw):
+    os.truncate(raw, 1 << 32)  # New mappings fill the gap from an end, and never reach the column.
+    source = np.memmap(raw, np.float32, "r")
+    column = pytest.importorskip("pyarrow").array(source[1 << 29 :][:100])
+    source.base.close()
+    with pytest.raises(ValueError, match="was closed"):
+        to_torch(column)
+
+
 def test_a_map_without_a_file_is_accepted():
     source = np.frombuffer(mmap.mmap(-1, 1 << 17), np.uint8)
     assert not to_torch(frozen(source)).any()

@@ -183,11 +183,11 @@ def has_private_pages(address: int, size: int) -> bool:
 
 
 def read_would_fault(address: int) -> bool:
-    """Whether reading `address` would end in SIGBUS. Linux can tell from 5.14."""
+    """Whether reading `address` would end in SIGBUS or SIGSEGV. Linux can tell from 5.14."""
     if sys.platform != "linux":
         return False
     failed = _libc().madvise(address - address % mmap.PAGESIZE, 1, _MADV_POPULATE_READ)
-    return bool(failed) and ctypes.get_errno() == errno.EFAULT
+    return bool(failed) and ctypes.get_errno() in (errno.EFAULT, errno.ENOMEM)
 
 
 def shows_descriptors() -> bool:

@@ -108,7 +108,8 @@ def check_source(array: np.ndarray) -> None:
             return
     if linux.read_would_fault(array.ctypes.data + _extent(array) - 1):
         raise Refusal(
-            ValueError, "ends past the end of a mapped file that has been cut. Load the file again."
+            ValueError,
+            "is in a memory map that was closed, or whose file has been cut. Load the file again.",
         )
 
 
