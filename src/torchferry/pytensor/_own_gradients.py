@@ -47,9 +47,9 @@ class OwnGradient(Op):
         raise NotImplementedError(f"{self} runs only in a TorchLinker. Link the original graph.")
 
 
-def _has_own_gradient(op: Op) -> bool:
+def has_own_gradient(op: Op) -> bool:
     if isinstance(op, Blockwise):
-        return _has_own_gradient(op.core_op)
+        return has_own_gradient(op.core_op)
     if isinstance(op, ViewOp):
         return _gradient_owner(op) is not ViewOp
     if isinstance(op, Scan):
@@ -60,7 +60,7 @@ def _has_own_gradient(op: Op) -> bool:
         is_overridden |= not _gradient_owner(op).__module__.startswith("pytensor.")
     else:
         return False
-    return is_overridden or any(_has_own_gradient(node.op) for node in op.fgraph.toposort())
+    return is_overridden or any(has_own_gradient(node.op) for node in op.fgraph.toposort())
 
 
 def _gradient_owner(op: Op) -> type:
@@ -71,7 +71,7 @@ def _gradient_owner(op: Op) -> type:
 class _ProtectGradients(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         for node in fgraph.toposort():
-            if _has_own_gradient(node.op):
+            if has_own_gradient(node.op):
                 outputs = OwnGradient(node).make_node(*node.inputs).outputs
                 fgraph.replace_all(list(zip(node.outputs, outputs, strict=True)), reason=REWRITE)
 

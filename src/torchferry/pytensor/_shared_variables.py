@@ -94,6 +94,10 @@ class DeviceContainer(Container):
             self._tensor = tensor
         return tensor
 
+    def peek(self) -> Value:
+        """The current value, as the tensor or the array that holds it."""
+        return self._held[0][0] if self._tensor is None else self._tensor
+
     def prepare(self, tensor: torch.Tensor) -> Value:
         """The part of an update that can fail. Pass the result to `commit`."""
         if self._others_hold_cell():

@@ -1,6 +1,6 @@
 """The two forms of a PyTensor value: a tensor on the device, or a Python object on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,13 @@ def is_compilable(variable: Var) -> bool:
 
 def dtype_of(variable: Var) -> torch.dtype:
     return dtypes.torch_dtype(variable.type.dtype)
+
+
+def fits(shape: Sequence[int], declared: Sequence[int | None]) -> bool:
+    """Whether a value of `shape` may have a type of the `declared` shape."""
+    if len(shape) != len(declared):
+        return False
+    return all(want is None or want == have for have, want in zip(shape, declared, strict=True))
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -78,7 +78,7 @@ class TorchOp(Op):
     def _conform(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         found = [tuple(result.shape) for result in results]
         declared = [result_type.shape for result_type in self.result_types]
-        if len(found) != len(declared) or not all(map(_fits, found, declared)):
+        if len(found) != len(declared) or not all(map(_tensors.fits, found, declared)):
             raise ValueError(
                 f"wrap_torch: {self.call} returned tensors of shapes {found}, but its outputs were "
                 f"declared as {declared}. It must keep their number and their dimensions."
@@ -121,11 +121,6 @@ class TorchOp(Op):
 
 def _is_inexact(variable: Var) -> bool:
     return bool(variable.type.dtype.startswith(("float", "complex")))
-
-
-def _fits(shape: tuple[int, ...], declared: tuple[int | None, ...]) -> bool:
-    pairs = zip(shape, declared, strict=False)
-    return len(shape) == len(declared) and all(want in (None, have) for have, want in pairs)
 
 
 def _shifted(path: Path, count: int) -> Path:

@@ -59,6 +59,24 @@ def transformed(
     ]
 
 
+def batch_path(mapped: tuple[bool, ...]) -> Path:
+    """The path of one batch, or of a plain call if no input is `mapped`."""
+    return (Batch(mapped),) if any(mapped) else ()
+
+
+def with_zeros(results: Sequence[Value], path: Path, values: Sequence[Value]) -> list[Value]:
+    """The `results` of a call on `values`, with zeros for each gradient that is None."""
+    if all(result is not None for result in results):
+        return list(results)
+
+    def zeros(path: Path, inputs: Sequence[Value]) -> list[Value]:
+        if isinstance(last := path[-1], Batch):
+            return vectorised(functools.partial(zeros, path[:-1]), last.mapped, inputs)
+        return [torch.zeros_like(inputs[i]) for i in last.wanted]
+
+    return [z if r is None else r for r, z in zip(results, zeros(path, values), strict=True)]
+
+
 def batch_first(
     values: Sequence[Value], axes: Sequence[int | None]
 ) -> tuple[tuple[bool, ...], list[Value]]:
@@ -103,8 +121,9 @@ def _stacked(results: Sequence[Value]) -> Value:
 def _vectorised_or_looped(
     function: Function, mapped: Sequence[bool], values: Sequence[Value]
 ) -> list[Value]:
-    # vmap cannot run code that branches on values. Any other error comes again in the loop.
-    with contextlib.suppress(RuntimeError, TypeError, ValueError):
+    # vmap cannot run code that branches on values, and some of its rules fail on an empty batch.
+    # Any other error comes again in the loop.
+    with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
         return vectorised(function, mapped, values)
     return looped(function, mapped, values)
 

@@ -1,6 +1,6 @@
 """The callable behind a PyTensor function: it reads inputs, runs, and updates state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
@@ -8,12 +8,15 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.link.basic import Container
 from pytensor.tensor.basic import Default
+from torch.compiler import is_dynamo_compiling
 
 from torchferry._api import to_numpy
 from torchferry._compat import modes
+from torchferry._compat.modes import is_dynamo_waiting
 from torchferry._rules import dtypes
-from torchferry.pytensor import _forks, _shared_variables, _tensors
+from torchferry.pytensor import _forks, _shared_variables, _tensors, _transforms
 from torchferry.pytensor._complex_factors import retyped
+from torchferry.pytensor._graph_op import GraphTarget
 from torchferry.pytensor._inductor import Compiled
 from torchferry.pytensor._inputs import AcceptsTensors
 from torchferry.pytensor._plan import plan
@@ -40,6 +43,9 @@ class _HostInput:
         if self.dtype is None or (value is None and self.is_optional):
             return value
         return _tensors.as_tensor(value, self.dtype, device)
+
+    def peek(self) -> Value:
+        return self.cell[0]
 
     def prepare(self, value: Value) -> Value:
         return _tensors.as_host(value, self.variable)
@@ -80,7 +86,7 @@ class VM:
         self.storage_map: dict[Var, Cell] = {}
         outputs = retyped(graph.inputs, graph.outputs)
         self.program = plan(graph.inputs, outputs, context, copy_outputs=True, outermost=True)
-        self._inputs: list[_HostInput | _shared_variables.DeviceContainer] = []
+        self.inputs: list[_HostInput | _shared_variables.DeviceContainer] = []
         self.input_containers: list[Container] = []
         for variable, cell in zip(
             graph.inputs, input_cells or [[None] for _ in graph.inputs], strict=True
@@ -92,13 +98,24 @@ class VM:
             for variable, cell in zip(graph.outputs, self._output_cells, strict=True)
         ]
         # Pairs of positions: an output, and the input that it replaces.
-        self._updates = sorted(cast("dict[int, int]", graph.update_mapping or {}).items())
-        self._returned = len(graph.outputs) - len(self._updates)
+        self.updates = sorted(cast("dict[int, int]", graph.update_mapping or {}).items())
+        self._returned = len(graph.outputs) - len(self.updates)
         self._shared = [i for i, v in enumerate(graph.inputs) if isinstance(v, SharedVariable)]
         self._gives_tensors = all(map(_tensors.is_dense, graph.outputs))
         self._only_segment = self._segment_for_shortcut(graph)
         self._shortcuts: dict[Compiled, Shortcut] = {}
         self._shortcut: Shortcut | None = None
+        self._target = GraphTarget(graph.inputs, outputs, self.program, context)
+        # The name of this function in a graph of torch.compile, if one can hold it.
+        self.graph_key = self._target.key if self._fits_in_graph() else None
+
+    def _fits_in_graph(self) -> bool:
+        return (
+            self.context.differentiable
+            and all(map(_tensors.is_dense, self._graph.inputs + self._graph.outputs))
+            and not any(map(self._has_default, self._graph.inputs))
+            and (not self.updates or _shared_variables.shares_host_memory(self.context.device))
+        )
 
     def _add_input(self, variable: Var, cell: Cell) -> None:
         if (
@@ -108,11 +125,11 @@ class VM:
             and variable.container.storage is cell
         ):
             container = _shared_variables.DeviceContainer.adopt(variable.container)
-            self._inputs.append(container)
+            self.inputs.append(container)
             self.input_containers.append(_shared_variables.ForwardingContainer(container))
         else:
             source = _HostInput(variable, cell, self._has_default(variable))
-            self._inputs.append(source)
+            self.inputs.append(source)
             self.input_containers.append(source.container)
 
     def _has_default(self, variable: Var) -> bool:
@@ -120,6 +137,10 @@ class VM:
         return any(isinstance(node.op, Default) for node, _ in self._graph.clients[variable])
 
     def __call__(self, output_subset: object = None) -> list[Value]:
+        if is_dynamo_compiling() or is_dynamo_waiting():
+            from torchferry._compile import linked
+
+            return list(linked.call(self))
         if _forks.just_forked:
             _forks.use_one_thread_if_forked()
         if self._may_autocast and torch.is_autocast_enabled(self._device_type):
@@ -129,23 +150,40 @@ class VM:
         outputs = None if self._shortcut is None else self._shortcut()
         if outputs is None:
             outputs = self._run()
-        elif self._updates:
-            for position, i in self._updates:
-                self._inputs[i].commit(outputs[position])
+        elif self.updates:
+            for position, i in self.updates:
+                self.inputs[i].commit(outputs[position])
             del outputs[self._returned :]
         # A Scan in another backend reads the cells of its inner function.
         for cell, output in zip(self._output_cells, outputs):  # noqa: B905
             cell[0] = output
         return outputs
 
-    def read_inputs(self, start: int = 0) -> list[Value]:
-        """The program's inputs, from position `start`: arguments, state and captured tensors."""
+    def call_on(self, given: Mapping[int, torch.Tensor], mapped: tuple[bool, ...]) -> list[Value]:
+        """The outputs on tensors that stand for some inputs, by position. It makes no updates.
+
+        `mapped` says which of the program's inputs have a batch axis in front.
+        """
+        if is_dynamo_compiling() or is_dynamo_waiting():
+            from torchferry._compile import linked
+
+            return list(linked.call_on(self, given, mapped))
+        if _forks.just_forked:
+            _forks.use_one_thread_if_forked()
+        if self._may_autocast and torch.is_autocast_enabled(self._device_type):
+            with torch.autocast(self._device_type, enabled=False):
+                return self.call_on(given, mapped)
+        values = self._kept_for_backward(self._read_inputs(given))
+        return self.program.variants.call(_transforms.batch_path(mapped), values)
+
+    def _read_inputs(self, given: Mapping[int, torch.Tensor]) -> list[Value]:
+        """The program's inputs: arguments, state and captured tensors."""
         device = self.context.device
-        values = [source.read(device) for source in self._inputs[start:]]
+        values = [given[i] if i in given else x.read(device) for i, x in enumerate(self.inputs)]
         return values + [tensor.to(device) for tensor in self.program.captured]
 
     def _run(self) -> list[Value]:
-        values = self.read_inputs()
+        values = self._read_inputs({})
         if not self.context.differentiable:
             with torch.no_grad():
                 results = self.program(values)
@@ -159,10 +197,10 @@ class VM:
             outputs = _as_numpy(outputs, self._graph.outputs)
         # Everything that can fail comes before the first write to state.
         staged = [
-            self._inputs[i].prepare(_tensors.detached(results[out])) for out, i in self._updates
+            self.inputs[i].prepare(_tensors.detached(results[out])) for out, i in self.updates
         ]
-        for (_, i), value in zip(self._updates, staged, strict=True):
-            self._inputs[i].commit(value)
+        for (_, i), value in zip(self.updates, staged, strict=True):
+            self.inputs[i].commit(value)
         if self._only_segment is not None and self._only_segment.latest is not None:
             self._select_shortcut(self._only_segment, self._only_segment.latest, values)
         return outputs
@@ -192,9 +230,9 @@ class VM:
 
     def _kept_for_backward(self, values: list[Value]) -> list[Value]:
         # The C backend may overwrite state in place before the backward pass reads it.
-        if any(map(_tensors.carries_gradient, values)):
+        if self._shared and any(map(_tensors.carries_gradient, values)):
             for i in self._shared:
-                if isinstance(self._inputs[i], _HostInput) and isinstance(values[i], torch.Tensor):
+                if isinstance(self.inputs[i], _HostInput) and isinstance(values[i], torch.Tensor):
                     values[i] = values[i].clone()
         return values
 
