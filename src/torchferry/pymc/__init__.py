@@ -1,0 +1,12 @@
+"""A PyMC model as a torch function."""
+
+import importlib.util
+
+from torchferry import _errors
+
+if importlib.util.find_spec("pymc") is None:
+    raise _errors.missing_extra("pymc")
+
+from torchferry.pymc._log_density import LogDensity
+
+__all__ = ["LogDensity"]

@@ -1,0 +1,90 @@
+"""The graphs of a PyMC model as functions of one flat, unconstrained vector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.gradient import grad
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors, applys_between
+
+from torchferry.pytensor import _own_gradients
+from torchferry.pytensor._gradient import NO_GRADIENT
+from torchferry.pytensor._types import Var
+
+
+class FlatModel:
+    """`x` holds the value variables of `model`, in order. `data` are those a call may replace."""
+
+    def __init__(self, model: pm.Model, data: Sequence[Var]) -> None:
+        _require_continuous(model)
+        point = model.initial_point(random_seed=0)
+        starts = [point[value.name] for value in model.value_vars]
+        dtype = np.result_type(*[value.type.dtype for value in model.value_vars])
+        self.start = np.concatenate([start.ravel() for start in starts], dtype=dtype)
+        self.x = pt.tensor("x", shape=self.start.shape, dtype=dtype.name)
+        self._model = model
+        self._parts: dict[Var, Var] = {}
+        offset = 0
+        for value, start in zip(model.value_vars, starts, strict=True):
+            part = self.x[offset : offset + start.size].reshape(start.shape)
+            self._parts[value] = _in_type_of(value, part)
+            offset += start.size
+        self._logp = model.logp()
+        used = set(ancestors([self._logp]))
+        self._given = [self.x, *(variable for variable in data if variable in used)]
+        # Those rewrites keep a gradient finite, but would remove `zero_grad` and the like.
+        if not any(_own_gradients.has_own_gradient(n.op) for n in applys_between([], [self._logp])):
+            self._logp = rewrite_pregrad(self._logp)
+
+    def log_density(self) -> Var:
+        """The log-density, which is minus infinity wherever the model is not defined."""
+        (logp,) = self._on_x([self._logp])
+        # A NaN that the caller passed is not hidden.
+        passed_nan = pt.any([pt.isnan(variable).any() for variable in self._given])
+        is_outside = pt.isneginf(logp) | (pt.isnan(logp) & ~passed_nan)
+        result: Var = pt.switch(is_outside, np.array(-np.inf, logp.type.dtype), logp)
+        return result
+
+    def log_density_and_gradient(self) -> list[Var] | None:
+        """Both, with a zero gradient outside the support. None if an Op has no gradient."""
+        try:
+            parts: Any = grad(self._logp, list(self._parts), disconnected_inputs="ignore")
+        except NO_GRADIENT:
+            return None
+        (gradient,) = self._on_x([pt.concatenate([pt.flatten(_as_tensor(part)) for part in parts])])
+        logp = self.log_density()
+        return [logp, pt.switch(pt.isneginf(logp), 0, gradient).astype(self.x.dtype)]
+
+    def constrained(self) -> dict[str, Var]:
+        """The free variables and the deterministics, by name."""
+        named = self._model.free_RVs + self._model.deterministics
+        values = self._on_x(list(map(_as_tensor, self._model.replace_rvs_by_values(named))))
+        return {variable.name: value for variable, value in zip(named, values, strict=True)}
+
+    def _on_x(self, outputs: list[Var]) -> list[Var]:
+        return list(graph_replace(outputs, self._parts, strict=False))
+
+
+def _require_continuous(model: pm.Model) -> None:
+    if not model.free_RVs:
+        raise ValueError("LogDensity: the model has no free variables. Give it at least one.")
+    discrete = [model.values_to_rvs[value].name for value in model.discrete_value_vars]
+    if discrete:
+        raise ValueError(
+            f"LogDensity: the free variables {discrete} are discrete, and x holds real numbers. "
+            "Marginalize them, or fix them with pm.observe or pm.do."
+        )
+
+
+def _as_tensor(variable: Var) -> Var:
+    """`variable` without the names that pymc.dims gives to axes."""
+    return getattr(variable, "values", variable)
+
+
+def _in_type_of(value: Var, part: Var) -> Var:
+    converted: Var = value.type.filter_variable(pt.cast(part, value.type.dtype))
+    return converted

@@ -1,0 +1,247 @@
+"""`LogDensity`: its arguments, its results and its gradient."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+import torch
+from numpy.typing import ArrayLike
+from pytensor.compile.sharedvalue import SharedVariable
+from torch.compiler import is_dynamo_compiling
+
+from torchferry import _errors
+from torchferry._api import tensor, to_numpy, to_torch
+from torchferry._compat import wrappers
+from torchferry.pymc._batched import Batched
+from torchferry.pymc._flat_model import FlatModel
+from torchferry.pymc._inference_data import inference_data
+from torchferry.pytensor import _checks, _tensors, mode
+from torchferry.pytensor._types import Var
+
+_Array: TypeAlias = torch.Tensor | ArrayLike
+
+
+class LogDensity:
+    """The joint log-density of a PyMC model, as a differentiable function of tensors.
+
+    ``d(x, **data)`` takes points of the unconstrained space, and includes the Jacobian of the
+    transforms. `x` has shape ``(..., d.size)`` and holds ``model.value_vars`` in order, each
+    flattened. A point outside the support has density minus infinity and gradient zero.
+
+    Parameters
+    ----------
+    model : pymc.Model
+        Its free variables must be continuous, and keep the shapes that they have now.
+    data : iterable of str
+        Names of ``pm.Data`` variables that a call may replace. A value may have batch axes in
+        front, which broadcast with those of `x`. One that is left out has its current value.
+    device : torch.device or str, optional
+        Where to compute. By default, torch's default device.
+    compile : bool or "auto"
+        As for `torchferry.pytensor.TorchLinker`.
+
+    Attributes
+    ----------
+    size : int
+        The length of one point.
+    dtype : torch.dtype
+        The dtype of the model's variables. Points are cast to it.
+    device : torch.device
+        The device of all results. Arguments are moved there.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> with pm.Model() as model:
+    ...     _ = pm.Normal("y", pm.Normal("mu"), observed=pm.Data("seen", [0.0, 0.0]))
+    >>> density = LogDensity(model, data=["seen"])
+    >>> value, gradient = density.value_and_grad(torch.zeros(2, 1), seen=[[1.0, 2], [3, 4]])
+    >>> gradient.tolist()
+    [[3.0], [7.0]]
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        *,
+        data: Iterable[str] = (),
+        device: torch.device | str | int | None = None,
+        compile: bool | Literal["auto"] = "auto",
+    ) -> None:
+        if not isinstance(model, pm.Model):
+            raise TypeError(f"LogDensity: model is {_errors.a_type(model)}. Pass a pymc.Model.")
+        linked = mode(False, device, compile)
+        self._model, self._compile = model, compile
+        variables = _data_variables(model, [data] if isinstance(data, str) else data)
+        self._data = {n: (_tensors.dtype_of(v), v.type.shape) for n, v in variables.items()}
+        flat = FlatModel(model, list(variables.values()))
+        link = functools.partial(Batched, flat.x, variables)
+        with model:
+            self._value = link([flat.log_density()], linked, outside=[-math.inf])
+            if self._value.is_random:
+                raise ValueError(
+                    "LogDensity: the log-density draws random numbers, as with pm.Minibatch or "
+                    "pm.Simulator. Use pm.Data, name it in data=, and pass each batch to the call."
+                )
+            both, named = flat.log_density_and_gradient(), flat.constrained()
+            self._with_gradient = (
+                None if both is None else link(both, linked, outside=[-math.inf, 0])
+            )
+            # It is often called just once, which would not repay compiling.
+            self._constrained = link(list(named.values()), mode(False, device, compile and "auto"))
+        self._names = list(named)
+        self.size: int = len(flat.start)
+        self.dtype: torch.dtype = _tensors.dtype_of(flat.x)
+        self.device: torch.device = self._value.vm.context.device
+        self._start = to_torch(flat.start, device=self.device)
+
+    def __repr__(self) -> str:
+        return f"LogDensity(size={self.size}, data={list(self._data)}, device='{self.device}')"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A model holds closures, which plain pickle refuses.
+        options = {"data": list(self._data), "device": self.device, "compile": self._compile}
+        return _load, (cloudpickle.dumps(self._model), options)
+
+    def __call__(self, x: _Array, /, **data: _Array) -> torch.Tensor:
+        """The log-density at each point. Gradients flow to `x`, `data` and wrapped modules."""
+        points, given = self._points(x), self._given(data)
+        if self._with_gradient is not None and self._needs_only_gradient_of(points, given):
+            value: torch.Tensor = _SavedGradient.apply(points, self._with_gradient, given)  # type: ignore[no-untyped-call]
+            return value
+        return self._value(points, given)[0]
+
+    def value_and_grad(self, x: _Array, /, **data: _Array) -> tuple[torch.Tensor, torch.Tensor]:
+        """The log-density at each point and its gradient there, from one pass."""
+        if self._with_gradient is None:
+            raise NotImplementedError(
+                "LogDensity: an Op of the model has no gradient. model.dlogp() names it."
+            )
+        value, gradient = self._with_gradient(self._points(x), self._given(data) if data else {})
+        return value, gradient
+
+    def initial_point(self) -> torch.Tensor:
+        """The model's initial point, as a new tensor of shape ``(size,)``."""
+        return self._start.clone()
+
+    def constrain(self, x: _Array, /, **data: _Array) -> dict[str, torch.Tensor]:
+        """The free variables and deterministics at each point, by name, with batch axes first."""
+        if self._constrained.is_random:
+            raise ValueError(
+                "LogDensity: a deterministic of the model draws random numbers, so it is no "
+                "function of x. Define it after making the LogDensity."
+            )
+        values = self._constrained(self._points(x), self._given(data))
+        return dict(zip(self._names, values, strict=True))
+
+    def to_inference_data(self, draws: _Array) -> Any:
+        """Draws of shape ``(chain, draw, size)`` in the form that ``pm.sample`` returns."""
+        points = self._points(draws, "draws")
+        if points.ndim != 3:
+            raise ValueError(
+                f"LogDensity: draws has shape {tuple(points.shape)}, not (chain, draw, "
+                f"{self.size}). For one chain, pass draws[None]."
+            )
+        with torch.no_grad():
+            return inference_data(self._model, to_numpy(self.constrain(points)))
+
+    def _points(self, x: _Array, name: str = "x") -> torch.Tensor:
+        x = self._tensor(name, x, self.dtype)
+        if x.ndim == 0 or x.shape[-1] != self.size:
+            raise ValueError(
+                f"LogDensity: {name} has shape {tuple(x.shape)}, and its last axis must have "
+                f"length {self.size}, to hold {[v.name for v in self._model.value_vars]}."
+            )
+        return x
+
+    def _given(self, data: Mapping[str, _Array]) -> dict[str, torch.Tensor]:
+        given = {}
+        for name, value in data.items():
+            if name not in self._data:
+                raise TypeError(
+                    f"LogDensity: got {name}=, but a call may replace only {list(self._data)}. "
+                    "Name it in LogDensity(model, data=...)."
+                )
+            dtype, declared = self._data[name]
+            given[name] = self._tensor(name, value, dtype)
+            shape = given[name].shape
+            if not _tensors.fits(shape[max(len(shape) - len(declared), 0) :], declared):
+                raise ValueError(
+                    f"LogDensity: {name} has shape {tuple(shape)}, and the model's has "
+                    f"{declared}. Pass that shape, with any batch axes in front."
+                )
+        return given
+
+    def _tensor(self, name: str, value: _Array, dtype: torch.dtype) -> torch.Tensor:
+        if type(value) is torch.Tensor and value.dtype is dtype and value.device == self.device:
+            return value
+        try:
+            return _converted(value, dtype, self.device)
+        except (TypeError, ValueError, OverflowError) as error:
+            error.add_note(f"LogDensity was converting {name} to {dtype}, the model's dtype.")
+            raise
+
+    def _needs_only_gradient_of(self, x: torch.Tensor, data: Mapping[str, torch.Tensor]) -> bool:
+        """Whether plain autograd records this call, and follows nothing else into it."""
+        context = self._value.vm.context
+        return (
+            not is_dynamo_compiling()
+            and x.requires_grad
+            and torch.is_grad_enabled()
+            and not context.unknown_closures
+            and wrappers.forward_ad_level() < 0
+            and not _tensors.is_recorded([*data.values(), *context.captured.values()])
+        )
+
+
+def _converted(value: _Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    found: torch.Tensor
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        found = to_torch(value)
+    else:
+        found = tensor(value, dtype=torch.float64, device="cpu")
+    if found.is_floating_point() and not dtype.is_floating_point:
+        advice = "a value is no whole number. Create the pm.Data from floats."
+        _checks.require(found == found.round(), lambda: ValueError(f"LogDensity: {advice}"))
+    return to_torch(found, dtype=dtype, device=device)
+
+
+def _data_variables(model: pm.Model, names: Iterable[str]) -> dict[str, Var]:
+    known = {v.name: v for v in model.data_vars if isinstance(v, SharedVariable)}
+    variables: dict[str, Var] = {}
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"LogDensity: data holds {_errors.a_type(name)}. Pass names.")
+        if name not in known:
+            raise ValueError(f"LogDensity: data has {name!r}. The model's pm.Data: {list(known)}.")
+        variables[name] = known[name]
+    return variables
+
+
+def _load(model: bytes, options: dict[str, Any]) -> LogDensity:
+    return LogDensity(cloudpickle.loads(model), **options)
+
+
+class _SavedGradient(torch.autograd.Function):
+    """Computes the gradient with the value, so that the backward pass only scales it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, both: Batched, data: dict[str, torch.Tensor]
+    ) -> torch.Tensor:
+        value, gradient = both(x, data)
+        ctx.save_for_backward(x, gradient)
+        ctx.both, ctx.data = both, data
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        x, gradient = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            # For a second derivative.
+            gradient = ctx.both(x, ctx.data)[1]
+        return cotangent.unsqueeze(-1) * gradient, None, None
