@@ -8,6 +8,7 @@ import dataclasses
 import uuid
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -19,7 +20,8 @@ from torchferry.pytensor._result_shapes import result_shapes
 from torchferry.pytensor._transforms import Batch, Path
 from torchferry.pytensor._types import Value, Var
 
-_Layout = tuple[tuple[int, ...], torch.dtype]
+# A shape, whose lengths may be symbolic, and a dtype.
+_Layout = tuple[tuple[Any, ...], torch.dtype]
 
 TARGETS: "weakref.WeakValueDictionary[str, GraphTarget]" = weakref.WeakValueDictionary()
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pytensor.tensor as pt
 import torch
+from pytensor.tensor.shape import shape as shape_of
 
 from torchferry._compat import linked, modes
 from torchferry.pytensor import _checks, _graphs, _tensors
@@ -34,9 +35,9 @@ def _inferred(
     # Under torch.compile, `int` ties the caller's graph to these sizes.
     sizes = [tuple(map(int, shape)) for shape in given]
     with modes.lifted(), linked.full_dispatch(), torch.no_grad(), _checks.deferred():
-        inputs, lengths = _graphs.rewritten(inputs, list(pt.shape(output)))
+        inputs, lengths = _graphs.rewritten(inputs, list(shape_of(output)))
         # Making this tensor can be traced only if its shape follows from the shapes of the inputs.
-        stand_in = pt.alloc(0, *lengths)
+        stand_in = pt.zeros(lengths, "int8")
         program = plan(inputs, [stand_in], Context(device, False, "allow", False), outermost=True)
         if not program.traceable:
             return None
