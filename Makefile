@@ -6,13 +6,14 @@ NATIVE := $(wildcard src/torchferry/_native/*.[ch])
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadgroup
 FUZZ_SECONDS ?= 1200
 
-.PHONY: demo test lint test-slow test-matrix test-install bench fuzz docs
+.PHONY: demo test pytest lint test-slow test-matrix test-install bench fuzz docs
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/digits.py
 
-test: lint
-	$(BIN)/mkdocs build --strict --quiet
+test: lint pytest
+
+pytest: .venv/dev.stamp
 	$(PYTEST) -m 'not slow and not gpu'
 	$(PYTEST) -m 'gpu and not slow' -p tests.simulated_cuda tests
 
@@ -21,6 +22,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict --quiet
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -q -m slow

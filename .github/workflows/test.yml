@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
+        python: ["3.11", "3.12", "3.13", "3.14"]
     env:
       # The CPU build of torch, which is gigabytes smaller.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
