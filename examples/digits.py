@@ -1,6 +1,6 @@
 """Train a small model on scikit-learn's digits, with every crossing made by torchferry."""
 
-import timeit
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +14,28 @@ from torch.utils.data import DataLoader, default_collate
 import torchferry
 
 
-def compared(name: str, ours: Callable[[], Any], plain: Callable[[], Any]) -> Any:
-    """Print the time of our conversion beside plain PyTorch's, and return our result."""
-    times = [min(timeit.repeat(run, number=5, repeat=7)) / 5 * 1e6 for run in (ours, plain)]
-    print(f"{name:<44}{times[0]:>9.1f} us{times[1]:>12.1f} us{times[1] / times[0]:>8.1f}x")
+def compared(name: str, ours: Callable[[], Any], plain: Callable[[], Any], turns: int = 50) -> Any:
+    """Print our time beside plain PyTorch's, and return our result.
+
+    The two take turns, and each keeps its best time, so other work on the machine favours neither.
+    """
+    best = {ours: float("inf"), plain: float("inf")}
+    for run in [ours, ours, plain, plain] * turns:  # the second call finds the caches warm
+        start = time.perf_counter()
+        run()
+        best[run] = min(best[run], (time.perf_counter() - start) * 1e3)
+    print(
+        f"{name:<48}{best[ours]:>9.3f} ms{best[plain]:>12.3f} ms{best[plain] / best[ours]:>8.1f}x"
+    )
     return ours()
+
+
+def epoch(records: list[Any], collate_fn: Callable[[Any], Any]) -> Callable[[], int]:
+    """A function that runs one shuffled epoch over `records`, with two worker processes."""
+    loader = DataLoader(
+        records, 64, shuffle=True, num_workers=2, persistent_workers=True, collate_fn=collate_fn
+    )
+    return lambda: sum(int(batch["digit"].sum()) for batch in loader)
 
 
 def train(loader: DataLoader[Any]) -> torch.nn.Module:
@@ -45,7 +62,14 @@ def main() -> float:
     ]
     rows = unseen.to_numpy().tolist()
 
-    print(f"{'':<44}{'torchferry':>12}{'plain PyTorch':>15}")
+    print(f"{'':<48}{'torchferry':>12}{'plain PyTorch':>15}")
+    total = compared(
+        f"a DataLoader epoch: {5 * len(records)} records, 2 workers",
+        epoch(5 * records, torchferry.collate),
+        epoch(5 * records, default_collate),
+        turns=3,
+    )
+    assert total == 5 * seen_digits.sum()
     compared(
         f"collate: {len(records)} records",
         lambda: torchferry.collate(records),
@@ -67,12 +91,12 @@ def main() -> float:
     model = train(DataLoader(records, batch_size=64, shuffle=True, collate_fn=torchferry.collate))
     logits = model.bfloat16()(inputs.bfloat16())
     scores = compared(
-        "to_numpy: bfloat16 predictions",
-        lambda: torchferry.to_numpy(logits),
+        "to_numpy: bfloat16 predictions, as float32",
+        lambda: torchferry.to_numpy(logits, dtype={"bfloat16": "float32"}),
         lambda: logits.detach().float().numpy(),
     )
     accuracy = accuracy_score(unseen_digits, np.argmax(scores, axis=1))
-    print(f"\naccuracy on {len(rows)} unseen digits: {accuracy:.3f} (scores are {scores.dtype})")
+    print(f"\naccuracy on {len(rows)} unseen digits: {accuracy:.3f}")
     return float(accuracy)
 
 
