@@ -38,16 +38,15 @@ def test_reading_a_value_stops_a_trace(read):
         trace(lambda x: (x * float(read(x)),), torch.ones(()))
 
 
-def test_compiled_code_takes_a_list_and_allocates_through_known_names():
+def test_compiled_code_takes_a_list_and_calls_kernels_of_known_names():
     module = trace(lambda x: (torch.cat([x.sin(), x * 2]),), torch.zeros(3))
     code = compat_inductor.inductor_compile(module, {"compile_threads": 1})
-    requests = []
+    calls = []
 
-    def noting(kind):
-        return lambda make: lambda *args: requests.append(kind) or make(*args)
+    def noting(kernel):
+        return lambda *args: calls.append(args) or kernel(*args)
 
     x = torch.arange(3.0)
-    watched = compat_inductor.with_own_allocators(code, noting("buffer"), noting("view"))
-    for run in (code, watched):
+    for run in (code, compat_inductor.with_wrapped_kernels(code, noting)):
         torch.testing.assert_close(run([x])[0], torch.cat([x.sin(), x * 2]))
-    assert requests == ["buffer", "view", "view"]
+    assert [args[0] is x for args in calls] == [True]

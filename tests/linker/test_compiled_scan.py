@@ -7,10 +7,13 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import torch
+from pytensor.raise_op import Assert
 from pytensor.scan.utils import until
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.linker.oracle import check, function, normal, plain, reference, table
 from tests.linker.test_control_flow import SCANS, recurrence, scan
+from torchferry import numpy_op
 from torchferry._native import core
 from torchferry.pytensor import mode
 from torchferry.pytensor._replay import Replay
@@ -85,6 +88,42 @@ def test_a_check_that_fails_in_a_later_step_raises(search):
     with torch.inference_mode():
         assert search([3, 0, 0, 1], 9)[0].tolist() == [3, 1, 0]
     assert earlier.tolist() == [1, 2, 3, 0]
+
+
+@pytest.fixture(scope="module")
+def whole():
+    """A Scan that compiles with the graph around it. Only its last three rows are kept."""
+    x, links = pt.dvector(), pt.lvector()
+    start = {"initial": Assert("no start")(x, x[0] > 0)[:2], "taps": [-2, -1]}
+    path = scan(lambda i, p, q, x: p * x[i] + pt.sin(q), [links[::-1]], [start], [x])
+    return [x, links], path[-3:] * 2, function([x, links], path[-3:] * 2, COMPILED)
+
+
+def test_a_scan_does_not_split_the_compiled_code_around_it(whole):
+    inputs, output, f = whole
+    cases = [[np.abs(normal(4, seed=i)), np.arange(i, i + 7) % 4] for i in range(5)]
+    for values, result in [(values, f(*values)) for values in cases]:
+        np.testing.assert_allclose(result, reference(inputs, output, values), rtol=1e-12)
+    assert python_calls(f, *cases[0]) < 20
+
+
+@pytest.mark.parametrize(("start", "error"), [(1.0, IndexError), (-1.0, AssertionError)])
+def test_compiled_code_around_a_scan_raises_the_first_error(whole, start, error):
+    f = whole[2]
+    good = [f(np.ones(4), [0] * 7) for _ in range(3)]
+    with pytest.raises(error):
+        f(np.full(4, start), [0, 0, 0, 4, 0, 0, 0])
+    np.testing.assert_allclose(f(np.ones(4), [0] * 7), good[0])
+
+
+def test_a_replay_shows_no_made_up_values_to_a_users_function():
+    seen = []
+    double = numpy_op(lambda x: seen.append(x.tolist()) or x * 2)
+    x = torch.ones(2)
+    traced = make_fx(double)(x)
+    replay = Replay(lambda arguments: [traced(*arguments)], [x], [], [x * 2])
+    assert seen[-2:] == [[1, 1], [1, 1]]
+    assert replay.outputs[0].tolist() == [2, 2]
 
 
 def test_a_replay_repeats_the_ops_that_are_left_to_torch():

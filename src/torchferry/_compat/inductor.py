@@ -12,7 +12,6 @@ from torchferry._compat.names import PrivateNames
 # Inductor's Python wrapper around its kernels. It checks nothing, and empties the list it is given.
 Code: TypeAlias = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 Decompositions: TypeAlias = dict[Any, Callable[..., Any]]
-Allocator: TypeAlias = Callable[..., torch.Tensor]
 
 _torch = PrivateNames(
     "compiling PyTensor graphs",
@@ -69,28 +68,14 @@ def inductor_compile(graph: torch.fx.GraphModule, options: Mapping[str, object])
     return code
 
 
-def with_own_allocators(
-    code: Code,
-    wrap_allocate: Callable[[Allocator], Allocator],
-    wrap_view: Callable[[Allocator], Allocator],
-) -> Code:
-    """A copy of `code` that wraps its two ways of making a CPU buffer.
-
-    Buffers that it makes in any other way are not affected.
-    """
-    wraps = {"empty_strided_cpu": wrap_allocate, "reinterpret_tensor": wrap_view}
-    return _with_globals(code, lambda name, old: wraps[name](old) if name in wraps else old)
-
-
 def with_wrapped_kernels(
     code: Code, wrap: Callable[[Callable[..., None]], Callable[..., None]]
 ) -> Code:
     """A copy of `code` that wraps each of its C++ kernels. They write into their arguments."""
-    return _with_globals(code, lambda name, old: wrap(old) if name.startswith("cpp_") else old)
-
-
-def _with_globals(code: Code, replace: Callable[[str, Any], object]) -> Code:
     function: Any = getattr(code, "__func__", code)
-    names = {name: replace(name, value) for name, value in function.__globals__.items()}
+    names = {
+        name: wrap(value) if name.startswith("cpp_") else value
+        for name, value in function.__globals__.items()
+    }
     copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
     return types.MethodType(copy, code.__self__) if isinstance(code, types.MethodType) else copy

@@ -45,6 +45,7 @@ class Compiled:
             with _checks.deferred() as checks:
                 run_steps(steps, slots)
             results = [_tensors.copy_of(slots[slot]) for slot in produced]
+            self.has_checks = bool(checks)
             if checks:
                 results.append(functools.reduce(torch.logical_and, [c.holds for c in checks]))
             return tuple(results)
@@ -55,6 +56,7 @@ class Compiled:
             data = [torch.zeros((), device=device)]
         self.code, self.bound = _compile(traced, [inputs[slot] for slot in fed], data)
         self.tensor_count = len(produced)
+        self.output_bytes: int = sum(outputs[slot].nbytes for slot in produced)
         self._fed = [i for i, slot in enumerate(inputs) if slot in fed]
         self._produced = [i for i, slot in enumerate(outputs) if slot in produced]
         # Host results follow from the guarded layout alone.
@@ -64,7 +66,7 @@ class Compiled:
     def __call__(self, values: Sequence[Value]) -> list[Value] | None:
         """The outputs, or None if a check on values failed."""
         tensors = self.code([values[i] for i in self._fed] + self.bound)
-        if len(tensors) > self.tensor_count and not tensors[-1]:
+        if self.has_checks and not tensors[-1]:
             return None
         results = self._template.copy()
         for i, tensor in zip(self._produced, tensors, strict=False):

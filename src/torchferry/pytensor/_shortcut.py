@@ -1,24 +1,24 @@
 """From NumPy to compiled code and back, in as few calls as can be.
 
-A small model's arithmetic takes about as long as making one tensor does.
-So small inputs are copied into preallocated tensors, and the code's buffers are reused.
+A small model's arithmetic takes about as long as making one tensor does. So small inputs are
+copied into preallocated tensors, and the code's kernels are called on buffers that are reused.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchferry._compat import inductor as compat_inductor
-from torchferry._compat.inductor import Allocator, Code
 from torchferry.pytensor import _tensors
 from torchferry.pytensor._inductor import Compiled
+from torchferry.pytensor._replay import Replay
 from torchferry.pytensor._types import Cell
 
-# Up to this size, a copy is quicker than a new tensor, and the memory is not worth freeing.
-_SMALL_BYTES = 32768
+# Up to this size in all, copying the inputs and outputs is quicker than making tensors and buffers.
+_SMALL_BYTES = 2**18
 
 
 class Shortcut:
@@ -30,94 +30,48 @@ class Shortcut:
     def __init__(
         self, compiled: Compiled, cells: Sequence[Cell], examples: Sequence[torch.Tensor]
     ) -> None:
-        self._count = compiled.tensor_count
-        self._staged = []
-        self._shared = []
-        arguments: list[Any] = [example.detach() for example in examples]
-        for i, (cell, example) in enumerate(zip(cells, examples, strict=True)):
-            if example.is_contiguous() and example.nbytes <= _SMALL_BYTES:
-                arguments[i] = arguments[i].clone()
-                array = arguments[i].numpy()
-                self._staged.append((cell, array, array.shape, array.dtype))
-            else:
-                self._shared.append((cell, i, example.dtype, example.shape, example.stride()))
-        self._arguments = arguments + compiled.bound
-        self._code = _with_reused_buffers(compiled.code, self._arguments)
-        for _, i, *_ in self._shared:
-            self._arguments[i] = None
+        self._compiled = compiled
+        self._layouts = [
+            (cell, x.dtype, x.shape, x.stride()) for cell, x in zip(cells, examples, strict=True)
+        ]
+        self._replay = replay = _replay_if_small(compiled, examples)
+        if replay is not None:
+            pairs = zip(cells, replay.inputs, strict=True)
+            self._staged = [(cell, array, array.shape, array.dtype) for cell, array in pairs]
+            self._outputs = replay.outputs[: compiled.tensor_count]
+            self._valid = replay.outputs[-1] if compiled.has_checks else True
 
     def __call__(self) -> list[NDArray[Any]] | None:
         """The outputs, or None if an input has another layout or a check on values failed."""
+        if self._replay is None:
+            return self._call_in_place()
         for cell, array, shape, dtype in self._staged:
             value = cell[0]
             if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
                 return None
             array[...] = value
-        arguments = self._arguments.copy()
-        for cell, i, torch_dtype, shape, stride in self._shared:
-            if type(cell[0]) is not np.ndarray:
+        for function, arguments in self._replay.calls:
+            function(*arguments)
+        return list(map(np.ndarray.copy, self._outputs)) if self._valid else None
+
+    def _call_in_place(self) -> list[NDArray[Any]] | None:
+        tensors = []
+        for cell, dtype, shape, stride in self._layouts:
+            if type(value := cell[0]) is not np.ndarray:
                 return None
-            tensor = arguments[i] = _tensors.as_tensor(cell[0], torch_dtype, _tensors.CPU)
+            tensor = _tensors.as_tensor(value, dtype, _tensors.CPU)
             if tensor.shape != shape or tensor.stride() != stride:
                 return None
-        outputs = self._code(arguments)
-        if len(outputs) > self._count and not outputs.pop():
-            return None
-        return outputs
+            tensors.append(tensor)
+        outputs = self._compiled(tensors)
+        return None if outputs is None else [tensor.numpy() for tensor in outputs]
 
 
-def _is_small(tensor: torch.Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() <= _SMALL_BYTES
-
-
-def _with_reused_buffers(
-    code: Code, examples: list[torch.Tensor]
-) -> Callable[[list[torch.Tensor]], list[NDArray[Any]]]:
-    """`code`, returning fresh arrays but using the same small buffers on every call.
-
-    The code has no branches, so its n-th request for a buffer or a view is always the same.
-    """
-    # For each request, the tensor that is viewed and the result. None for a large one.
-    made: list[tuple[object, torch.Tensor | None]] = []
-    replay: Iterator[tuple[object, torch.Tensor | None]]
-
-    def recording(make: Allocator) -> Allocator:
-        def record(source: object, *layout: object) -> torch.Tensor:
-            tensor = make(source, *layout)
-            made.append((source, tensor) if _is_small(tensor) else (None, None))
-            return tensor
-
-        return record
-
-    def reusing_buffers(make: Allocator) -> Allocator:
-        def allocate(*layout: object) -> torch.Tensor:
-            tensor = next(replay)[1]
-            return make(*layout) if tensor is None else tensor
-
-        return allocate
-
-    def reusing_views(make: Allocator) -> Allocator:
-        def view(base: torch.Tensor, *layout: object) -> torch.Tensor:
-            source, tensor = next(replay)
-            return tensor if tensor is not None and source is base else make(base, *layout)
-
-        return view
-
-    outputs = compat_inductor.with_own_allocators(code, recording, recording)(examples.copy())
-    reused = {id(tensor) for _, tensor in made}
-    arrays = {id(tensor): tensor.numpy() for tensor in outputs if id(tensor) in reused}
-    small = list(map(_is_small, outputs))
-    reusing = compat_inductor.with_own_allocators(code, reusing_buffers, reusing_views)
-
-    def run(arguments: list[torch.Tensor]) -> list[NDArray[Any]]:
-        nonlocal replay
-        replay = iter(made)
-        results = []
-        for tensor, may_be_reused in zip(reusing(arguments), small):  # noqa: B905
-            array = arrays.get(id(tensor))
-            if array is None:
-                array = tensor.numpy()
-            results.append(array.copy() if may_be_reused else array)
-        return results
-
-    return run
+def _replay_if_small(compiled: Compiled, examples: Sequence[torch.Tensor]) -> Replay | None:
+    if sum(x.nbytes for x in examples) + compiled.output_bytes > _SMALL_BYTES:
+        return None
+    # Whatever is wrong with the replay, the code itself has been checked and is nearly as fast.
+    with contextlib.suppress(Exception), torch.no_grad():
+        expected = compiled.code([*examples, *compiled.bound])
+        return Replay(compiled.code, examples, compiled.bound, expected)
+    return None

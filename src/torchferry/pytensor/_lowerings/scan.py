@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pytensor.tensor as pt
 import torch
@@ -15,6 +15,7 @@ from torchferry.pytensor._linker import TorchLinker
 from torchferry.pytensor._lowerings import validation
 from torchferry.pytensor._lowerings.scan_native import NativeLoops
 from torchferry.pytensor._lowerings.scan_operands import Operands, Taps, taps_of
+from torchferry.pytensor._lowerings.scan_traced import Filler, TracedScan
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._registry import Context, Kernel, lowers
 from torchferry.pytensor._types import Node, Value, Var
@@ -25,7 +26,7 @@ _ROWS_AT_A_TIME = 512
 
 @lowers("scan.Scan")
 def _scan(node: Node, context: Context) -> Kernel | None:
-    optimizer = None
+    optimizer, own_context = None, context
     if node.op.mode is not None:
         mode = get_mode(node.op.mode)
         # A mode that watches each node, such as NanGuardMode, must run the body itself.
@@ -33,13 +34,20 @@ def _scan(node: Node, context: Context) -> Kernel | None:
             return None
         optimizer = mode.provided_optimizer.including("minimum_compile")
         if isinstance(mode.linker, TorchLinker):
-            context = dataclasses.replace(context, compile=mode.linker.compile)
+            own_context = dataclasses.replace(context, compile=mode.linker.compile)
     info = node.op.info
     first_length = len(node.inputs) - info.n_non_seqs - info.n_nit_sot
+    scan = _Scan(node, *_graphs.inner_graph(node.op, optimizer), own_context)
+    # The op that stands for a Scan in compiled code has fixed shapes and no derivative.
+    traceable = (
+        scan.native is not None
+        and context.compile is not False
+        and not (info.as_while or context.differentiable)
+    )
     return Kernel(
-        _Scan(node, *_graphs.inner_graph(node.op, optimizer), context),
+        TracedScan(scan, scan.prepare) if traceable else scan,
         host_inputs=[0, *range(first_length, first_length + info.n_nit_sot)],
-        traceable=False,
+        traceable=traceable,
     )
 
 
@@ -52,26 +60,30 @@ class _Scan:
         if self._info.as_while:
             outputs = [*outputs[:-1], pt.cast(outputs[-1], "bool")]
         self._body = body = plan(inputs, outputs, context, copy_outputs=True)
-        self._native = None
+        self.native = None
         if (
             context.device.type == "cpu"
             and body.traceable
             and body.segments
             and all(map(_tensors.is_dense, [*inputs, *outputs]))
         ):
-            self._native = NativeLoops(body, self._taps, self._info.as_while)
+            self.native = NativeLoops(body, self._taps, self._info.as_while)
 
     def __call__(self, *inputs: Value) -> list[Value]:
         operands = Operands.split(self._info, inputs)
         if operands.steps == 0:
             mapped = self._outputs[len(operands.buffers) : len(self._taps)]
             return [*operands.buffers, *map(self._no_rows, mapped), *operands.carried]
-        native = self._native
+        native = self.native
         if _tensors.is_recorded(inputs if self._context.differentiable else ()):
             native = None
         results = None if native is None else native.run(operands)
         # After a failed check in the C loop, the Python loop raises the proper error.
         return self._loop(operands, native) if results is None else results
+
+    def prepare(self, inputs: Sequence[Value], outputs: Sequence[torch.Tensor]) -> Filler | None:
+        assert self.native is not None
+        return self.native.prepare(Operands.split(self._info, inputs), outputs)
 
     def _loop(self, operands: Operands, native: NativeLoops | None) -> list[Value]:
         # Every step gets contiguous inputs, so that one compiled version of the body serves all.

@@ -1,0 +1,95 @@
+"""A Scan as one op in the compiled code around it, so that it does not split that code."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torchferry.pytensor import _checks, _replay
+from torchferry.pytensor._types import StepFunction, Value
+
+# Computes a Scan's outputs from the current values of its inputs. Returns whether it succeeded.
+Filler = Callable[[], bool]
+# Given the inputs and the outputs, a Filler that runs no Python for each step, if there is one yet.
+Prepare = Callable[[Sequence[Value], Sequence[torch.Tensor]], Filler | None]
+
+_CALLS: weakref.WeakValueDictionary[str, "_Call"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class TracedScan:
+    """Runs `scan`, or stands for it in a trace that follows a run with the same shapes."""
+
+    def __init__(self, scan: StepFunction, prepare: Prepare) -> None:
+        self.scan = scan
+        self.prepare = prepare
+        self.layouts: list[tuple[torch.Size, torch.dtype]] = []
+        # Compiled code refers to these only by their keys.
+        self._calls: list[_Call] = []
+
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
+        if not _checks.are_deferred():
+            outputs = self.scan(*inputs)
+            self.layouts = [(x.shape, x.dtype) for x in outputs]
+            return outputs
+        self._calls.append(call := _Call(self, inputs))
+        *outputs, succeeded = _OP(call.key, [x for x in inputs if isinstance(x, torch.Tensor)])
+        # The eager run that follows a failed check raises the Scan's own error.
+        _checks.require(succeeded, RuntimeError)
+        return outputs
+
+
+class _Call:
+    """One Scan in one piece of compiled code, where its lengths and shapes are constants."""
+
+    def __init__(self, traced: TracedScan, inputs: Sequence[Value]) -> None:
+        self._scan, self._prepare = traced.scan, traced.prepare
+        self._lengths = [None if isinstance(x, torch.Tensor) else x for x in inputs]
+        self._layouts = [*traced.layouts, (torch.Size(), torch.bool)]
+        # Inductor's cache on disk tells two calls apart only by their arguments.
+        self.key = f"{next(_numbers)} {[(list(shape), dtype) for shape, dtype in self._layouts]}"
+        _CALLS[self.key] = self
+
+    def new_outputs(self) -> list[torch.Tensor]:
+        return [torch.zeros(shape, dtype=dtype, device="cpu") for shape, dtype in self._layouts]
+
+    def bind(
+        self, tensors: Sequence[torch.Tensor]
+    ) -> tuple[list[torch.Tensor], Callable[[], None]]:
+        given = iter(tensors)
+        inputs = [next(given) if length is None else length for length in self._lengths]
+        *outputs, flag = results = self.new_outputs()
+        succeeded = flag.numpy()
+        filler = None
+
+        def fill() -> None:
+            nonlocal filler
+            filler = filler or self._prepare(inputs, outputs)
+            succeeded[()] = filler() if filler else self._fill_in_python(inputs, outputs)
+
+        return results, fill
+
+    def _fill_in_python(self, inputs: Sequence[Value], outputs: Sequence[torch.Tensor]) -> bool:
+        try:
+            results = self._scan(*inputs)
+        except Exception:
+            # An earlier check may have failed too, and then its error is the one to raise.
+            return False
+        for output, result in zip(outputs, results, strict=True):
+            output.copy_(result)
+        return True
+
+
+def _run(key: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    outputs, fill = _CALLS[key].bind(tensors)
+    fill()
+    return outputs
+
+
+_LIBRARY = torch.library.Library("torchferry", "FRAGMENT")
+_LIBRARY.define("pytensor_scan(str key, Tensor[] tensors) -> Tensor[]")
+_LIBRARY.impl("pytensor_scan", _run, "CompositeExplicitAutograd")
+_OP = torch.ops.torchferry.pytensor_scan.default
+torch.library.register_fake(_OP, lambda key, tensors: _CALLS[key].new_outputs(), lib=_LIBRARY)
+_replay.BINDERS[_OP] = lambda key, tensors: _CALLS[key].bind(tensors)
