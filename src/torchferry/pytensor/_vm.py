@@ -7,7 +7,6 @@ import torch
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.link.basic import Container
-from pytensor.tensor.basic import Default
 from torch.compiler import is_dynamo_compiling
 
 from torchferry._api import to_numpy
@@ -134,7 +133,8 @@ class VM:
 
     def _has_default(self, variable: Var) -> bool:
         """Whether `variable` may be None, because ``pt.default`` gives a value in its place."""
-        return any(isinstance(node.op, Default) for node, _ in self._graph.clients[variable])
+        # By name, since PyTensor 3 has no such Op.
+        return any(type(node.op).__name__ == "Default" for node, _ in self._graph.clients[variable])
 
     def __call__(self, output_subset: object = None) -> list[Value]:
         if is_dynamo_compiling() or is_dynamo_waiting():
