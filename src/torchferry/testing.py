@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchferry._errors import type_name
-from torchferry._op import layout
+from torchferry._errors import a_type
+from torchferry._op import structure
 from torchferry._op.rules import is_differentiable
 
 __all__ = ["check_op"]
@@ -18,10 +18,10 @@ _Tensors = Sequence[torch.Tensor]
 
 
 def check_op(
-    op: Callable[..., Any],
+    op: Callable[..., object],
     /,
-    *example_inputs: Any,
-    kwargs: Mapping[str, Any] | None = None,
+    *example_inputs: object,
+    kwargs: Mapping[str, object] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     skip: Collection[str] = (),
@@ -62,7 +62,7 @@ def check_op(
     AssertionError: check_op: sin failed: backward, forward AD...
     """
     if not callable(op):
-        raise TypeError(f"check_op: op must be callable, but it is a {type_name(op)}.")
+        raise TypeError(f"check_op: op must be callable, but it is {a_type(op)}.")
     skip = [skip] if isinstance(skip, str) else skip
     if unknown := set(skip) - _CHECKS.keys():
         raise ValueError(f"check_op: skip= names {sorted(unknown)}; the checks are {[*_CHECKS]}.")
@@ -88,18 +88,18 @@ class _Case:
 
     def __init__(
         self,
-        op: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        op: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         rtol: float | None,
         atol: float | None,
     ) -> None:
-        splitter = layout.Splitter()
-        description, objects = splitter.split(args, arrays_as_tensors=True), splitter.objects
+        splitter = structure.Splitter()
+        layout, objects = splitter.split(args, arrays_as_tensors=True), splitter.objects
 
         def flat(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            results = layout.Splitter()
-            results.split(op(*layout.join(description, iter(tensors), objects), **kwargs), False)
+            results = structure.Splitter()
+            results.split(op(*structure.join(layout, iter(tensors), objects), **kwargs), False)
             return tuple(results.tensors)
 
         self.flat = flat
@@ -151,7 +151,7 @@ class _Case:
         leaves = self.leaves(inputs)
         return torch.autograd.grad(self.loss(leaves), leaves)
 
-    def assert_close(self, actual: Any, expected: Any) -> None:
+    def assert_close(self, actual: object, expected: object) -> None:
         torch.testing.assert_close(actual, expected, rtol=self.rtol, atol=self.atol, equal_nan=True)
 
     def compare_numerically(self, check: Callable[..., bool], **options: bool) -> None:
@@ -215,7 +215,7 @@ def _double_backward(case: _Case) -> None:
     case.compare_numerically(torch.autograd.gradgradcheck)
 
 
-def _vmapped(function: Callable[..., Any], *args: Any) -> Any:
+def _vmapped(function: Callable[..., object], *args: object) -> object:
     """The result under vmap, or None if the op rightly refuses to stack its outputs."""
     try:
         return torch.vmap(function)(*args)

@@ -6,8 +6,7 @@ from torch.autograd import forward_ad
 from torch.func import functionalize, grad, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchferry._compat import ops as compat_ops
-from torchferry._compat import wrappers
+from torchferry._compat import autograd, captures, dispatcher, levels, wrappers
 
 X = torch.tensor([1.0, 2.0])
 
@@ -41,7 +40,7 @@ def symbolic(f):
 
 
 @pytest.mark.parametrize(
-    ("transform", "dispatcher", "recording", "faking"),
+    ("transform", "needed", "recording", "faking"),
     [
         (lambda f: f, False, False, False),
         (grad, True, False, False),
@@ -51,38 +50,38 @@ def symbolic(f):
         (symbolic, True, True, True),
     ],
 )
-def test_state_of_the_dispatcher(transform, dispatcher, recording, faking):
-    assert observe(transform, lambda x: compat_ops.needs_dispatcher([X])) == dispatcher
-    assert observe(transform, lambda x: compat_ops.may_be_recording_graph()) == recording
-    assert observe(transform, lambda x: compat_ops.is_faking()) == faking
+def test_state_of_the_dispatcher(transform, needed, recording, faking):
+    assert observe(transform, lambda x: dispatcher.is_needed([X])) == needed
+    assert observe(transform, lambda x: dispatcher.may_be_recording_graph()) == recording
+    assert observe(transform, lambda x: dispatcher.is_faking()) == faking
 
 
 @pytest.mark.parametrize("transform", [grad, vmap, functionalize])
 def test_escaped_wrappers_need_the_dispatcher(transform):
-    assert compat_ops.needs_dispatcher([observe(transform, lambda x: x)])
+    assert dispatcher.is_needed([observe(transform, lambda x: x)])
 
 
 def test_dead_wrappers_come_off():
-    assert compat_ops.without_dead_wrappers(observe(grad, lambda x: x)).data_ptr()
+    assert levels.without_dead_wrappers(observe(grad, lambda x: x)).data_ptr()
 
 
 @pytest.mark.parametrize(
     ("transform", "name", "unwrap", "wrap"),
     [
-        (grad, "Grad", compat_ops.unwrap_for_autodiff, compat_ops.wrap_for_autodiff),
-        (forward, "Jvp", compat_ops.unwrap_for_autodiff, compat_ops.wrap_for_autodiff),
-        (vmap, "Vmap", lambda x, n: compat_ops.unwrap_batch(x, n)[0], compat_ops.wrap_batch),
+        (grad, "Grad", levels.unwrap, levels.wrap_for_autodiff),
+        (forward, "Jvp", levels.unwrap, levels.wrap_for_autodiff),
+        (vmap, "Vmap", lambda x, n: levels.unwrap_batch(x, n)[0], levels.wrap_batch),
         (
             functionalize,
             "Functionalize",
-            lambda x, n: compat_ops.unwrap_for_functionalize(x),
-            compat_ops.wrap_for_functionalize,
+            levels.unwrap,
+            levels.wrap_for_functionalize,
         ),
     ],
 )
 def test_levels_of_transforms(transform, name, unwrap, wrap):
     def question(x):
-        innermost = compat_ops.innermost_transform()
+        innermost = levels.innermost_transform()
         level = innermost.level()
         inner = unwrap(x, level)
         assert wrappers.level(x) == wrappers.level(wrap(inner, level)) == level
@@ -96,10 +95,10 @@ def test_legacy_batches():
     seen = []
 
     def hook(gradient):
-        level = compat_ops.legacy_vmap_level()
-        batch = compat_ops.unwrap_legacy_batch(gradient, level)
-        seen.append((compat_ops.is_legacy_batch(gradient), batch.shape))
-        return compat_ops.wrap_legacy_batch(2 * batch, level)
+        level = levels.legacy_vmap_level()
+        batch, _ = levels.unwrap_legacy_batch(gradient, level)
+        seen.append((wrappers.is_legacy_batch(gradient), batch.shape))
+        return levels.wrap_legacy_batch(2 * batch, level)
 
     x = X.clone().requires_grad_()
     y = x.clone()
@@ -110,23 +109,23 @@ def test_legacy_batches():
 
 def test_forward_mode_flags():
     assert not (wrappers.forward_ad_level() >= 0)
-    with forward_ad.dual_level(), compat_ops.forward_grad_mode(False):
+    with forward_ad.dual_level(), autograd.forward_grad_mode(False):
         assert wrappers.forward_ad_level() >= 0
-        assert not compat_ops.is_forward_grad_enabled()
-    assert compat_ops.is_forward_grad_enabled()
+        assert not autograd.is_forward_grad_enabled()
+    assert autograd.is_forward_grad_enabled()
 
 
 def test_functions_apply_and_know_what_backward_wants():
     def backward(ctx, gradient):
-        return gradient * compat_ops.backward_will_reach(ctx.next_functions[1][0]), gradient
+        return gradient * autograd.backward_will_reach(ctx.next_functions[1][0]), gradient
 
-    probe = compat_ops.single_level_function(
+    probe = autograd.single_level_function(
         "Probe", forward=lambda ctx, a, b: a.clone(), backward=backward
     )
     a, b = (torch.ones((), requires_grad=True) for _ in range(2))
     assert torch.autograd.grad(probe.apply(a, b), [a])[0] == 0
     assert torch.autograd.grad(probe.apply(a, b), [a, b])[0] == 1
-    assert grad(lambda x: compat_ops.apply_at_one_level(probe, x, x))(torch.ones(())) == 2
+    assert grad(lambda x: autograd.apply_at_one_level(probe, x, x))(torch.ones(())) == 2
 
 
 def test_redispatch_and_effects():
@@ -138,35 +137,35 @@ def test_redispatch_and_effects():
     library.impl("effect", lambda x: None, "Meta")
     library.impl(
         "effect",
-        lambda keyset, x: compat_ops.redispatch_below_autograd(overload, keyset, x),
+        lambda keyset, x: dispatcher.redispatch_below_autograd(overload, keyset, x),
         "Autograd",
         with_keyset=True,
     )
-    compat_ops.register_ordered_effect(overload)
+    dispatcher.register_ordered_effect(overload)
     overload(X.clone().requires_grad_())
     torch.compile(lambda x: overload(x) or x + 1, backend="aot_eager", fullgraph=True)(X)
     assert calls == [False, False]
 
 
 def test_library_ctx_and_sizes():
-    with compat_ops.serving_library_ctx("ours"):
+    with dispatcher.serving_library_ctx("ours"):
         assert torch.library.get_ctx() == "ours"
     with pytest.raises(ValueError, match="unequal"):
-        observe(symbolic, lambda x: compat_ops.require_equal_sizes(x.shape[0], 3, "unequal"))
+        observe(symbolic, lambda x: dispatcher.require_equal_sizes(x.shape[0], 3, "unequal"))
 
 
 def test_dynamo_runs_constant_functions_and_hands_over_real_objects():
     target = []
 
-    @compat_ops.constant_under_dynamo
+    @torch.compiler.assume_constant_result
     def ask(name):
-        return compat_ops.is_inside_torch_compile() and compat_ops.DYNAMO_CAPTURES[name] is target
+        return dispatcher.is_inside_torch_compile() and captures.CAPTURES[name] is target
 
     def f(x):
-        return x + ask(compat_ops.capture_from_dynamo(target))
+        return x + ask(captures.capture(target))
 
     assert torch.compile(f, backend="eager", fullgraph=True)(X).tolist() == [2, 3]
-    assert not compat_ops.is_inside_torch_compile()
+    assert not dispatcher.is_inside_torch_compile()
 
 
 def test_hidden_functions_hide_what_they_call():
@@ -176,6 +175,6 @@ def test_hidden_functions_hide_what_they_call():
     def hidden(x):
         return inner(x)
 
-    compat_ops.hide_from_dynamo(hidden)
+    dispatcher.hide_from_dynamo(hidden)
     skipped = torch.compiler.disable(lambda x: hidden(x), recursive=False)
     assert torch.compile(lambda x: skipped(x), backend="eager")(X).tolist() == [1, 2]

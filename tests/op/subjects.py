@@ -84,6 +84,18 @@ def logsumexp(x):
     return scipy.special.logsumexp(x, axis=-1)
 
 
+@numpy_op(signature="(n,n),(n)->(n)", state=True, finite_differences=True)
+def lu_solve(a, b):
+    factors = scipy.linalg.lu_factor(a + 4 * np.eye(len(b)))
+    return scipy.linalg.lu_solve(factors, b), factors
+
+
+@lu_solve.register_vjp(numpy=True)
+def _(inputs, output, grad_output, state):
+    db = scipy.linalg.lu_solve(state, grad_output, trans=2)
+    return -np.outer(db, output.conj()), db
+
+
 class Subject(NamedTuple):
     """Two functions of one 3 x 3 matrix that should agree."""
 
@@ -102,6 +114,7 @@ SUBJECTS = {
         lambda x: solve({"a": x, "b": x[0]}, shift=4.0)["x"], lambda x: solve_twin(x, x[0])
     ),
     "logsumexp": Subject(lambda x: logsumexp(x), lambda x: x.exp().sum(-1).log(), 2e-5),
+    "lu_solve": Subject(lambda x: lu_solve(x, x[0]), lambda x: solve_twin(x, x[0]), 2e-5),
 }
 
 

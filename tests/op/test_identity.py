@@ -152,13 +152,19 @@ def test_saved_programs_run_in_a_process_that_defines_the_op(tmp_path):
     assert "not defined here" in output[3]
 
 
-# What version 0.1 stored. These must keep working, and so must not be edited.
+# What releases have stored. These must keep working, and so must not be edited.
 STORED_SCHEMA = "torchferry::numpy_stored_op(Tensor[] tensors, str call) -> Tensor[]"
 STORED_CALL = (
     '{"format":1,"name":"stored.op","version":"2824f81645fe25f9",'
     '"args":["tuple",["dict",["x",["tensor"]]],2],'
     '"kwargs":["dict",["shift",["list",0.5,["object",0]]]],'
     '"objects":[["complex",0.0,1.0]],"batch":0,"wrt":[]}'
+)
+STORED_CALL_IN_FORMAT_2 = (
+    '{"format":2,"name":"stored.op","version":"79f69ebe5f840c64",'
+    '"args":["tuple",["dict",["x",["tensor"]]],2],'
+    '"kwargs":["dict",["shift",["list",0.5,["object",0]]]],'
+    '"objects":[["complex",0.0,1.0]],"batch":0,"rule":null,"wrt":[],"along":[]}'
 )
 
 
@@ -174,7 +180,7 @@ def test_stored_format():
     op = stored_op()
     assert torch.ops.torchferry.numpy_stored_op([ONE], STORED_CALL)[0] == 4.5
     (node,) = op_nodes(export(lambda x: op({"x": x}, 2, shift=[0.5, 1j])))
-    assert (str(node.target._schema), node.args[1]) == (STORED_SCHEMA, STORED_CALL)
+    assert (str(node.target._schema), node.args[1]) == (STORED_SCHEMA, STORED_CALL_IN_FORMAT_2)
 
 
 def foreign_call(op, **changes):
@@ -186,7 +192,7 @@ def foreign_call(op, **changes):
 
 def test_program_refuses_what_it_cannot_identify():
     with pytest.raises(RuntimeError, match="newer torchferry"):
-        foreign_call(scaler(2), format=2)()
+        foreign_call(scaler(2), format=3)()
     op = numpy_op(lambda x, f: f(x), name="apply")
     with pytest.raises(RuntimeError, match="stayed in the process"):
         foreign_call(lambda x: op(x, f=np.sin))()

@@ -1,6 +1,5 @@
 """Looks up private torch names so that a missing one breaks only its own feature."""
 
-import functools
 import pkgutil
 from typing import Any, ClassVar
 
@@ -51,13 +50,3 @@ def optional(path: str, default: Any) -> Any:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         return default
-
-
-def private(path: str, feature: str) -> Any:
-    """The object at `path`. Raises RuntimeError if this torch lacks it."""
-    return _single(path, feature).name
-
-
-@functools.cache
-def _single(path: str, feature: str) -> PrivateNames:
-    return PrivateNames(feature, name=path)

@@ -4,24 +4,41 @@ import copy
 import copyreg
 import dataclasses
 import functools
+import math
+import numbers
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, get_args, overload
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
-from torchferry._errors import type_name
-from torchferry._op import arguments, dispatch, layout, pickling
-from torchferry._op import call as calls
+from torchferry._compat import dispatcher
+from torchferry._errors import a_type
+from torchferry._op import arguments, dispatch, stored, structure
 from torchferry._op import definition as definitions
-from torchferry._op.call import Call
-from torchferry._op.definition import Definition
-from torchferry._op.fingerprint import is_importable
+from torchferry._op.call import RECEIVER, Call, Mode, takes_self
+from torchferry._op.definition import Definition, OnInaccurate
 from torchferry._op.signature import parse
+from torchferry._op.version import is_importable
 from torchferry._rules import dtypes as _dtypes
 
-_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+_Function = Callable[..., Any]
+_Rule = TypeVar("_Rule", bound=_Function)
+_DType = torch.dtype | npt.DTypeLike | None
+
+
+def _rule_may_follow(method: _Function) -> _Function:
+    """Called with no rule, the method gives a decorator that takes one."""
+
+    @functools.wraps(method)
+    def register(self: object, /, *rule: object, **options: object) -> object:
+        if rule:
+            return method(self, *rule, **options)
+        return functools.partial(method, self, **options)
+
+    return register
 
 
 class NumpyOp:
@@ -29,10 +46,11 @@ class NumpyOp:
 
     def __init__(self, definition: Definition) -> None:
         dispatch.install(definition)
-        arguments.hide_from_dynamo()
+        # Dynamo may take a call into its graph, but must not compile parts of one that it left.
+        dispatcher.hide_from_dynamo(NumpyOp.__call__)
         self._definition = definition
         count = len(definition.signature.inputs) if definition.signature else -1
-        self._tensors_only = Call(definition, ("tuple", *[layout.TENSOR] * count))
+        self._tensors_only = Call(definition, ("tuple", *[structure.TENSOR] * count))
         self._count = count
         self.__qualname__ = definition.name
         functools.update_wrapper(self, definition.function, updated=())
@@ -40,14 +58,25 @@ class NumpyOp:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return arguments.call_under_dynamo(self._definition, args, kwargs)
+            from torchferry._compile import op as traced
+
+            return traced.call(self._definition, args, kwargs)
         if len(args) == self._count and not kwargs:
             result = dispatch.invoke_on_tensors(self._tensors_only, args)
             if result is not NotImplemented:
                 return result
-        return arguments.call(self._definition, args, kwargs)
+        definition, splitter = self._definition, structure.Splitter()
+        positional = arguments.split_positional(definition, splitter, args)
+        keywords = arguments.split_keywords(definition.name, splitter, kwargs)
+        call = Call(definition, positional, keywords, splitter.objects)
+        return dispatch.invoke(call, splitter.tensors)
 
-    def register_vjp(self, rule: _Rule, /) -> _Rule:
+    @overload
+    def register_vjp(self, rule: _Rule, /, *, numpy: bool = False) -> _Rule: ...
+    @overload
+    def register_vjp(self, /, *, numpy: bool = False) -> Callable[[_Rule], _Rule]: ...
+    @_rule_may_follow
+    def register_vjp(self, rule: _Function, /, *, numpy: bool = False) -> _Function:
         """Set the rule for reverse mode. Forward mode follows from it.
 
         Parameters
@@ -55,7 +84,10 @@ class NumpyOp:
         rule : callable
             ``rule(inputs, output, grad_output, **kwargs)`` returns one gradient per
             positional argument, or None for one that it cannot differentiate by. It is
-            written with tensors, for one core slice, and may call other ops.
+            written for one core slice. Leave it out to get a decorator.
+        numpy : bool
+            Whether the rule takes and returns arrays. If not, it is written with tensors and
+            may call other ops, and it has derivatives of its own.
 
         Examples
         --------
@@ -67,11 +99,14 @@ class NumpyOp:
         >>> torch.func.grad(exp)(torch.tensor(0.0))
         tensor(1.)
         """
-        self._definition.vjp = _require_callable("register_vjp: the rule", rule)
-        definitions.revise(self._definition)
-        return rule
+        return self._register("vjp", numpy, rule)
 
-    def register_jvp(self, rule: _Rule, /) -> _Rule:
+    @overload
+    def register_jvp(self, rule: _Rule, /, *, numpy: bool = False) -> _Rule: ...
+    @overload
+    def register_jvp(self, /, *, numpy: bool = False) -> Callable[[_Rule], _Rule]: ...
+    @_rule_may_follow
+    def register_jvp(self, rule: _Function, /, *, numpy: bool = False) -> _Function:
         """Set the rule for forward mode. Reverse mode follows from it.
 
         Parameters
@@ -79,7 +114,10 @@ class NumpyOp:
         rule : callable
             ``rule(inputs, output, tangents, **kwargs)`` returns the tangent of the output.
             `tangents` has the structure of `inputs`, with zeros for inputs held constant.
-            It is written with tensors, for one core slice, and may call other ops.
+            It is written for one core slice. Leave it out to get a decorator.
+        numpy : bool
+            Whether the rule takes and returns arrays. If not, it is written with tensors and
+            may call other ops, and it has derivatives of its own.
 
         Examples
         --------
@@ -91,74 +129,144 @@ class NumpyOp:
         >>> torch.func.grad(exp)(torch.tensor(0.0))
         tensor(1.)
         """
-        self._definition.jvp = _require_callable("register_jvp: the rule", rule)
+        return self._register("jvp", numpy, rule)
+
+    def _register(self, mode: Mode, numpy: bool, rule: _Function) -> _Function:
+        _require_callable(f"register_{mode}: the rule", rule)
+        setattr(self._definition, mode, rule)
+        setattr(self._definition, f"numpy_{mode}", bool(numpy))
         definitions.revise(self._definition)
         return rule
+
+    def register_finite_differences(
+        self,
+        *,
+        step: float | None = None,
+        noise: float | None = None,
+        on_inaccurate: OnInaccurate = "warn",
+    ) -> None:
+        """Differentiate numerically where no rule applies, with these settings.
+
+        Parameters
+        ----------
+        step : float, optional
+            How far to move an input, in its own units. By default the step is chosen from the
+            behaviour of the function.
+        noise : float, optional
+            The relative error of the function's values, such as the ``rtol`` of a solver.
+        on_inaccurate : {"warn", "raise", "ignore"}
+            What to do when the estimated error is large: give a RuntimeWarning, raise a
+            RuntimeError, or neither.
+
+        Examples
+        --------
+        >>> import numpy as np, torch, torchferry
+        >>> rounded = torchferry.numpy_op(lambda x: np.round(x**2, 6))
+        >>> rounded.register_finite_differences(step=0.5, noise=1e-6)
+        >>> torch.func.grad(rounded)(torch.tensor(1.0))
+        tensor(2.)
+        """
+        for keyword, value, limit in (("step", step, math.inf), ("noise", noise, 1)):
+            if value is not None and not isinstance(value, numbers.Real):
+                raise TypeError(
+                    f"register_finite_differences: {keyword}= is {a_type(value)}. Pass a float."
+                )
+            if value is not None and not 0 < value < limit:
+                raise ValueError(
+                    f"register_finite_differences: {keyword}={value!r} must be greater than 0 "
+                    f"and less than {limit}."
+                )
+        if on_inaccurate not in get_args(OnInaccurate):
+            raise ValueError(
+                f"register_finite_differences: on_inaccurate={on_inaccurate!r} must be 'warn', "
+                "'raise' or 'ignore'."
+            )
+        definition = self._definition
+        definition.finite_differences, definition.on_inaccurate = True, on_inaccurate
+        definition.step, definition.noise = step and float(step), noise and float(noise)
+        definitions.revise(definition)
 
     def __repr__(self) -> str:
         return f"<numpy_op {self._definition.name}>"
 
     def _fields(self) -> dict[str, Any]:
-        return {f.name: getattr(self._definition, f.name) for f in dataclasses.fields(Definition)}
+        definition = self._definition
+        fields = {f.name: getattr(definition, f.name) for f in dataclasses.fields(definition)}
+        # A copy may have no source code to compute a version from.
+        return fields | {"version": definition.current_version()}
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         # A worker has a __main__ of its own.
-        by_value = self.__module__ == "__main__" and pickling.can_pickle_by_value()
-        if is_importable(self) and not by_value:
+        if is_importable(self) and self.__module__ != "__main__":
             return self.__qualname__
-        fields = {name: pickling.portable(value) for name, value in self._fields().items()}
+        fields = {name: stored.portable(value) for name, value in self._fields().items()}
         return copyreg.__newobj__, (type(self),), fields  # type: ignore[attr-defined]
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         NumpyOp.__init__(self, Definition(**fields))
 
-    def __copy__(self) -> "NumpyOp":
+    def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "NumpyOp":
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         # Like a function, an op is its own copy. One that wraps a method follows the instance.
-        fields = self._fields()
-        if all(not callable(v) or _is_plain_function(v) for v in fields.values()):
+        definition = self._definition
+        functions = definition.function, definition.out, definition.vjp, definition.jvp
+        if all(function is None or _is_plain_function(function) for function in functions):
             return self
         clone = memo[id(self)] = object.__new__(type(self))
-        clone.__setstate__(copy.deepcopy(fields, memo))
+        clone.__setstate__(copy.deepcopy(self._fields(), memo))
         return clone
 
 
 class _Method(NumpyOp):
     """An op whose function takes ``self``. The instance is a static argument."""
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, **{calls.RECEIVER: instance})
+    def __get__(self, instance: object, owner: type | None = None) -> _Function:
+        return self if instance is None else functools.partial(self, **{RECEIVER: instance})
 
 
-def _is_plain_function(x: Any) -> bool:
+def _is_plain_function(x: object) -> bool:
     return isinstance(x, (np.ufunc, types.FunctionType)) or is_importable(x)
 
 
-def _require_callable(what: str, value: Any) -> Any:
+def _require_callable(what: str, value: object) -> None:
     if not callable(value):
-        raise TypeError(f"{what} must be callable, but it is a {type_name(value)}.")
-    return value
+        raise TypeError(f"{what} must be callable, but it is {a_type(value)}.")
+
+
+class _Options(TypedDict, total=False):
+    signature: str | None
+    out: _Function | None
+    dtype: _DType | tuple[_DType, ...]
+    vectorized: bool
+    finite_differences: bool
+    workers: int
+    name: str | None
+    version: str | None
+    writable: bool
+    state: bool
 
 
 @overload
-def numpy_op(fn: Callable[..., Any], /, **options: Any) -> NumpyOp: ...
+def numpy_op(fn: _Function, /, **options: Unpack[_Options]) -> NumpyOp: ...
 @overload
-def numpy_op(fn: None = None, /, **options: Any) -> Callable[[Callable[..., Any]], NumpyOp]: ...
-def numpy_op(  # type: ignore[misc]
-    fn: Callable[..., Any] | None = None,
+def numpy_op(fn: None = None, /, **options: Unpack[_Options]) -> Callable[[_Function], NumpyOp]: ...
+def numpy_op(
+    fn: _Function | None = None,
     /,
     *,
     signature: str | None = None,
-    out: Callable[..., Any] | None = None,
-    dtype: Any = None,
+    out: _Function | None = None,
+    dtype: _DType | tuple[_DType, ...] = None,
     vectorized: bool = False,
     finite_differences: bool = False,
     workers: int = 1,
     name: str | None = None,
     version: str | None = None,
-) -> NumpyOp | Callable[[Callable[..., Any]], NumpyOp]:
+    writable: bool = False,
+    state: bool = False,
+) -> NumpyOp | Callable[[_Function], NumpyOp]:
     """Make a NumPy function into an op that works under autograd, torch.func, compile and export.
 
     Parameters
@@ -187,11 +295,17 @@ def numpy_op(  # type: ignore[misc]
     version : str, optional
         What a saved program knows the op by, beside its name. The default is a digest of
         `fn`, so a program refuses a function that has changed. Set it to allow changes.
+    writable : bool
+        Whether `fn` and NumPy rules get private copies, for code that refuses read-only arrays.
+    state : bool
+        Whether `fn` returns ``(output, state)``. NumPy rules get that object, such as a
+        factorisation, as ``state=``. Where it cannot be kept, `fn` runs again.
 
     Returns
     -------
     NumpyOp
-        A function of tensors, with the methods ``register_vjp`` and ``register_jvp``.
+        A function of tensors, with the methods ``register_vjp``, ``register_jvp`` and
+        ``register_finite_differences``.
 
     Examples
     --------
@@ -216,16 +330,13 @@ def numpy_op(  # type: ignore[misc]
         if text is not None and not (isinstance(text, str) and text):
             raise TypeError(f"numpy_op: {keyword}={text!r} must be a string that is not empty.")
     parsed = None if signature is None else parse(signature)
-    if isinstance(dtype, (tuple, list)):
-        dtype = tuple(None if entry is None else _dtypes.torch_dtype(entry) for entry in dtype)
-        if parsed and len(dtype) != len(parsed.outputs):
-            raise ValueError(
-                f"numpy_op: dtype= has {len(dtype)} entries for {len(parsed.outputs)} outputs."
-            )
-    elif dtype is not None:
-        dtype = _dtypes.torch_dtype(dtype)
+    declared = _torch_dtypes(dtype)
+    if parsed and isinstance(declared, tuple) and len(declared) != len(parsed.outputs):
+        raise ValueError(
+            f"numpy_op: dtype= has {len(declared)} entries for {len(parsed.outputs)} outputs."
+        )
 
-    def define(function: Callable[..., Any]) -> NumpyOp:
+    def define(function: _Function) -> NumpyOp:
         _require_callable("numpy_op: the function", function)
         own = isinstance(function, np.ufunc) and parsed is None and out is None
         definition = Definition(
@@ -233,20 +344,28 @@ def numpy_op(  # type: ignore[misc]
             function,
             parse(_ufunc_signature(function)) if own else parsed,
             out,
-            dtype,
+            declared,
             vectorized or own,
             finite_differences,
             workers,
             version=version or "",
+            writable=bool(writable),
+            state=bool(state),
         )
-        return (_Method if calls.takes_self(function) else NumpyOp)(definition)
+        return (_Method if takes_self(function) else NumpyOp)(definition)
 
     if torch.compiler.is_dynamo_compiling():
         define = torch.compiler.disable(define)
     return define if fn is None else define(fn)
 
 
-def _name_of(function: Any) -> str:
+def _torch_dtypes(dtype: object) -> torch.dtype | tuple[torch.dtype | None, ...] | None:
+    if isinstance(dtype, (tuple, list)):
+        return tuple(None if entry is None else _dtypes.torch_dtype(entry) for entry in dtype)
+    return None if dtype is None else _dtypes.torch_dtype(dtype)
+
+
+def _name_of(function: object) -> str:
     if isinstance(function, functools.partial):
         return _name_of(function.func)
     return str(getattr(function, "__name__", type(function).__name__))

@@ -1,52 +1,19 @@
-"""Turns the arguments of an op into a Call and its tensors. Dynamo traces this."""
+"""Turns the arguments of an op or a callback into layouts and tensors. Dynamo traces this."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import torch
 
-from torchferry._api import exact_tensor, to_torch
-from torchferry._compat import ops as compat_ops
-from torchferry._errors import type_name
-from torchferry._op import call as calls
-from torchferry._op import dispatch, layout
-from torchferry._op.call import Call
+from torchferry import _tree
+from torchferry._api import to_torch
+from torchferry._errors import a_type
+from torchferry._op.call import NO_KEYWORDS, RECEIVER
 from torchferry._op.definition import Definition
 from torchferry._op.outputs import NUMBER_DTYPES
+from torchferry._op.structure import SCALAR, TENSOR, Layout, Splitter
 
 
-def call(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    splitter = layout.Splitter()
-    positional = _split_positional(definition, splitter, args)
-    keywords = _split_keywords(definition.name, splitter, kwargs)
-    return dispatch.invoke(
-        Call(definition, positional, keywords, splitter.objects), splitter.tensors
-    )
-
-
-def call_under_dynamo(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    splitter = layout.Splitter()
-    positional = _split_positional(definition, splitter, args)
-    keywords = _split_keywords(definition.name, splitter, kwargs)
-    # Dynamo guards on the revision, so a new op or a new rule gets a new graph.
-    key = calls.key_for_dynamo(definition.revision, positional, keywords, tuple(splitter.objects))
-    outputs = definition.overload(splitter.tensors, key)
-    description, objects = _result_layout(key, len(outputs))
-    return layout.join(description, iter(outputs), objects)
-
-
-@functools.cache
-def hide_from_dynamo() -> None:
-    """Once Dynamo has given up on a caller, it must not compile parts of an uncompiled call."""
-    for function in (call, calls.key_for_dynamo, _result_layout):
-        compat_ops.hide_from_dynamo(function)
-
-
-def _split_positional(
-    definition: Definition, splitter: layout.Splitter, args: Sequence[Any]
-) -> layout.Layout:
+def split_positional(definition: Definition, splitter: Splitter, args: Sequence[object]) -> Layout:
     if definition.signature is None:
         return splitter.split(args, arrays_as_tensors=True)
     count = len(definition.signature.inputs)
@@ -57,44 +24,39 @@ def _split_positional(
         )
     parts = []
     for position, arg in enumerate(args):
-        tensor = _as_operand(definition.name, position, arg)
+        tensor = splitter.array_as_tensor(arg)
+        is_tensor = tensor is None and isinstance(arg, torch.Tensor)
+        if tensor is None:
+            tensor = _as_operand(splitter, definition.name, position, arg)
         splitter.tensors.append(tensor)
-        scalar = not isinstance(arg, torch.Tensor) and tensor.ndim == 0
-        parts.append(layout.SCALAR if scalar else layout.TENSOR)
+        parts.append(TENSOR if is_tensor or tensor.ndim else SCALAR)
     return ("tuple", *parts)
 
 
-def _as_operand(name: str, position: int, arg: Any) -> torch.Tensor:
+def _as_operand(splitter: Splitter, name: str, position: int, arg: object) -> torch.Tensor:
     if isinstance(arg, torch.Tensor):
         return arg
-    if isinstance(arg, (np.ndarray, np.generic)):
-        return layout.array_as_tensor(arg)
     for kinds, dtype in NUMBER_DTYPES:
         if isinstance(arg, kinds):
             return torch.scalar_tensor(arg, dtype=dtype, device="cpu")  # type: ignore[arg-type]
     if isinstance(arg, (list, tuple)) and arg:
-        place = {"function": name, "argument": f"argument {position}"}
-        if torch.compiler.is_dynamo_compiling():
-            from torchferry._compile import building
-
-            return building.call(exact_tensor, name, arg, place)
-        return exact_tensor(arg, place)
+        return splitter.rows_as_tensor(arg, {"function": name, "argument": f"argument {position}"})
     converted = None if isinstance(arg, (list, tuple)) else to_torch(arg)
     if not isinstance(converted, torch.Tensor):
         raise TypeError(
-            f"{name}: argument {position} is a {type_name(arg)}, but the signature calls for a "
+            f"{name}: argument {position} is {a_type(arg)}, but the signature calls for a "
             "tensor, an array or a number. Pass static options by keyword, or use out=."
         )
     return converted
 
 
-def _split_keywords(name: str, splitter: layout.Splitter, kwargs: dict[str, Any]) -> layout.Layout:
+def split_keywords(name: str, splitter: Splitter, kwargs: Mapping[str, object]) -> Layout:
     if not kwargs:
-        return calls.NO_KEYWORDS
+        return NO_KEYWORDS
     count = len(splitter.tensors)
     items = []
     for key, value in kwargs.items():
-        if key == calls.RECEIVER:
+        if key == RECEIVER:
             items.append((key, splitter.refer(value)))
         else:
             items.append((key, splitter.split(value, arrays_as_tensors=False)))
@@ -106,7 +68,49 @@ def _split_keywords(name: str, splitter: layout.Splitter, kwargs: dict[str, Any]
     return ("dict", *items)
 
 
-@compat_ops.constant_under_dynamo
-def _result_layout(key: str, count: int) -> tuple[layout.Layout, Any]:
-    description, objects = calls.lookup(key).result_layout(count)
-    return description, tuple(objects)
+def split_callback(
+    splitter: Splitter,
+    fn: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Layout:
+    """The layout of ``(fn, args, kwargs)``. Its tensors are on the CPU."""
+
+    def split(x: object) -> Layout:
+        # Dynamo turns NumPy code into torch code, so an array may exist only as a tensor.
+        tensor = splitter.array_as_tensor(x) if splitter.is_traced else None
+        if tensor is not None:
+            return splitter.split(tensor, arrays_as_tensors=False)
+        # The callback may write to a list or a dict, so it must get that one and not a copy.
+        if isinstance(x, (list, dict)) and not _holds_tensor(type(splitter), x, set()):
+            return splitter.refer(x)
+        return splitter.split(x, arrays_as_tensors=splitter.is_traced)
+
+    layout = (
+        "tuple",
+        splitter.refer(fn),
+        ("tuple", *[split(arg) for arg in args]),
+        ("dict", *[(key, split(value)) for key, value in kwargs.items()]),
+    )
+    # Inductor loses the cudagraph_unsafe tag of an op with effects, but it leaves work on the
+    # CPU out of a CUDA graph.
+    splitter.tensors = [x if x.is_meta else x.cpu() for x in splitter.tensors]
+    return layout
+
+
+def _holds_tensor(kind: type[Splitter], x: object, seen: set[int], depth: int = 0) -> bool:
+    if depth > _tree.MAX_DEPTH:
+        return True  # for the Splitter to refuse
+    splitter = kind()
+    if splitter.is_array(x):
+        return False
+    if not isinstance(x, (list, tuple, dict)):
+        splitter.split(x, arrays_as_tensors=False)
+        return len(splitter.tensors) > 0
+    if not splitter.is_traced:
+        if id(x) in seen:
+            return False
+        seen.add(id(x))
+    items = x.values() if isinstance(x, dict) else x
+    # Not any(), which the Dynamo of torch 2.9 cannot trace under vmap.
+    return sum([_holds_tensor(kind, v, seen, depth + 1) for v in items]) > 0

@@ -1,130 +1,200 @@
-"""Registers ops with torch's dispatcher, and goes around it when nothing is listening."""
+"""Registers operators with torch's dispatcher, and takes their calls through torch.func.
+
+Handling each level of torch.func here, rather than under torch's own fallback, leaves the
+dispatcher in the state that user code sees. A jvp rule can then use vmap, grad and other ops.
+"""
 
 import functools
-import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
-from torchferry._compat import ops as compat_ops
-from torchferry._compat import wrappers
+from torchferry._compat import autograd, dispatcher, levels, wrappers
+from torchferry._compat.levels import Transform
 from torchferry._native import core as native
-from torchferry._op import autograd, kernel, outputs, rules, transforms
-from torchferry._op import call as calls
+from torchferry._op import autodiff, batching, kernel, outputs, rules, stored, transpose
 from torchferry._op import definition as definitions
+from torchferry._op.autodiff import Tensors
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 
-lock = threading.RLock()  # an operator can be defined only once
+# An operator takes 20 kB and cannot be freed, so most are defined when torch.ops is first asked
+# for them. torch.jit.load does not ask there, so it finds only these first ones.
+_OPERATORS_DEFINED_AT_ONCE = 128
+
+_operators: set[str] = set()
 
 
 def install(definition: Definition) -> None:
     """Make `definition` callable through the dispatcher."""
-    with lock:
-        definition.overload = _overload(definition.operator_name)
-    definitions.register(definition)
-    calls.forget_loaded()
+    with definitions.lock:
+        library()
+        if len(_operators) < _OPERATORS_DEFINED_AT_ONCE:
+            _define_operator(definition.operator_name)
+    definitions.revise(definition)
+    stored.forget_loaded()
 
 
-def invoke_on_tensors(call: Call, args: tuple[Any, ...]) -> Any:
+def invoke_on_tensors(call: Call, args: tuple[torch.Tensor, ...]) -> object:
     """The result of a call with a tensor for each input of the signature, if nothing observes it.
 
     Otherwise NotImplemented.
     """
-    arrays = None if compat_ops.is_profiling() else native.untracked_views(args)
-    results = None if arrays is None else kernel.run_on_views(call, arrays)
-    if results is not None:
-        return results[0] if len(results) == 1 else tuple(results)
-    return NotImplemented if compat_ops.needs_dispatcher(args) else invoke_directly(call, args)
+    arrays = None if dispatcher.is_profiling() else native.untracked_views(args)
+    results: Tensors | None = None if arrays is None else kernel.run_on_views(call, arrays)
+    if results is None:
+        if dispatcher.is_needed(args):
+            return NotImplemented
+        _require_dense(call, args)
+        results = autodiff.evaluate_directly(call, args)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def invoke_directly(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
-    """The result of a call that nothing observes.
-
-    The dispatcher's two trips from C++ into Python take longer than most small functions.
-    """
-    tracked = wrappers.forward_ad_level() >= 0
-    for tensor in tensors:
-        if tensor.requires_grad and torch.is_grad_enabled():
-            tracked = True
-    if tracked:
-        return call.result(autograd.function().apply(call, kernel.run, *tensors))
-    return call.result(kernel.run(call, tensors))
-
-
-def invoke(call: Call, tensors: Sequence[torch.Tensor]) -> Any:
+def invoke(call: Call, tensors: Tensors) -> object:
     """The result of a call from code that Dynamo is not tracing."""
-    if not compat_ops.needs_dispatcher(tensors):
-        return invoke_directly(call, tensors)
+    _require_dense(call, tensors)
+    caller = rules.running.get()
+    if caller and caller is not call.definition and dispatcher.may_be_recording_graph():
+        definitions.note_traced_call(call.definition, caller)
+    return call.result(autodiff.evaluate(call, tensors))
+
+
+def _require_dense(call: Call, tensors: Tensors) -> None:
     for tensor in tensors:
-        if tensor.layout is not torch.strided:
+        if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError(
-                f"{call.definition.name}: an argument has layout {tensor.layout}, and a numpy_op "
-                "takes dense tensors. Call .to_dense() on it, or pass its parts."
+                f"{call.definition.name}: an argument is sparse or nested, and a numpy_op takes "
+                "dense tensors. Call .to_dense() or .to_padded_tensor() on it, or pass its parts."
             )
-    caller = rules.running_rule_of()
-    if caller and caller is not call.definition and compat_ops.may_be_recording_graph():
-        call.definition.dependents.add(caller)
-    call = calls.intern(call, torch.compiler.is_exporting())
-    return call.result(call.dispatch(tensors))
 
 
 @functools.cache
 def library() -> torch.library.Library:
-    compat_ops.require_names_for_ops()
     # If Dynamo gives up on a caller, it would go on to compile the user's NumPy code.
-    for function in (
-        compat_ops.needs_dispatcher,
-        invoke_on_tensors,
-        invoke_directly,
-        _real_kernel,
-        _autograd_kernel,
-        transforms.through_transform,
-    ):
-        compat_ops.hide_from_dynamo(function)
+    dispatcher.hide_from_dynamo(_real_kernel, _autograd_kernel, through_transform)
+    vars(torch.ops.torchferry)["__getattr__"] = _define_on_demand
     return torch.library.Library("torchferry", "FRAGMENT")
 
 
-@functools.cache
-def _overload(name: str) -> Any:
+def _define_on_demand(name: str) -> NoReturn:
+    if name.partition("_")[0] == "numpy":
+        _define_operator(name)
+    raise AttributeError(name)  # upon which the namespace asks the dispatcher, as usual
+
+
+def _define_operator(name: str) -> None:
     """The operator for all ops of one name. Its string argument says which op is meant."""
-    lib = library()
-    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-    lib.define(f"{name}(Tensor[] tensors, str call) -> Tensor[]", tags=tags)
-    lib.impl(name, _real_kernel, "CompositeExplicitAutograd")
-    lib.impl(name, _autograd_kernel, "Autograd", with_keyset=True)
-    lib.impl(name, transforms.through_transform, "FuncTorchDynamicLayerFrontMode")
-    lib.impl(name, transforms.through_legacy_vmap, "Batched")
-    torch.library.register_fake(f"torchferry::{name}", _fake_kernel, lib=lib)
-    return getattr(torch.ops.torchferry, name).default
+    with definitions.lock:
+        if name in _operators:
+            return
+        _operators.add(name)
+        lib = library()
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+        lib.define(f"{name}(Tensor[] tensors, str call) -> Tensor[]", tags=tags)
+        lib.impl(name, _real_kernel, "CompositeExplicitAutograd")
+        lib.impl(name, functools.partial(_autograd_kernel, name), "Autograd", with_keyset=True)
+        lib.impl(name, through_transform, "FuncTorchDynamicLayerFrontMode")
+        lib.impl(name, _through_legacy_vmap, "Batched")
+        torch.library.register_fake(f"torchferry::{name}", _fake_kernel, lib=lib)
 
 
-def _real_kernel(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
-    return kernel.run(calls.lookup(key), tensors)
+def _real_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
+    return kernel.run(stored.lookup(key), tensors)
 
 
-def _autograd_kernel(keyset: Any, tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
-    def compute(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results: list[torch.Tensor] = compat_ops.redispatch_below_autograd(
-            call.definition.overload, keyset, list(tensors), key
-        )
-        return results
+def _autograd_kernel(
+    name: str, keyset: torch.DispatchKeySet, tensors: Tensors, key: str
+) -> list[torch.Tensor]:
+    def compute(call: Call, tensors: Tensors) -> list[torch.Tensor]:
+        overload = getattr(torch.ops.torchferry, name).default
+        return dispatcher.redispatch_below_autograd(overload, keyset, list(tensors), key)
 
-    call = calls.lookup(key)
-    if autograd.is_needed(tensors):
-        return list(autograd.function().apply(call, compute, *tensors))
+    call = stored.lookup(key)
+    if autodiff.is_needed(tensors):
+        return list(autodiff.node().apply(call, compute, *tensors))
     return compute(call, tensors)
 
 
-def _fake_kernel(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
-    call = calls.lookup(key)
-    if call.exported and compat_ops.is_inside_torch_compile() and not torch.compiler.is_exporting():
+def _fake_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
+    call = stored.lookup(key)
+    if call.exported and dispatcher.is_inside_torch_compile() and not torch.compiler.is_exporting():
         definitions.note_unguarded_compile(call.definition)
     plan = outputs.plan(call, [tuple(x.shape) for x in tensors], [x.dtype for x in tensors])
-    plan = plan.of_derivative(call.wrt)
+    plan = plan.differenced(call)
     device = outputs.result_device(call.definition.name, tensors)
     return [
         torch.empty((*plan.loop, *shape), dtype=dtype, device=device)
         for shape, dtype in zip(plan.outputs, plan.dtypes, strict=True)
     ]
+
+
+def through_transform(tensors: Tensors, key: str) -> list[torch.Tensor]:
+    """Take a call through the innermost transform, and on to the next."""
+    transform = levels.innermost_transform()
+    tensors = [levels.without_dead_wrappers(tensor) for tensor in tensors]
+    return _HANDLERS[transform.key().name](transform, stored.lookup(key), tensors)
+
+
+def _through_autodiff(transform: Transform, call: Call, tensors: Tensors) -> list[torch.Tensor]:
+    level = transform.level()
+    grad, forward_grad = torch.is_grad_enabled(), autograd.is_forward_grad_enabled()
+
+    def compute(call: Call, tensors: Tensors) -> list[torch.Tensor]:
+        inner = [levels.unwrap(tensor, level) for tensor in tensors]
+        # A Function turns both modes off, but the outer transforms need them.
+        with (
+            torch.set_grad_enabled(grad),
+            autograd.forward_grad_mode(forward_grad),
+            transform.lower(),
+        ):
+            results = stored.dispatch(call, inner)
+        return [levels.wrap_for_autodiff(result, level) for result in results]
+
+    tensors = [
+        x if wrappers.level(x) == level else levels.wrap_for_autodiff(x, level) for x in tensors
+    ]
+    definition = call.definition
+    if not (definition.has_outputs and autodiff.is_needed(tensors)):
+        return compute(call, tensors)
+    if transpose.is_being_transposed(level) and not definition.vjp:
+        # Such as a jvp rule that calls its own op on the tangent, which would never end.
+        raise RuntimeError(f"{definition.name} has no vjp rule to transpose with.")
+    return list(autograd.apply_at_one_level(autodiff.node(), call, compute, *tensors))
+
+
+def _through_functionalize(
+    transform: Transform, call: Call, tensors: Tensors
+) -> list[torch.Tensor]:
+    level = transform.level()
+    inner = [levels.unwrap(tensor, level) for tensor in tensors]
+    with transform.lower():
+        results = stored.dispatch(call, inner)
+    return [levels.wrap_for_functionalize(result, level) for result in results]
+
+
+def _through_vmap(transform: Transform, call: Call, tensors: Tensors) -> list[torch.Tensor]:
+    level = transform.level()
+    unwrapped = [levels.unwrap_batch(tensor, level) for tensor in tensors]
+    with transform.lower():
+        if all(dim is None for _, dim in unwrapped):
+            return stored.dispatch(call, tensors)
+        results = batching.dispatch_batch(call, tensors, unwrapped)
+    return [levels.wrap_batch(result, level) for result in results]
+
+
+def _through_legacy_vmap(tensors: Tensors, key: str) -> list[torch.Tensor]:
+    level = levels.legacy_vmap_level()
+    unwrapped = [levels.unwrap_legacy_batch(tensor, level) for tensor in tensors]
+    if any(wrappers.is_legacy_batch(tensor) for tensor, _ in unwrapped):
+        raise RuntimeError("numpy_op cannot nest is_grads_batched=True. Use torch.vmap.")
+    results = batching.dispatch_batch(stored.lookup(key), tensors, unwrapped)
+    return [levels.wrap_legacy_batch(result, level) for result in results]
+
+
+_HANDLERS: dict[str, Callable[[Transform, Call, Tensors], list[torch.Tensor]]] = {
+    "Grad": _through_autodiff,
+    "Jvp": _through_autodiff,
+    "Functionalize": _through_functionalize,
+    "Vmap": _through_vmap,
+}

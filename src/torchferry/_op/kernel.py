@@ -1,60 +1,65 @@
-"""Runs the function of an op on real tensors, and holds its results to the declaration.
+"""Runs a call on real tensors: converts them, loops over slices, and stores the results.
 
 Compiled code trusts the declared shape, dtype and strides, and reuses the memory of an
 output as its own. So every result is checked, and copied into a fresh array.
 """
 
+import contextlib
 import contextvars
-import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 import torch
 
-from torchferry import _memory
 from torchferry._api import to_numpy
-from torchferry._errors import Refusal, type_name
-from torchferry._op import differences, layout, outputs
+from torchferry._errors import Refusal
+from torchferry._op import function, outputs
 from torchferry._op.call import NO_KEYWORDS, Call
-from torchferry._op.differences import Array
+from torchferry._op.derivative_kernel import DerivativeKernel
+from torchferry._op.finite_differences import require_memory
+from torchferry._op.function import Array
 from torchferry._op.outputs import Plan
 from torchferry._op.signature import Shape
+from torchferry._rules import casts
 from torchferry._rules import dtypes as _dtypes
 
 _MAX_PLANS = 256
-_KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+# SciPy and Numba refuse the narrower types, and NumPy would accumulate in them.
+_WIDER = {
+    dtype: np.dtype(np.complex64 if dtype.is_complex else np.float32)
+    for dtype in _dtypes.PLAIN
+    if outputs.kind(dtype) >= 2 and dtype.to_real().itemsize < 4
+}
+
+_Index = tuple[int, ...]
+_Compute = Callable[[Sequence[Array]], list[Array]]
 
 
 def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     definition = call.definition
-    arrays: list[Array] = []
-    traits: tuple[Any, ...] = (call.args, torch.get_default_dtype())
+    arrays = _arrays(definition.name, tensors)
+    traits: tuple[object, ...] = (call.args, call.rule, call.along, torch.get_default_dtype())
     on_cpu = True
-    array: Any
-    for tensor in tensors:
+    for index, tensor in enumerate(tensors):
         on_cpu = on_cpu and tensor.is_cpu
-        try:
-            # No transform is left at this depth, so torch's own bridge will do, in half the
-            # time. But it would copy a tensor that shares read-only memory.
-            array = tensor.numpy() if on_cpu and not _memory.ACTIVE else to_numpy(tensor)
-        except (TypeError, RuntimeError):
-            array = to_numpy(tensor)
         dtype = tensor.dtype
-        if array.itemsize < 4 and dtype.is_floating_point:
-            # SciPy and Numba refuse these types, and NumPy would accumulate in them.
-            array = array.astype(np.float32)
-        array.setflags(False)
-        arrays.append(array)
-        traits += array.shape, dtype
-
-    if definition.signature:
-        plan = definition.plans.get(traits) or _new_plan(call, traits, traits[3::2])
-        results = _run_planned(call, plan, arrays)
+        if dtype in _WIDER:
+            arrays[index] = arrays[index].astype(_WIDER[dtype])
+        arrays[index].setflags(write=False)
+        traits += arrays[index].shape, dtype
+    plan = definition.plans.get(traits)
+    if plan is None and definition.signature:
+        plan = _new_plan(call, traits, arrays, [tensor.dtype for tensor in tensors])
+    if plan is None:
+        results = _run_unplanned(call, arrays, [tensor.dtype for tensor in tensors])
     else:
-        results = _run_with_out(call, arrays, traits[3::2])
+        results = _run_planned(call, plan, arrays)
     if on_cpu:
         return results
     device = outputs.result_device(definition.name, tensors)
@@ -63,36 +68,59 @@ def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def run_on_views(call: Call, arrays: list[Array]) -> list[torch.Tensor] | None:
     """`run` for an op with a signature, given read-only views. None if they need widening."""
-    traits: tuple[Any, ...] = (None, torch.get_default_dtype())
+    traits: tuple[object, ...] = (torch.get_default_dtype(),)
     for array in arrays:
         traits += array.shape, array.dtype
     plan = call.definition.plans.get(traits)
     if plan is None:
-        if any(array.dtype == np.float16 for array in arrays):
+        dtypes = [_dtypes.TO_TORCH[array.dtype] for array in arrays]
+        if any(dtype in _WIDER for dtype in dtypes):
             return None
-        plan = _new_plan(call, traits, [_dtypes.TO_TORCH[array.dtype] for array in arrays])
+        plan = _new_plan(call, traits, arrays, dtypes)
     return _run_planned(call, plan, arrays)
 
 
-def _new_plan(call: Call, traits: tuple[Any, ...], dtypes: Sequence[torch.dtype]) -> Plan:
-    """Make and keep the plan for `traits`, which has a shape and a dtype for each input."""
+def _arrays(name: str, tensors: Sequence[torch.Tensor]) -> list[Array]:
+    try:
+        arrays: list[Array] = to_numpy(list(tensors))
+    except (TypeError, ValueError) as error:
+        if isinstance(error.__context__, Refusal):
+            raise error.__context__.error(name, "tensors") from None
+        raise
+    return arrays
+
+
+def _new_plan(
+    call: Call, traits: tuple[object, ...], arrays: list[Array], dtypes: Sequence[torch.dtype]
+) -> Plan:
     plans = call.definition.plans
     if len(plans) >= _MAX_PLANS:
         plans.clear()
-    plan = plans[traits] = outputs.plan(call, traits[2::2], dtypes)
+    plan = plans[traits] = outputs.plan(call, [array.shape for array in arrays], dtypes)
     return plan
 
 
-def _run_with_out(
+def _run_unplanned(
     call: Call, arrays: list[Array], dtypes: Sequence[torch.dtype]
 ) -> list[torch.Tensor]:
-    sizes = outputs.DynamicSizes(call, [array.shape for array in arrays], dtypes)
+    """Run an op with no signature. Its shapes may depend on static arguments, or on the data."""
+    shapes = [array.shape for array in arrays]
+    if not call.definition.out:
+        return _run_planned(call, outputs.plan(call, shapes, dtypes), arrays)
+    if call.rule and call.rule.outputs not in call.results:
+        # A loaded program may call the rule first. Only `out` knows the structure of the output.
+        cores = [shape[call.batch :] for shape in shapes[: call.rule.inputs]]
+        plain = call.of_function().derive(batch=0)
+        outputs.DynamicSizes(plain, cores, dtypes[: call.rule.inputs]).plan()
+    sizes = outputs.DynamicSizes(call, shapes, dtypes)
     plan = sizes.plan()
     if sizes.bounds:
-        results = _split(call, len(plan.dtypes), _apply(call, arrays))
+        returned, state = function.apply(call, (), arrays)
+        results = function.split(call, len(plan.dtypes), returned)
         plan = sizes.learn(plan, [result.shape for result in results])
-        _check(call, plan, (), results)
-        if not call.wrt:
+        function.check(call, (), plan.outputs, results)
+        if not call.is_derivative:
+            function.keep_state(call, arrays, state)
             return [_as_tensor(result) for result in _store(call, plan, results)]
     return _run_planned(call, plan, arrays)
 
@@ -101,24 +129,30 @@ def _run_planned(call: Call, plan: Plan, arrays: list[Array]) -> list[torch.Tens
     definition, loop = call.definition, plan.loop
     for index in plan.broadcast:
         arrays[index] = _broadcast_to(arrays[index], loop + plan.inputs[index])
+    if call.is_derivative:
+        return [_as_tensor(result) for result in _run_derivative(call, plan, arrays)]
     if loop and (0 in loop or not definition.vectorized):
-        results = _run_slices(call, plan, arrays)
-    elif call.wrt:
-        results = _store(call, plan, _compute(call, plan, loop, arrays))
+        results = _run_slices(call, plan, arrays, functools.partial(_run_slice, call, plan))
+        return [_as_tensor(result) for result in results]
+    if definition.takes_views and call.kwargs is NO_KEYWORDS:
+        try:
+            returned = definition.function(*arrays)
+        except Exception as error:
+            function.explain_read_only(definition, error)
+            raise
     else:
-        plain = call.kwargs is NO_KEYWORDS and definition.signature
-        returned = definition.function(*arrays) if plain else _apply(call, arrays)
-        if plan.sole_output and type(returned) is np.ndarray:
-            # The usual case, in which the steps below would find nothing to do but copy.
-            shape, dtype = plan.sole_output
-            if returned.shape == shape and returned.dtype is dtype:
-                return [torch.from_numpy(returned.copy())]
-            if returned.shape == shape and returned.dtype.kind == "f":
-                return [torch.from_numpy(returned.astype(dtype, "C"))]
-        results = _split(call, len(plan.dtypes), returned)
-        _check(call, plan, loop, results)
-        results = _store(call, plan, results)
-    return [_as_tensor(result) for result in results]
+        returned, state = function.apply(call, loop, arrays)
+        function.keep_state(call, arrays, state)
+    if plan.sole_output and type(returned) is np.ndarray:
+        # The usual case, in which the steps below would find nothing to do but copy.
+        shape, dtype = plan.sole_output
+        if returned.shape == shape and returned.dtype is dtype:
+            return [torch.from_numpy(returned.copy())]
+        if returned.shape == shape and returned.dtype.kind == "f":
+            return [torch.from_numpy(returned.astype(dtype, "C"))]
+    results = function.split(call, len(plan.dtypes), returned)
+    function.check(call, loop, plan.outputs, results)
+    return [_as_tensor(result) for result in _store(call, plan, results)]
 
 
 def _broadcast_to(array: Array, shape: Shape) -> Array:
@@ -127,116 +161,102 @@ def _broadcast_to(array: Array, shape: Shape) -> Array:
     return np.broadcast_to(array, shape)
 
 
-def _run_slices(call: Call, plan: Plan, arrays: list[Array]) -> list[Array]:
-    declared = plan.of_derivative(call.wrt)
+def _run_slice(call: Call, plan: Plan, arrays: Sequence[Array]) -> list[Array]:
+    results, state = function.evaluate(call, (), plan.outputs, arrays)
+    function.keep_state(call, arrays, state)
+    return results
+
+
+def _run_derivative(call: Call, plan: Plan, arrays: list[Array]) -> list[Array]:
+    definition, declared = call.definition, plan.differenced(call)
+    # A rule is written for one slice, unless its state covers the whole batch.
+    rule_is_vectorized = not call.rule or definition.is_elementwise or definition.state
+    at_once = not plan.loop or (definition.vectorized and rule_is_vectorized and all(plan.loop))
+    kernel = DerivativeKernel(call, plan, plan.loop if at_once else ())
+    with function.keeping_states() if definition.state else contextlib.nullcontext():
+        if at_once:
+            results = _store(call, declared, kernel.compute(arrays))
+        else:
+            pairs = zip(declared.outputs, declared.dtypes, strict=True)
+            require_memory(sum(math.prod(plan.loop + core) * d.itemsize for core, d in pairs))
+            results = _run_slices(call, declared, arrays, kernel.compute)
+    kernel.warn_of_problems()
+    return results
+
+
+def _run_slices(call: Call, plan: Plan, arrays: list[Array], compute: _Compute) -> list[Array]:
     results = [
         np.empty(plan.loop + shape, _dtypes.TO_NUMPY[dtype])
-        for shape, dtype in zip(declared.outputs, declared.dtypes, strict=True)
+        for shape, dtype in zip(plan.outputs, plan.dtypes, strict=True)
     ]
 
-    def fill(index: tuple[int, ...]) -> None:
-        at: Any = (*index, ...)
-        values = _store(call, plan, _compute(call, plan, (), [array[at] for array in arrays]))
+    def fill(index: _Index) -> None:
+        at: tuple[int | EllipsisType, ...] = (*index, ...)
+        values = _store(call, plan, compute([array[at] for array in arrays]))
         for result, value in zip(results, values, strict=True):
             result[at] = value
 
-    if call.definition.workers == 1:
-        for index in np.ndindex(plan.loop):
+    indices = itertools.product(*map(range, plan.loop))
+    threads = min(call.definition.workers, math.prod(plan.loop))
+    if threads > 1:
+        _share(fill, indices, threads, call.definition.name)
+    else:
+        for index in indices:
             fill(index)
-        return results
-    # A pool that outlived the call would hang in a forked child. The context holds np.errstate.
-    context = contextvars.copy_context()
-    with ThreadPoolExecutor(call.definition.workers, call.definition.name) as pool:
-        for _ in pool.map(lambda index: context.copy().run(fill, index), np.ndindex(plan.loop)):
-            pass
     return results
 
 
-def _compute(call: Call, plan: Plan, loop: Shape, arrays: Sequence[Array]) -> list[Array]:
-    """The results for inputs that have the leading dimensions `loop`."""
-    if call.wrt:
-        function = functools.partial(_compute, dataclasses.replace(call, wrt=()), plan, loop)
-        return differences.jacobians(function, arrays, call.wrt, len(loop))
-    results = _split(call, len(plan.dtypes), _apply(call, arrays))
-    _check(call, plan, loop, results)
-    return results
+def _share(
+    fill: Callable[[_Index], None], indices: Iterator[_Index], threads: int, name: str
+) -> None:
+    """Each thread takes the next index when it is free, and an error in one stops them all."""
+    stop = threading.Event()
 
+    def work() -> None:
+        try:
+            for index in indices:
+                if stop.is_set():
+                    break
+                fill(index)
+        except BaseException:
+            stop.set()
+            raise
 
-def _apply(call: Call, arrays: Sequence[Array]) -> Any:
-    if call.batch and call.definition.vectorized and not call.definition.out:
-        # The arguments broadcast against each other, so their batch dimensions must line up.
-        ndim = max(array.ndim for array in arrays)
-        arrays = [
-            np.expand_dims(array, tuple(range(call.batch, call.batch + ndim - array.ndim)))
-            for array in arrays
-        ]
-    return call.bind(call.definition.function)(*call.arguments(arrays))
-
-
-def _split(call: Call, count: int, returned: Any) -> list[Array]:
-    description, objects = call.result_layout(count)
-    try:
-        values = layout.pick(description, returned, objects)
-    except Refusal as refusal:
-        raise refusal.error(call.definition.name, "the function's result") from None
-    return [_as_array(call, index, value) for index, value in enumerate(values)]
-
-
-def _as_array(call: Call, index: int, value: Any) -> Array:
-    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise ValueError(
-            f"{call.definition.name}: output {index} has masked values, and a tensor cannot "
-            "hold them. Return array.filled(value)."
-        )
-    array = np.asarray(to_numpy(value) if isinstance(value, torch.Tensor) else value)
-    if array.dtype.hasobject:
-        raise TypeError(
-            f"{call.definition.name}: output {index} is a {type_name(value)} that does not hold "
-            "numbers. The function must return arrays."
-        )
-    return array
-
-
-def _check(call: Call, plan: Plan, loop: Shape, results: Sequence[Array]) -> None:
-    for index, result in enumerate(results):
-        if result.shape != loop + plan.outputs[index]:
-            signature = call.definition.signature
-            source = f"signature {signature}" if signature else "out="
-            if not (signature or call.definition.out):
-                source = "the default, the broadcast shape of the arguments,"
-            raise ValueError(
-                f"{call.definition.name}: output {index} has shape {result.shape}, but {source} "
-                f"calls for {loop + plan.outputs[index]}. Fix the function, signature= or out=."
-            )
+    # A pool that outlived the call would hang in a forked child.
+    with ThreadPoolExecutor(threads - 1, name) as pool:
+        try:
+            # The context holds np.errstate and the kept states.
+            tasks = [pool.submit(contextvars.copy_context().run, work) for _ in range(threads - 1)]
+            work()  # also here, where Ctrl-C arrives
+            for task in tasks:
+                task.result()
+        finally:
+            stop.set()
 
 
 def _store(call: Call, plan: Plan, results: Sequence[Array]) -> list[Array]:
     """Fresh C-ordered copies of `results` with the declared dtypes."""
     stored = []
-    for index, dtype in enumerate(plan.of_derivative(call.wrt).dtypes):
+    for index, dtype in enumerate(plan.dtypes):
         result, target = results[index], _dtypes.TO_NUMPY[dtype]
         if result.dtype != target:
-            _check_cast(f"{call.definition.name}: output {index}", result, dtype)
+            try:
+                _check_cast(result, dtype)
+            except Refusal as refusal:
+                raise refusal.error(call.definition.name, f"output {index}") from None
         stored.append(result.astype(target, "C"))
     return stored
 
 
-def _check_cast(place: str, result: Array, dtype: torch.dtype) -> None:
-    known = _dtypes.TO_TORCH.get(result.dtype)
-    found = outputs.kind(known) if known else _KINDS.get(result.dtype.kind)
-    if found is None or found > outputs.kind(dtype):
-        raise TypeError(
-            f"{place} has dtype {result.dtype}, which cannot become the declared {dtype} "
-            "without loss. Pass dtype= to numpy_op, or convert the arguments."
+def _check_cast(result: Array, dtype: torch.dtype) -> None:
+    # Stricter than a cast that the user asks for, since the dtype may be only a default.
+    if outputs.kind(result.dtype) > outputs.kind(dtype):
+        raise Refusal(
+            TypeError,
+            f"has dtype {result.dtype}, which cannot become the declared {dtype} "
+            "without loss. Pass dtype= to numpy_op, or convert the arguments.",
         )
-    if found == outputs.kind(dtype) == 1 and result.size:
-        limits = np.iinfo(_dtypes.TO_NUMPY[dtype])
-        for value in (int(result.min()), int(result.max())):
-            if not limits.min <= value <= limits.max:
-                raise OverflowError(
-                    f"{place} holds {value}, which does not fit the declared {dtype}. "
-                    "Pass a wider dtype= to numpy_op."
-                )
+    casts.check_array(result, dtype)
 
 
 def _as_tensor(array: Array) -> torch.Tensor:

@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from torchferry._compat import ops as compat_ops
-from torchferry._op import layout
+from torchferry._compat import dispatcher
+from torchferry._op import structure
 from torchferry._op.call import Call, parameters
 from torchferry._op.signature import Shape, broadcast
 from torchferry._rules import dtypes as _dtypes
@@ -34,13 +34,13 @@ class Plan(NamedTuple):
     # For the kernel, which keeps plans: the inputs that lack some of the loop, and the full
     # shape and NumPy dtype of the result if that is one array of floats, not empty.
     broadcast: Sequence[int] = ()
-    sole_output: tuple[Shape, Any] | None = None
+    sole_output: tuple[Shape, np.dtype[Any]] | None = None
 
-    def of_derivative(self, wrt: Sequence[tuple[int, bool]]) -> "Plan":
-        """The plan of the Jacobians of all outputs by the inputs `wrt`, one after the other."""
-        if not wrt:
+    def differenced(self, call: Call) -> "Plan":
+        """The plan with the finite differences of `call` in place of the values."""
+        if not call.is_differenced:
             return self
-        extra = tuple(size for index, _ in wrt for size in self.inputs[index])
+        extra = tuple(size for index, _ in call.wrt for size in self.inputs[index])
         return self._replace(
             outputs=[(*shape, *extra) for shape in self.outputs],
             dtypes=[torch.promote_types(dtype, torch.float32) for dtype in self.dtypes],
@@ -48,37 +48,53 @@ class Plan(NamedTuple):
 
 
 def plan(call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> Plan:
-    name, signature = call.definition.name, call.definition.signature
-    loops = signature.loop_shapes(name, shapes) if signature else [s[: call.batch] for s in shapes]
-    loop = broadcast(name, loops)
+    """The plan of the function or the NumPy rule that `call` runs."""
+    loops = call.loop_shapes(shapes)
+    loop = broadcast(call.definition.name, loops)
     inputs = [shape[len(own) :] for shape, own in zip(shapes, loops, strict=True)]
-    dtype = call.definition.dtype
-    if signature:
-        outputs = signature.output_shapes(name, shapes)
-        scalar = [part == layout.SCALAR for part in call.args[1:]]
-        strong = [d for d, is_scalar in zip(dtypes, scalar, strict=True) if not is_scalar]
-        declared = [_promote(strong, dtypes)] * len(outputs)
-    elif call.definition.out:
-        outputs, declared = _ask_out(call, inputs, dtypes)
+    if call.rule:
+        outputs = [inputs[index] for index in call.rule.results_like]
+        declared = [torch.promote_types(dtypes[i], torch.float32) for i in call.rule.results_like]
     else:
-        outputs = [broadcast(name, inputs)] * (len(dtype) if isinstance(dtype, tuple) else 1)
-        args = call.arguments([None] * len(shapes))
-        numbers = [d for kinds, d in NUMBER_DTYPES for arg in args if type(arg) in kinds]
-        declared = [_promote(dtypes, numbers)] * len(outputs)
-    declared = _override(name, dtype, declared)
+        count = call.count_operands(len(shapes))
+        outputs, declared = _declared(call, shapes[:count], inputs[:count], dtypes[:count])
     if any(isinstance(size, torch.SymInt) for shape in (*shapes, *outputs) for size in shape):
         return Plan(loop, inputs, outputs, declared)
     sole = None
-    if signature and declared in ([torch.float32], [torch.float64]) and 0 not in loop + outputs[0]:
+    is_one_float = declared in ([torch.float32], [torch.float64])
+    if is_one_float and not call.definition.out and 0 not in loop + outputs[0]:
         sole = loop + outputs[0], _dtypes.TO_NUMPY[declared[0]]
     return Plan(
         loop, inputs, outputs, declared, [i for i, s in enumerate(loops) if s != loop], sole
     )
 
 
-def kind(dtype: torch.dtype) -> int:
-    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
-    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+def _declared(
+    call: Call, shapes: Sequence[Shape], cores: Sequence[Shape], dtypes: Sequence[torch.dtype]
+) -> tuple[list[Shape], list[torch.dtype]]:
+    """The core shape and the dtype of each output of the function."""
+    name, signature, dtype = call.definition.name, call.definition.signature, call.definition.dtype
+    if signature:
+        outputs = signature.output_shapes(name, shapes)
+        scalar = [part == structure.SCALAR for part in call.args[1:]]
+        strong = [d for d, is_scalar in zip(dtypes, scalar, strict=True) if not is_scalar]
+        declared = [_promote(strong, dtypes)] * len(outputs)
+    elif call.definition.out:
+        outputs, declared = _ask_out(call, cores, dtypes)
+    else:
+        outputs = [broadcast(name, cores)] * (len(dtype) if isinstance(dtype, tuple) else 1)
+        args = call.arguments([None] * len(shapes))
+        numbers = [d for kinds, d in NUMBER_DTYPES for arg in args if type(arg) in kinds]
+        declared = [_promote(dtypes, numbers)] * len(outputs)
+    given = dtype if isinstance(dtype, tuple) else [dtype] * len(declared)
+    if len(given) != len(declared):
+        raise ValueError(f"{name}: dtype= has {len(given)} entries for {len(declared)} outputs.")
+    return outputs, [ours or theirs for ours, theirs in zip(given, declared, strict=True)]
+
+
+def kind(dtype: _dtypes.DType) -> int:
+    """0 for bool, 1 for integers, 2 for floats, 3 for complex numbers and 4 for anything else."""
+    return ["b", "i", "f", "c", ""].index(_dtypes.number_kind(dtype))
 
 
 def _promote(tensors: Sequence[torch.dtype], scalars: Sequence[torch.dtype]) -> torch.dtype:
@@ -93,13 +109,6 @@ def _promote(tensors: Sequence[torch.dtype], scalars: Sequence[torch.dtype]) -> 
     return real if highest == 2 else torch.promote_types(real, torch.complex64)
 
 
-def _override(name: str, dtype: Any, declared: Sequence[torch.dtype]) -> list[torch.dtype]:
-    given = dtype if isinstance(dtype, tuple) else [dtype] * len(declared)
-    if len(given) != len(declared):
-        raise ValueError(f"{name}: dtype= has {len(given)} entries for {len(declared)} outputs.")
-    return [ours or theirs for ours, theirs in zip(given, declared, strict=True)]
-
-
 def _ask_out(
     call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]
 ) -> tuple[list[Shape], list[torch.dtype]]:
@@ -111,7 +120,7 @@ def _ask_out(
         if not any(p.kind is inspect.Parameter.VAR_KEYWORD for p in accepted.values()):
             keywords = {k: v for k, v in out.keywords.items() if k in accepted}
             out = functools.partial(out.func, *out.args, **keywords)
-    splitter = layout.Splitter()
+    splitter = structure.Splitter()
     with torch.device("meta"):
         metas = [torch.empty(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True)]
         try:
@@ -122,13 +131,13 @@ def _ask_out(
                 "size that depends on the data from torch.library.get_ctx().new_dynamic_size()."
             )
             raise
-    description = splitter.split(result, arrays_as_tensors=False)
+    layout = splitter.split(result, arrays_as_tensors=False)
     if not splitter.tensors:
         raise TypeError(
             f"{call.definition.name}: out= returned {result!r}. It must return a tensor, such as "
             "x.new_empty(shape), or a structure of tensors."
         )
-    call.results[len(splitter.tensors)] = description, splitter.objects
+    call.results[len(splitter.tensors)] = layout, splitter.objects
     return [tuple(t.shape) for t in splitter.tensors], [t.dtype for t in splitter.tensors]
 
 
@@ -139,8 +148,6 @@ class DynamicSizes:
     lies in the outputs. Once the function has run, `learn` reads the real ones there.
     """
 
-    _lock = threading.RLock()  # torch keeps one context for all threads
-
     def __init__(self, call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> None:
         self._inputs = call, shapes, dtypes
         self._values: list[int] = []
@@ -148,13 +155,17 @@ class DynamicSizes:
 
     def plan(self) -> Plan:
         self.bounds = []
-        with self._lock, compat_ops.serving_library_ctx(self):
+        with dispatcher.serving_library_ctx(self):
             return plan(*self._inputs)
 
     def new_dynamic_size(self, *, min: int = 0, max: int | None = None) -> int:
         call, shapes, _ = self._inputs
+        call.definition.has_dynamic_sizes = True
         if call.batch:
-            raise ragged_batch(call)
+            raise RuntimeError(
+                f"{call.definition.name}: vmap cannot stack outputs whose size depends on the "
+                "data. Pad them to a fixed size, or use a loop."
+            )
         if len(self._values) == len(self.bounds):
             value = self._values[-1] + 1_009 if self._values else 30_011
             while any(value in shape for shape in shapes):
@@ -178,13 +189,6 @@ class DynamicSizes:
                 )
             self._values[index] = size
         return self.plan()
-
-
-def ragged_batch(call: Call) -> RuntimeError:
-    return RuntimeError(
-        f"{call.definition.name}: vmap cannot stack outputs whose size depends on the data. "
-        "Pad them to a fixed size, or use a loop."
-    )
 
 
 def result_device(name: str, tensors: Sequence[torch.Tensor]) -> torch.device:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry._compat import ops as compat_ops
+from torchferry._compat import dispatcher
 
 # Sizes are symbolic while a graph is traced.
 Shape = tuple[Any, ...]
@@ -48,7 +48,7 @@ class Signature(NamedTuple):
                     f"{self} needs size {known} for its dimension '{dimension}'."
                 )
                 if isinstance(size, torch.SymInt) or isinstance(known, torch.SymInt):
-                    compat_ops.require_equal_sizes(size, known, message)
+                    dispatcher.require_equal_sizes(size, known, message)
                 elif size != known:
                     raise ValueError(message)
         return [tuple(int(d) if d.isdigit() else sizes[d] for d in core) for core in self.outputs]

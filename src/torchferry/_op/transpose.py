@@ -7,21 +7,26 @@ from collections.abc import Callable
 
 import torch
 
-from torchferry._compat import ops as compat_ops
-from torchferry._op.rows import Vectors, map_rows
+from torchferry._compat import levels
+from torchferry._op.batching import map_rows
+from torchferry._op.finite_differences import require_memory
+from torchferry._op.rules import Vectors
 
 Linear = Callable[[Vectors], Vectors]
 
 _probing = threading.local()
 
 
-def transpose(linear: Linear, domain: Vectors, covectors: Vectors, elementwise: bool) -> Vectors:
+def transpose(
+    linear: Linear, domain: Vectors, covectors: Vectors, elementwise: bool, in_numpy: bool
+) -> Vectors:
     """Apply the transpose of `linear`, which takes tensors like `domain`, to `covectors`.
 
     Complex numbers count as pairs of reals, as in autograd. An `elementwise` map is
-    diagonal, and the result is then left at the broadcast shape.
+    diagonal, and the result is then left at the broadcast shape. Autograd cannot follow a
+    map that is written `in_numpy`.
     """
-    if not elementwise:
+    if not (elementwise or in_numpy):
         try:
             return _by_autograd(linear, domain, covectors)
         except RuntimeError:
@@ -40,7 +45,7 @@ def is_being_transposed(level: int) -> bool:
 def _by_autograd(linear: Linear, domain: Vectors, covectors: Vectors) -> Vectors:
     def probe(vectors: Vectors) -> Vectors:
         outer = getattr(_probing, "level", None)
-        _probing.level = compat_ops.innermost_transform().level()
+        _probing.level = levels.innermost_transform().level()
         try:
             images = {i: image for i, image in linear(vectors).items() if i in covectors}
         finally:
@@ -77,6 +82,8 @@ def _by_columns(
         size = math.prod(like.shape)
         if size == 0:
             return zero.expand(like.shape)
+        if isinstance(size, int):
+            require_memory(size * size * like.itemsize)
         basis = unit * torch.eye(size, dtype=like.dtype, device=like.device)
         return map_rows(column, [basis.reshape(size, *like.shape)], [0])[0].reshape(like.shape)
 

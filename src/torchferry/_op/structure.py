@@ -1,4 +1,4 @@
-"""A nested value, split into its tensors and a constant description of the rest.
+"""A nested value, split into its tensors and a layout: a constant description of the rest.
 
 The dispatcher carries only flat lists of tensors. Dynamo traces `Splitter` and `join`,
 and saved programs hold layouts as JSON, so the tags below are a stored format.
@@ -8,18 +8,18 @@ import dataclasses
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from torchferry import _tree
+from torchferry._api import exact_tensor as exact_tensor
 from torchferry._api import to_torch
 from torchferry._build.elements import SYMBOLS
-from torchferry._compat import ops as compat_ops
-from torchferry._containers import open_node
-from torchferry._errors import Attribute, Refusal, type_name
+from torchferry._containers import kind_of, open_node
+from torchferry._errors import Attribute, Refusal, a_type
 from torchferry._rules import dtypes
 
 # None, a bool, a number or a string; or a tuple of a tag and its parts.
@@ -35,94 +35,110 @@ _MAPPINGS = {"dict": dict, "ordereddict": OrderedDict}
 
 
 class Splitter:
-    """Collects the tensors of the values that it splits, and the objects that have no layout."""
+    """Collects the tensors of the values that it splits, and the objects that have no layout.
+
+    Under Dynamo, a subclass replaces the public methods that follow `split`.
+    """
+
+    is_traced: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.objects: list[Any] = []
-        self._repeats = None if torch.compiler.is_dynamo_compiling() else _tree.Repeats()
+        self.objects: list[object] = []
+        self._repeats = None if self.is_traced else _tree.Repeats()
 
-    def split(self, x: Any, arrays_as_tensors: bool, depth: int = 0) -> Layout:
+    def split(self, x: object, arrays_as_tensors: bool, depth: int = 0) -> Layout:
+        if arrays_as_tensors and (tensor := self.array_as_tensor(x)) is not None:
+            x = tensor
+        elif self.is_array(x):
+            return self.refer(x)
         if isinstance(x, torch.Tensor):
             self.tensors.append(x)
             return TENSOR
-        if isinstance(x, (np.ndarray, np.generic)):
-            if arrays_as_tensors and (torch.compiler.is_dynamo_compiling() or _is_numeric(x)):
-                self.tensors.append(array_as_tensor(x))
-                return TENSOR
-            return self.refer(x)
         if isinstance(x, _OPAQUE):
             return self.refer(x)
         if x is None or isinstance(x, str):
             return x
         if isinstance(x, (int, float, *SYMBOLS)):
-            return _specialize(x)
+            return specialize(x) if self.is_traced or isinstance(x, SYMBOLS) else x
         if depth > _tree.MAX_DEPTH:
             raise ValueError(
                 f"An argument contains itself, or is nested deeper than {_tree.MAX_DEPTH} levels."
             )
-        description = self._split_container(x, arrays_as_tensors, depth + 1)
-        if self._repeats is not None and description[0] != "object":
-            self._repeats.note(x, len(description) - 1)
-        return description
+        layout = self._split_container(x, arrays_as_tensors, depth + 1)
+        if self._repeats is not None and layout[0] != "object":
+            self._repeats.note(x, len(layout) - 1)
+        return layout
+
+    def is_array(self, x: object) -> bool:
+        return isinstance(x, (np.ndarray, np.generic))
+
+    def array_as_tensor(self, x: Any) -> torch.Tensor | None:
+        """The tensor for `x` if it is a NumPy array or scalar of numbers, or else None."""
+        if not self.is_array(x) or x.dtype.newbyteorder("=") not in dtypes.TO_TORCH:
+            return None
+        tensor: torch.Tensor = to_torch(x)
+        return tensor
+
+    def rows_as_tensor(self, rows: object, place: dict[str, str]) -> torch.Tensor:
+        return exact_tensor(rows, place)
+
+    def kind_of(self, cls: type) -> str | None:
+        return kind_of(cls)
+
+    def refer(self, x: object) -> Layout:
+        """The layout that stands for `x` itself."""
+        self.objects.append(x)
+        return ("object", len(self.objects) - 1)
 
     def _split_container(self, x: Any, arrays: bool, depth: int) -> Layout:
         cls = type(x)
         if cls is tuple or cls is list or cls is torch.Size:
             return ("list" if cls is list else "tuple", *[self.split(v, arrays, depth) for v in x])
         if cls is dict or cls is OrderedDict:
-            items = [(self.split(k, False, depth), self.split(x[k], arrays, depth)) for k in x]
+            items = [
+                (self.split(k, False, depth), self.split(v, arrays, depth)) for k, v in x.items()
+            ]
             return ("dict" if cls is dict else "ordereddict", *items)
-        names = _field_names(x)
-        if names is not None:
+        kind = self.kind_of(cls)
+        if kind is None:
+            return self.refer(x)
+        if kind == "namedtuple" or (dataclasses.is_dataclass(x) and not isinstance(x, Mapping)):
+            names = x._fields if kind == "namedtuple" else self._field_names(x)
             fields = [(name, self.split(getattr(x, name), arrays, depth)) for name in names]
             return ("record", self.refer(cls), *fields)
         node = open_node(x)
-        if node is None:
-            return self.refer(x)
+        assert node is not None
         empty = self.refer(node.rebuild([None] * len(node.children)))
         return ("node", empty, *[self.split(v, arrays, depth) for v in node.children])
 
-    def refer(self, x: Any) -> Layout:
-        """The layout that stands for `x` itself. Under Dynamo, `objects` gets a capture's name."""
-        if torch.compiler.is_dynamo_compiling():
-            x = compat_ops.capture_from_dynamo(x)
-        self.objects.append(x)
-        return ("object", len(self.objects) - 1)
+    def _field_names(self, x: Any) -> Sequence[str]:
+        if not self.is_traced and hasattr(x, "__dict__"):
+            return list(vars(x))  # with whatever __post_init__ added
+        return [field.name for field in dataclasses.fields(x)]
 
 
-def array_as_tensor(array: Any) -> torch.Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        return torch.as_tensor(array)
-    tensor: torch.Tensor = to_torch(array)
-    return tensor
-
-
-def _is_numeric(array: Any) -> bool:
-    return array.dtype.newbyteorder("=") in dtypes.TO_TORCH
-
-
-def _specialize(number: Any) -> Any:
+def specialize(number: Any) -> float:
     """The value of a number that may be symbolic. The graph then holds for that value only."""
-    if torch.compiler.is_dynamo_compiling() or isinstance(number, SYMBOLS):
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # takes half a second
 
-        return guard_scalar(number)
-    return number
+    return guard_scalar(number)
 
 
-def _field_names(x: Any) -> Sequence[str] | None:
-    if isinstance(x, tuple) and hasattr(x, "_fields"):
-        return list(x._fields)
-    if isinstance(x, Mapping) or not dataclasses.is_dataclass(x):
-        return None
-    if not torch.compiler.is_dynamo_compiling() and hasattr(x, "__dict__"):
-        return list(vars(x))  # with whatever __post_init__ added
-    return [field.name for field in dataclasses.fields(x)]
+def join(
+    layout: Layout,
+    leaves: Iterator[object],
+    objects: Sequence[object],
+    make_tuple: Callable[[Any, Iterable[object]], object] | None = None,
+) -> Any:
+    """The value that `layout` describes, with `leaves` in the places of its tensors.
 
+    `make_tuple` makes a named tuple from its class and values. By default no constructor runs.
+    """
 
-def join(layout: Layout, leaves: Iterator[Any], objects: Sequence[Any]) -> Any:
-    """The value that `layout` describes, with `leaves` in the places of its tensors."""
+    def build(part: Layout) -> Any:
+        return join(part, leaves, objects, make_tuple)
+
     if not isinstance(layout, tuple):
         return layout
     tag, *parts = layout
@@ -131,27 +147,24 @@ def join(layout: Layout, leaves: Iterator[Any], objects: Sequence[Any]) -> Any:
     if tag == "object":
         return objects[parts[0]]
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag]([join(part, leaves, objects) for part in parts])
+        return _SEQUENCES[tag]([build(part) for part in parts])
     if tag in _MAPPINGS:
-        items = [(join(k, leaves, objects), join(v, leaves, objects)) for k, v in parts]
-        return _MAPPINGS[tag](items)
-    kind = join(parts[0], leaves, objects)
+        return _MAPPINGS[tag]([(build(key), build(value)) for key, value in parts])
+    kind = build(parts[0])
     if tag == "node":
         node = open_node(kind)
         assert node is not None
-        return node.rebuild([join(part, leaves, objects) for part in parts[1:]])
-    fields = {name: join(part, leaves, objects) for name, part in parts[1:]}
+        return node.rebuild([build(part) for part in parts[1:]])
+    fields = {name: build(part) for name, part in parts[1:]}
     if issubclass(kind, tuple):
-        if torch.compiler.is_dynamo_compiling():
-            return kind(*fields.values())
-        return tuple.__new__(kind, fields.values())
+        return (tuple.__new__ if make_tuple is None else make_tuple)(kind, fields.values())
     record = object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(record, name, value)
     return record
 
 
-def pick(layout: Layout, value: Any, objects: Sequence[Any]) -> list[Any]:
+def pick(layout: Layout, value: object, objects: Sequence[object]) -> list[Any]:
     """What `value` holds in the places of the tensors of `layout`. None fills a whole part."""
     if not isinstance(layout, tuple) or layout[0] == "object":
         return []
@@ -168,7 +181,7 @@ def pick(layout: Layout, value: Any, objects: Sequence[Any]) -> list[Any]:
     return picked
 
 
-def _parts(layout: Layout, objects: Sequence[Any]) -> list[tuple[Any, Layout]]:
+def _parts(layout: Layout, objects: Sequence[object]) -> list[tuple[object, Layout]]:
     tag, *parts = layout
     if tag in _MAPPINGS:
         return [(join(key, iter(()), objects), part) for key, part in parts]
@@ -181,7 +194,7 @@ def _parts(layout: Layout, objects: Sequence[Any]) -> list[tuple[Any, Layout]]:
     return list(enumerate(parts))
 
 
-def _children(value: Any, keys: list[Any]) -> Sequence[Any]:
+def _children(value: object, keys: list[Any]) -> Sequence[object]:
     if value is None:
         return [None] * len(keys)
     if isinstance(value, (tuple, list)) and all(isinstance(k, (int, Attribute)) for k in keys):
@@ -194,7 +207,7 @@ def _children(value: Any, keys: list[Any]) -> Sequence[Any]:
         if key not in found and not (isinstance(key, Attribute) and hasattr(value, key.name)):
             raise Refusal(
                 ValueError,
-                f"is a {type_name(value)} with no item {key!r}, where a container of "
+                f"is {a_type(value)} with no item {key!r}, where a container of "
                 f"{len(keys)} items is expected.",
             )
     return [found[key] if key in found else getattr(value, key.name) for key in keys]

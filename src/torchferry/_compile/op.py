@@ -1,0 +1,102 @@
+"""Calls of an op and of debug_callback, as Dynamo traces them.
+
+If the graph breaks anywhere in here, the whole call runs uncompiled.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._compat import captures
+from torchferry._compile import building, inputs
+from torchferry._op import arguments, debug, stored, structure
+from torchferry._op import definition as definitions
+from torchferry._op.call import NO_KEYWORDS, Call
+from torchferry._op.definition import Definition
+from torchferry._op.structure import Layout
+
+
+class _TracedSplitter(structure.Splitter):
+    """Its `objects` are the names of captures.
+
+    Dynamo makes an array writable when it first looks at it, so inputs are screened before that.
+    """
+
+    is_traced = True
+
+    def is_array(self, x: object) -> bool:
+        return inputs.array_as_tensor(x) is not None or isinstance(x, (np.ndarray, np.generic))
+
+    def array_as_tensor(self, x: object) -> torch.Tensor | None:
+        tensor = inputs.array_as_tensor(x)
+        if tensor is None and isinstance(x, (np.ndarray, np.generic)):
+            return torch.as_tensor(x)
+        return tensor
+
+    def rows_as_tensor(self, rows: object, place: dict[str, str]) -> torch.Tensor:
+        return building.call(structure.exact_tensor, place["function"], rows, place)
+
+    def kind_of(self, cls: type) -> str | None:
+        kind: str | None = inputs.kind_of(cls)
+        return kind
+
+    def refer(self, x: object) -> Layout:
+        self.objects.append(captures.capture(x))
+        return ("object", len(self.objects) - 1)
+
+
+def call(definition: Definition, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    splitter = _TracedSplitter()
+    positional = arguments.split_positional(definition, splitter, args)
+    keywords = arguments.split_keywords(definition.name, splitter, kwargs)
+    # Dynamo guards on the revision, so a new op or a new rule gets a new graph.
+    key, outputs = _record(definition.revision, positional, keywords, splitter)
+    layout, objects = _result_layout(key, len(outputs))
+    return structure.join(layout, iter(outputs), objects, _named_tuple)
+
+
+def debug_callback(
+    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
+    splitter = _TracedSplitter()
+    layout = arguments.split_callback(splitter, fn, args, kwargs)
+    _record(_callback_revision(), layout, NO_KEYWORDS, splitter)
+
+
+def _record(
+    revision: str, args: Layout, kwargs: Layout, splitter: _TracedSplitter
+) -> tuple[str, list[torch.Tensor]]:
+    operator, key = _intern(revision, args, kwargs, tuple(splitter.objects))
+    return key, getattr(torch.ops.torchferry, operator).default(splitter.tensors, key)
+
+
+def _named_tuple(cls: Any, values: Iterable[object]) -> object:
+    return cls(*values)  # Dynamo cannot go around the constructor
+
+
+# Dynamo runs these as it traces, and puts their results in the graph.
+
+
+@torch.compiler.assume_constant_result
+def _intern(
+    revision: str, args: Layout, kwargs: Layout, names: Sequence[object]
+) -> tuple[str, str]:
+    definition = definitions.with_revision(revision)
+    objects = [captures.CAPTURES[str(name)] for name in names]
+    getattr(torch.ops.torchferry, definition.operator_name)  # which defines the operator
+    return definition.operator_name, stored.intern(
+        Call(definition, args, kwargs, objects), True
+    ).key
+
+
+@torch.compiler.assume_constant_result
+def _result_layout(key: str, count: int) -> tuple[Layout, tuple[object, ...]]:
+    layout, objects = stored.lookup(key).result_layout(count)
+    return layout, tuple(objects)
+
+
+@torch.compiler.assume_constant_result
+def _callback_revision() -> str:
+    return debug.callback_definition().revision

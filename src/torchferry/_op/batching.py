@@ -1,0 +1,129 @@
+"""Batches: one call of an op for all that vmap holds, and one rule for many core slices."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchferry._op import stored
+from torchferry._op.call import Call
+from torchferry._op.rules import Point, Vectors, conform
+
+SliceRule = Callable[[Point, Vectors], Vectors]
+
+
+def dispatch_batch(
+    call: Call,
+    examples: Sequence[torch.Tensor],
+    unwrapped: Sequence[tuple[torch.Tensor, int | None]],
+) -> list[torch.Tensor]:
+    """One call for the whole batch, which becomes the first loop dimension."""
+    if not call.definition.signature:
+        batches = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in unwrapped]
+        return stored.dispatch(call.derive(batch=call.batch + 1), batches)
+    loops = call.loop_shapes([x.shape for x in examples])
+    depth = max(map(len, loops))
+    batches = []
+    for (tensor, dim), loop in zip(unwrapped, loops, strict=True):
+        if dim is not None:
+            tensor = tensor.movedim(dim, 0)
+            for _ in range(depth - len(loop)):
+                tensor = tensor.unsqueeze(1)
+        batches.append(tensor)
+    return stored.dispatch(call, batches)
+
+
+def per_slice(
+    rule: SliceRule, point: Point, vectors: Vectors, forward: bool, targets: Sequence[int]
+) -> Vectors:
+    """Run `rule` on each core slice. Its results are like the outputs if `forward`, else inputs.
+
+    A rule that was written for one slice would mix up a batch with no error, and vmap makes
+    batches that the rule's author never sees.
+    """
+    call, inputs, outputs = point
+    leading = [len(loop) for loop in call.loop_shapes([x.shape for x in inputs])]
+    loop = outputs[0].shape[: max(leading)]
+    if not loop:
+        return rule(point, vectors)
+    likes = outputs if forward else inputs
+    size = math.prod(loop)
+    if isinstance(size, int) and size == 0:
+        return {index: torch.zeros_like(likes[index]) for index in targets}
+
+    def rows(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, int | None]:
+        core = tensor.shape[count:]
+        if all(isinstance(n, int) and n == 1 for n in tensor.shape[:count]) and size != 1:
+            return tensor.reshape(core), None
+        return tensor.expand((*loop, *core)).reshape((size, *core)), 0
+
+    def on_slice(*tensors: torch.Tensor) -> Vectors:
+        middle, end = len(inputs), len(inputs) + len(outputs)
+        sliced = Point(call.derive(batch=0), tensors[:middle], tensors[middle:end])
+        return rule(sliced, dict(zip(vectors, tensors[end:], strict=True)))
+
+    arguments = [
+        *map(rows, inputs, leading),
+        *(rows(output, len(loop)) for output in outputs),
+        *(rows(v, leading[i] if forward else len(loop)) for i, v in vectors.items()),
+    ]
+    found = map_rows(on_slice, [tensor for tensor, _ in arguments], [dim for _, dim in arguments])
+    return {i: conform(v.reshape((*loop, *v.shape[1:])), likes[i]) for i, v in found.items()}
+
+
+def map_rows(
+    function: Callable[..., Vectors], tensors: list[torch.Tensor], dims: list[int | None]
+) -> Vectors:
+    """``vmap(function, dims)(*tensors)``, or a loop if vmap cannot run the function."""
+    pairs = list(zip(tensors, dims, strict=True))
+    size = next(tensor.shape[0] for tensor, dim in pairs if dim == 0)
+    try:
+        with _JoinByPadding() if isinstance(size, torch.SymInt) else contextlib.nullcontext():
+            mapped: Vectors = torch.vmap(function, tuple(dims))(*tensors)
+        return mapped
+    except RuntimeError:
+        pass  # A fault of the function itself comes up again below.
+    rows = [function(*[t if dim is None else t[row] for t, dim in pairs]) for row in range(size)]
+    shared = [index for index in rows[0] if all(index in row for row in rows)]
+    return {index: torch.stack([row[index] for row in rows]) for index in shared}
+
+
+class _JoinByPadding(TorchFunctionMode):
+    """Under vmap, torch's cat and stack fix a symbolic batch size: one graph for each size."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func in (torch.cat, torch.stack) and args and kwargs.keys() <= {"dim"}:
+            tensors, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            if func is torch.stack:
+                tensors = [tensor.unsqueeze(dim) for tensor in tensors]
+            if _fit_together(tensors, dim):
+                return _cat(tensors, dim % tensors[0].ndim)
+        return func(*args, **kwargs)
+
+
+def _fit_together(tensors: Sequence[torch.Tensor], dim: int) -> bool:
+    if not tensors or not all(-t.ndim <= dim < t.ndim for t in tensors):
+        return False
+    kinds = [(t.dtype, t.shape[: dim % t.ndim], t.shape[dim % t.ndim + 1 :]) for t in tensors]
+    return all(kind == kinds[0] for kind in kinds)
+
+
+def _cat(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
+    total = sum(tensor.shape[dim] for tensor in tensors)
+    start, padded = 0, []
+    for tensor in tensors:
+        end = start + tensor.shape[dim]
+        untouched = (0, 0) * (tensor.ndim - 1 - dim)
+        padded.append(torch.nn.functional.pad(tensor, (*untouched, start, total - end)))
+        start = end
+    return sum(padded[1:], padded[0])

@@ -1,0 +1,194 @@
+"""What leaves Python: the string that carries a call, and the functions in a pickled op.
+
+The dispatcher and graphs can hold no Python objects, so a call travels as JSON. Saved
+programs contain that JSON: docs/saving.md describes it, and it must stay readable.
+"""
+
+import contextvars
+import dataclasses
+import enum
+import functools
+import json
+import pickle
+import sys
+import types
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from torchferry._compat import dispatcher, modes
+from torchferry._errors import type_name
+from torchferry._op import definition as definitions
+from torchferry._op.call import Call, NumpyRule
+from torchferry._op.definition import Definition
+from torchferry._op.version import is_importable
+
+FORMAT = 2
+_PROCESS = uuid.uuid4().hex
+
+_in_use: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
+# A graph holds only the key, and nothing tells us when the graph dies.
+_in_graphs: set[Call] = set()
+_loaded: dict[str, Call] = {}
+# The first op to be exported under a name and version needs nothing more to identify it.
+_first_exported: dict[tuple[str, str], Definition] = {}
+_first_classes: dict[tuple[str, str], type] = {}
+
+
+def dispatch(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Give a call to the dispatcher, which hands its key to the kernels."""
+    found = call if call.key else intern(call, dispatcher.may_be_recording_graph())
+    operator = getattr(torch.ops.torchferry, _operator_name(found)).default
+    outputs: list[torch.Tensor] = operator(list(tensors), found.key) or []
+    call.results.update(found.results)
+    return outputs
+
+
+def _operator_name(call: Call) -> str:
+    # An operator is never freed, so an op uses its own only where the name can be seen.
+    is_seen = call.version or modes.has_dispatch_modes() or dispatcher.is_profiling()
+    return call.definition.operator_name if is_seen or not call.definition.has_outputs else "numpy"
+
+
+def intern(call: Call, in_graph: bool) -> Call:
+    """The one Call, equal to `call`, that `lookup` will find by its key."""
+    definition = call.definition
+    version = call.version or (definition.current_version() if in_graph else "")
+    exporting = bool(version) and torch.compiler.is_exporting()
+    fields = {
+        "format": FORMAT,
+        "name": definition.name,
+        "version": version,
+        "args": call.args,
+        "kwargs": call.kwargs,
+        "objects": [_encode_object(x) for x in call.objects],
+        "batch": call.batch,
+        "rule": call.rule,
+        "wrt": call.wrt,
+        "along": call.along,
+    }
+    with definitions.lock:
+        identity = definition.name, version
+        if not (exporting and _first_exported.setdefault(identity, definition) is definition):
+            fields["revision"] = definition.revision
+        key = json.dumps(fields, separators=(",", ":"))
+        found = _in_use.get(key)
+        if found is None:
+            found = dataclasses.replace(call, key=key, version=version, exported=False)
+            _in_use[key] = found
+        found.exported |= exporting
+        if version:
+            _in_graphs.add(found)
+        return found
+
+
+def lookup(key: str) -> Call:
+    call = _in_use.get(key) or _loaded.get(key)
+    if call is None:
+        call = _loaded[key] = _decode(key)
+    return call
+
+
+def forget_loaded() -> None:
+    """Have loaded programs find their ops again, since there is a new one to choose from."""
+    _loaded.clear()
+
+
+def _decode(key: str) -> Call:
+    fields = json.loads(key)
+    if fields["format"] > FORMAT:
+        raise RuntimeError("This program was saved by a newer torchferry. Upgrade torchferry.")
+    rule = fields.get("rule")
+    return Call(
+        definitions.find(fields["name"], fields["version"]),
+        _as_tuples(fields["args"]),
+        _as_tuples(fields["kwargs"]),
+        [_decode_object(fields["name"], *encoded) for encoded in fields["objects"]],
+        fields["batch"],
+        rule and NumpyRule(*_as_tuples(rule)),
+        _as_tuples(fields["wrt"]),
+        _as_tuples(fields.get("along", [])),
+        key,
+        fields["version"],
+        exported=True,
+    )
+
+
+def _as_tuples(x: Any) -> Any:
+    return tuple(map(_as_tuples, x)) if isinstance(x, list) else x
+
+
+def _encode_object(x: object) -> list[object]:
+    if type(x) is complex:
+        return ["complex", x.real, x.imag]
+    if type(x) is bytes:
+        return ["bytes", x.hex()]
+    if isinstance(x, torch.dtype):
+        return ["torch.dtype", str(x).removeprefix("torch.")]
+    if isinstance(x, np.dtype) and x.kind in "biufc":
+        return ["numpy.dtype", x.str]
+    if isinstance(x, np.generic) and x.dtype.kind in "biufc":
+        return ["numpy.scalar", x.dtype.str, x.tobytes().hex()]
+    if isinstance(x, enum.Enum) and is_importable(type(x)) and x.name in type(x).__members__:
+        return ["global", type(x).__module__, f"{type(x).__qualname__}.{x.name}"]
+    if isinstance(x, type) and is_importable(x):
+        # A notebook may bind the name to a new class while calls with the old one live on.
+        return ["global", x.__module__, x.__qualname__, *_local_identity(x)]
+    return ["local", type_name(x), _PROCESS, id(x)]
+
+
+def _local_identity(cls: type) -> list[int]:
+    first = _first_classes.setdefault((cls.__module__, cls.__qualname__), cls)
+    return [] if first is cls else [id(cls)]
+
+
+def _decode_object(name: str, tag: str, *parts: Any) -> object:
+    if tag == "complex":
+        return complex(*parts)
+    if tag == "bytes":
+        return bytes.fromhex(parts[0])
+    if tag == "torch.dtype":
+        return getattr(torch, parts[0])
+    if tag == "numpy.dtype":
+        return np.dtype(parts[0])
+    if tag == "numpy.scalar":
+        return np.frombuffer(bytes.fromhex(parts[1]), parts[0])[0]
+    if tag == "global":
+        found: object = sys.modules.get(parts[0])
+        for attribute in parts[1].split("."):
+            found = getattr(found, attribute, None)
+        if not isinstance(found, (type, enum.Enum)):
+            raise RuntimeError(f"This program passes {parts[1]} to {name}. Import {parts[0]}.")
+        return found
+    raise RuntimeError(
+        f"This program passes an object of type {parts[0]} to {name}, and it stayed in the process "
+        "that made the program. Only tensors, numbers, strings, dtypes, enums and containers of "
+        "those can be saved."
+    )
+
+
+_is_pickling_by_value = contextvars.ContextVar("is_pickling_by_value", default=False)
+
+
+def portable(value: object) -> object:
+    """`value`, or for a function a stand-in that any pickler turns over to cloudpickle."""
+    is_function = isinstance(value, (types.FunctionType, functools.partial))
+    return _ByValue(value) if is_function and not _is_pickling_by_value.get() else value
+
+
+class _ByValue:
+    def __init__(self, function: object) -> None:
+        self.function = function
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A rule usually refers to its own op. One pickler must see the whole of that cycle.
+        token = _is_pickling_by_value.set(True)
+        try:
+            return pickle.loads, (cloudpickle.dumps(self.function),)
+        finally:
+            _is_pickling_by_value.reset(token)
