@@ -167,28 +167,32 @@ def _compiler() -> list[str]:
     except ValueError as error:
         raise Unavailable(f"CXX={chosen} is not a command ({error})") from error
     for command in commands:
-        if shutil.which(command[0]):
-            return command
+        if program := shutil.which(command[0]):
+            return [program, *command[1:]]
     tried = ", ".join(command[0] for command in commands)
     raise Unavailable(f"no C++ compiler was found (tried {tried}); install one or set CXX")
 
 
 def _run(step: str, command: list[str], **environment: str) -> None:
-    try:
-        result = subprocess.run(
-            command,
-            env=os.environ | environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=TIMEOUT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise Unavailable(f"{step} took more than {TIMEOUT_SECONDS} s") from None
-    except OSError as error:
-        raise Unavailable(f"{step} did not start ({error})") from error
-    if result.returncode != 0:
-        lines = result.stderr.strip().splitlines() or ["no message"]
+    # With a file for its messages and close_fds=False, subprocess makes no pipe. A process that
+    # another thread forks just now would hold one open, and this call would wait for it to end.
+    with tempfile.TemporaryFile("w+", errors="replace") as messages:
+        try:
+            status = subprocess.call(
+                command,
+                env=os.environ | environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=messages,
+                close_fds=False,
+                timeout=TIMEOUT_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unavailable(f"{step} took more than {TIMEOUT_SECONDS} s") from None
+        except OSError as error:
+            raise Unavailable(f"{step} did not start ({error})") from error
+        messages.seek(0)
+        lines = messages.read().strip().splitlines() or ["no message"]
+    if status != 0:
         message = next((line for line in lines if "error: " in line), lines[-1])
-        raise Unavailable(f"{step} failed with status {result.returncode} ({message})")
+        raise Unavailable(f"{step} failed with status {status} ({message})")
