@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchferry import collate
 
 BATCH = 2
-# The bytes of one sample. A batch travels in the message, is copied out of a segment, or is mapped.
+# The bytes of one sample. A batch of the first two is copied on its way, and the third is mapped.
 SIZES = {"small": 8, "medium": 40_000, "large": 160_000}
 
 

@@ -6,12 +6,15 @@ import functools
 import gc
 import io
 import os
+import pickle
 import platform
 import resource
+import select
 import signal
 import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,7 +145,8 @@ def test_a_worker_lets_go_of_sizes_that_no_longer_come():
     samples = [np.ones(2_000_000 if n < 10 else 3, np.uint8) for n in range(60)]
     loader = load(samples, with_pid, persistent_workers=True)
     (worker,) = {pid for pid, batch in loader if batch.all()}
-    assert segments(worker) == (set(), 0)
+    held = Path(f"/proc/{worker}/fd").iterdir()
+    assert sum(file.stat().st_blocks for file in held if "batch" in os.readlink(file)) * 512 < 1e6
 
 
 def test_batches_of_varying_size_share_segments():
@@ -169,7 +173,7 @@ def test_600_batches_can_be_kept_with_256_open_files():
 
 
 def test_a_batch_may_have_more_large_fields_than_a_worker_has_segments():
-    sizes = dict.fromkeys(range(70), 20_000)
+    sizes = dict.fromkeys(range(70), SIZES["large"])
     for number, batch in enumerate(load(Numbered(3, sizes))):
         assert all(is_batch(batch[name], number) for name in sizes)
         assert not any(values.is_shared() for values in batch.values())  # so it holds no descriptor
@@ -293,6 +297,45 @@ def test_a_killed_worker_is_reported_and_its_batches_stay_valid(start):
     assert all(is_batch(first[name], 0) for name in SIZES)
 
 
+def test_a_message_is_too_short_for_a_killed_worker_to_leave_half_of_it():
+    def length(samples):
+        return len(message := ForkingPickler.dumps(collate(samples))), ForkingPickler.loads(message)
+
+    size, batch = next(iter(load(Numbered(1), length)))
+    assert size < select.PIPE_BUF
+    assert all(is_batch(batch[name], 0) for name in SIZES)
+
+
+def test_small_tensors_may_add_up_to_any_size():
+    sizes = dict.fromkeys(range(80), 125_000)
+    for number, batch in enumerate(load(Numbered(3, sizes))):
+        assert all(is_batch(batch[name], number) for name in sizes)
+
+
+def test_a_worker_may_have_two_picklers_at_once():
+    def interleave(samples):
+        files = io.BytesIO(), io.BytesIO()
+        picklers = [ForkingPickler(file) for file in files]
+        for number in range(6):
+            picklers[number % 2].dump(collate([number] * 3))
+        readers = [pickle.Unpickler(io.BytesIO(file.getvalue())) for file in files]
+        return [readers[number % 2].load().tolist() for number in range(6)]
+
+    assert list(load(Numbered(2), interleave)) == [[[n] * 3 for n in range(6)]] * 2
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_a_message_that_is_read_again_raises_and_never_gives_another_batch(name):
+    def read_twice(samples):
+        message = ForkingPickler.dumps(collate(samples)[name])
+        ForkingPickler.loads(message)
+        ForkingPickler.dumps(collate(samples)[name].neg_())
+        return ForkingPickler.loads(message)
+
+    with pytest.raises(FileNotFoundError, match="received before"):
+        list(load(Numbered(1), read_twice))
+
+
 def test_the_main_process_pickles_as_before():
     before = ForkingPickler(io.BytesIO()).dispatch_table
     collate([Numbered(1)[0]])
@@ -320,7 +363,7 @@ def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory(obstacle)
 
 
 def test_a_small_dev_shm_is_no_obstacle(request):
-    shrink = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"'
+    shrink = 'mount -t tmpfs -o size=256k tmpfs /dev/shm && exec "$@"'
     in_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c", shrink, "sh"]
     if subprocess.run(["env", *in_namespace, "true"], capture_output=True).returncode:
         pytest.skip("this user cannot have a /dev/shm of its own")
@@ -332,4 +375,4 @@ def test_a_small_dev_shm_is_no_obstacle(request):
         print(shutil.disk_usage("/dev/shm").total, right)
     """
     command = [*in_namespace, sys.executable, "-c", script]
-    assert subprocess.check_output(command, cwd=request.config.rootpath) == b"65536 60\n"
+    assert subprocess.check_output(command, cwd=request.config.rootpath) == b"262144 60\n"

@@ -1,19 +1,25 @@
 """Recycled shared memory, which one process fills and another receives.
 
-A segment is an anonymous file. Its last byte is a flag that says "sent, and not yet
-received". The receiver opens the file through /proc, takes a shared lock, maps it, clears the
-flag and closes it. Linux keeps that lock until the last such mapping is gone, in the receiver
-and in any process that it forked, however they end. So the sender may fill a segment again
-when the flag is clear and the lock is free, and the receiver holds no descriptor and no state.
+A segment is an anonymous file. Its last byte is a flag that is not zero while it is sent and
+not yet received. The receiver opens the file through /proc, takes a shared lock, clears the flag,
+maps or reads the file, and closes it. Linux keeps that lock until the last such mapping is
+gone, in the receiver and in any process that it forked, however they end. So the sender may
+fill a segment again when the flag is clear and the lock is free, and the receiver holds no
+descriptor and no state.
+
+A large storage has a segment to itself, which the receiver maps. The small storages of one
+message are copied into one segment, a parcel, and out of it again. They do not travel in the
+message, because a receiver waits for ever if the sender is killed halfway through a long one.
 """
 
 import contextlib
 import ctypes
+import io
 import mmap
 import os
 import threading
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -24,40 +30,38 @@ from torchferry._memory.sources import Bytes, Span
 
 NAME = "hand-over"
 
-# Each holds a descriptor in the sender.
+# Each holds a descriptor in the sender. Only parcels that are on their way go beyond this.
 MAX_SEGMENTS = 64
 # The sender gives up a segment that it has not used while it sent this many batches.
 MAX_AGE = 8
-# Up to this size the receiver copies. That is as fast as a mapping, of which it has only so many.
-_COPY_UP_TO = 256 << 10
+# Not a power of two, so a parcel never takes the segment of a large storage.
+_PARCEL_BYTES = (16 << 20) - 1
 
-
-class Ticket(NamedTuple):
-    """What another process needs to receive the bytes of a segment."""
-
-    path: str
-    inode: int
-    size: int
+# What pickle makes of an object: a function, and the arguments that it is called with on arrival.
+Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class _Segment:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.last_used = 0
-        self._lease: weakref.ref[_Lease] | None = None
+        self.user: Callable[[], object] = lambda: None  # then a weak reference
         self._allocated = 0
+        self._sendings = 0
         self._descriptor = linux.anonymous_file("torchferry-batch")
         weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, capacity + 1)
+        os.posix_fallocate(self._descriptor, capacity, 1)
         self._mapping = Mapping(self._descriptor, 0, capacity + 1, shared=True)
+        self.address = self._mapping.address
         self._path = f"/proc/{os.readlink('/proc/self')}/fd/{self._descriptor}"
         self._inode = os.fstat(self._descriptor).st_ino
-        self.in_transit = ctypes.c_bool.from_address(self._mapping.address + capacity)
+        self.in_transit = ctypes.c_uint8.from_address(self.address + capacity)
 
     def is_needed(self) -> bool:
         """Whether this process still has the bytes, or the receiver has yet to open the file."""
-        # In this order, because a segment is sent while its lease lives.
-        return (self._lease is not None and self._lease() is not None) or self.in_transit.value
+        # In this order, because a segment is sent while its user lives.
+        return self.user() is not None or self.in_transit.value != 0
 
     def is_free(self) -> bool:
         """Whether no process has the bytes."""
@@ -72,22 +76,59 @@ class _Segment:
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         return True
 
-    def lend(self, size: int) -> torch.UntypedStorage:
+    def reserve(self, size: int) -> None:
+        """Give memory to the first `size` bytes. Raises OSError."""
         if size > self._allocated:
-            linux.allocate(self._descriptor, self._mapping.address, self._allocated, size)
+            linux.allocate(self._descriptor, self.address, self._allocated, size)
             self._allocated = size
-        lease = _Lease(self, Ticket(self._path, self._inode, size), self._mapping.address)
-        self._lease = weakref.ref(lease)
-        return _storage_on(Span(lease.address, size, lease))
+
+    def send(self) -> tuple[str, int, int]:
+        """The arguments with which the receiver opens this segment, once."""
+        self._sendings += 1
+        flag = self.in_transit.value = 1 + self._sendings % 255
+        return self._path, self._inode, flag
 
 
 class _Lease:
-    """One use of a segment. It lives as long as the storage, and can be sent once."""
+    """The use of a segment by one storage. It lives as long as that, and can be sent once."""
 
-    def __init__(self, segment: _Segment, ticket: Ticket, address: int) -> None:
+    def __init__(self, segment: _Segment) -> None:
+        segment.user = weakref.ref(self)
         self.segment = segment
-        self.address = address
-        self.unsent = {os.getpid(): ticket}
+        self.unsent = {os.getpid(): segment}
+
+
+class _Parcel:
+    """The use of a segment by one message. Its pickler alone keeps it alive, and sends it once."""
+
+    def __init__(self, segment: _Segment) -> None:
+        segment.user = weakref.ref(self)
+        self._segment = segment
+        self._used = 0
+        self._is_sent = False
+        self.room = segment.capacity
+
+    def add(self, storage: torch.UntypedStorage, size: int) -> Reduced:
+        offset = self._used
+        self._segment.reserve(offset + size)
+        ctypes.memmove(self._segment.address + offset, storage.data_ptr(), size)
+        self._used += size
+        self.room -= size
+        return _read, (self, offset, size)
+
+    def __reduce__(self) -> Reduced:
+        if self._is_sent:  # A second pickler runs in this thread while the first one lives.
+            self.room = 0
+            return io.BytesIO, (ctypes.string_at(self._segment.address, self._used),)
+        self._is_sent = True
+        return _Received, self._segment.send()
+
+
+class _Packing(threading.local):
+    """The parcel of the message that this thread is pickling."""
+
+    def __init__(self) -> None:
+        self.parcel: Callable[[], _Parcel | None] = lambda: None
 
 
 class Ring:
@@ -98,8 +139,8 @@ class Ring:
         linux.require_enabled(NAME)
         self._segments: list[_Segment] = []  # the most recently used first
         self._batches = 0
-        # The sender sets this. It may start many batches for each one that it sends.
-        self.has_sent = False
+        self._has_sent = False
+        self._packing = _Packing()
         self._lock = threading.Lock()
         try:
             _self_test()
@@ -108,10 +149,10 @@ class Ring:
 
     def start_batch(self) -> None:
         """Give up the segments that the receiver has kept, and those no longer called for."""
-        if not (self.has_sent and self._segments):
+        if not self._has_sent:  # A dataset may start many batches for each one that is sent.
             return
         with self._lock:
-            self.has_sent = False
+            self._has_sent = False
             self._batches += 1
             for segment in self._segments:
                 if segment.in_transit.value:
@@ -120,22 +161,58 @@ class Ring:
             self._segments = [s for s in self._segments if s.last_used > oldest or s.is_needed()]
 
     def take(self, size: int) -> torch.UntypedStorage | None:
-        """A storage of `size` bytes that `ticket_for` can send, or None if there is no room."""
+        """A storage of `size` bytes that `send` needs no copy for, or None if there is no room."""
         # Pages that were never used cost nothing, so sizes are rounded up to serve more requests.
         capacity = 1 << (size - 1).bit_length()
-        with self._lock, contextlib.suppress(OSError):
-            fitting = (s for s in self._segments if s.capacity == capacity and s.is_free())
-            segment = next(fitting, None)
-            if segment is not None:
-                self._segments.remove(segment)
-            elif self._make_room():
-                segment = _Segment(capacity)
-            else:
-                return None
-            segment.last_used = self._batches
-            self._segments.insert(0, segment)
-            return segment.lend(size)
+        with contextlib.suppress(OSError):
+            with self._lock:
+                segment = self._recycled(capacity)
+                if segment is None and not self._make_room():
+                    return None
+                lease = _Lease(self._use(segment or _Segment(capacity)))
+            lease.segment.reserve(size)
+            return _storage_on(Span(lease.segment.address, size, lease))
         return None
+
+    def send(self, storage: torch.UntypedStorage) -> Reduced | None:
+        """Pickle `storage` as its segment, if `take` gave it and it was not moved or sent."""
+        lease = getattr(storage, "_torchferry_owner", None)
+        if not isinstance(lease, _Lease) or storage.data_ptr() != lease.segment.address:
+            return None
+        segment = lease.unsent.pop(os.getpid(), None)
+        if segment is None:
+            return None
+        self._has_sent = True
+        return _receive, (*segment.send(), storage.nbytes())
+
+    def pack(self, storage: torch.UntypedStorage) -> Reduced | None:
+        """Pickle `storage` as a copy in a parcel, if there is room."""
+        size = storage.nbytes()
+        if size > _PARCEL_BYTES:
+            return None
+        parcel = self._packing.parcel()
+        try:
+            if parcel is None or parcel.room < size:
+                with self._lock:
+                    segment = self._recycled(_PARCEL_BYTES) or _Segment(_PARCEL_BYTES)
+                    parcel = _Parcel(self._use(segment))
+                self._packing.parcel = weakref.ref(parcel)
+                self._has_sent = True
+            return parcel.add(storage, size)
+        except OSError:
+            return None
+
+    def _recycled(self, capacity: int) -> _Segment | None:
+        for segment in self._segments:
+            if segment.capacity == capacity and segment.is_free():
+                self._segments.remove(segment)
+                return segment
+        return None
+
+    def _use(self, segment: _Segment) -> _Segment:
+        segment.last_used = self._batches
+        self._segments.insert(0, segment)
+        return segment
 
     def _make_room(self) -> bool:
         if len(self._segments) < MAX_SEGMENTS:
@@ -146,48 +223,39 @@ class Ring:
         return spare is not None
 
 
-def ticket_for(storage: torch.UntypedStorage) -> Ticket | None:
-    """The ticket that sends `storage`, if a ring lent it and it was not moved or sent before."""
-    lease = getattr(storage, "_torchferry_owner", None)
-    if not isinstance(lease, _Lease) or storage.data_ptr() != lease.address:
-        return None
-    ticket = lease.unsent.pop(os.getpid(), None)
-    if ticket is not None:
-        lease.segment.in_transit.value = True
-    return ticket
+class _Received(io.FileIO):
+    """A segment as the receiver has it. As with torch's own sharing, the sender must be alive."""
+
+    def __init__(self, path: str, inode: int, flag: int) -> None:
+        import fcntl  # Windows has none.
+
+        super().__init__(path, "r+")
+        status = os.fstat(self.fileno())
+        if status.st_ino != inode or os.pread(self.fileno(), 1, status.st_size - 1)[0] != flag:
+            raise FileNotFoundError("This tensor was received before, or its sender has ended.")
+        fcntl.flock(self, fcntl.LOCK_SH)
+        os.pwrite(self.fileno(), b"\0", status.st_size - 1)
+
+    def __del__(self) -> None:
+        self.close()
 
 
-def receive(path: str, inode: int, size: int) -> torch.UntypedStorage:
-    """The storage for a ticket. As with torch's own sharing, the sender must still be alive."""
-    with open(path, "r+b", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        if status.st_ino != inode:
-            raise FileNotFoundError("The process that sent this tensor has ended.")
+def _receive(path: str, inode: int, flag: int, size: int) -> torch.UntypedStorage:
+    with _Received(path, inode, flag) as file:
         try:
-            if size > _COPY_UP_TO:
-                with contextlib.suppress(OSError):
-                    return _map_locked(file.fileno(), size)
-            content = np.empty(size, np.uint8)
-            done = 0
-            while done < size:  # One read gives at most 2 GB.
-                done += file.readinto(content.data[done:])
-            return _storage_on(Span(content.ctypes.data, size, content))
-        finally:
-            os.pwrite(file.fileno(), b"\0", status.st_size - 1)
-
-
-def _map_locked(descriptor: int, size: int) -> torch.UntypedStorage:
-    import fcntl  # Windows has none.
-
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
-    mapping = Mapping(descriptor, 0, size, shared=True)
+            mapping = Mapping(file.fileno(), 0, size, shared=True)
+        except OSError:
+            return _read(file, 0, size)
     return _storage_on(Span(mapping.address, size, mapping))
 
 
-def storage_of_bytes(content: bytes) -> torch.UntypedStorage:
-    """A storage with a copy of `content`, which must not be empty."""
-    memory = bytearray(content)
-    return _keeping(torch.frombuffer(memory, dtype=torch.uint8), memory)
+def _read(file: io.FileIO | io.BytesIO, offset: int, size: int) -> torch.UntypedStorage:
+    content = bytearray(size)
+    file.seek(offset)
+    done = file.readinto(content)
+    while done < size:  # One read gives at most 2 GB.
+        done += file.readinto(memoryview(content)[done:])
+    return _keeping(torch.frombuffer(content, dtype=torch.uint8), content)
 
 
 def _storage_on(span: Span) -> torch.UntypedStorage:
@@ -207,12 +275,9 @@ def _self_test() -> None:
     if not linux.shows_descriptors():
         raise Unavailable("other processes may not open this one's descriptors")
     segment = _Segment(mmap.PAGESIZE)
-    ticket = ticket_for(segment.lend(mmap.PAGESIZE))
-    assert ticket is not None
-    segment.in_transit.value = False
-    with open(ticket.path, "r+b", buffering=0) as file:
-        received = _map_locked(file.fileno(), ticket.size)
+    with _Received(*segment.send()) as file:
+        mapping = Mapping(file.fileno(), 0, mmap.PAGESIZE, shared=True)
     was_free = segment.is_free()
-    del received
+    del mapping
     if was_free or not segment.is_free():
         raise Unavailable("a lock does not last as long as a mapping, as it does on Linux")
