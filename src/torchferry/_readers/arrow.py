@@ -100,6 +100,8 @@ def read_column(x: Any, keeps_null_rows: bool = False) -> Dense | Ragged:
     if inner is None or (keeps_null_rows and x.null_count and _is_list(x.type)):
         return _read_ragged([_plain(chunk) for chunk in chunks], dtype, is_typed)
     stored = _tensor_shape(x.type, inner)
+    if math.prod(inner) != math.prod(stored):  # null tensors are stored without elements
+        inner = stored
     axes = (0, *(axis + 1 for axis in getattr(x.type, "permutation", None) or range(len(stored))))
     shape = tuple((len(x), *stored)[axis] for axis in axes)
     if math.prod(shape) == 0:
