@@ -1,16 +1,17 @@
 """One batch from a list of samples, place by place."""
 
 from collections.abc import Mapping, Sequence
-from itertools import count
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry import _readers
-from torchferry._build import fields, nested
+from torchferry._build import fields, nested, selection
 from torchferry._build.eager import Eager
-from torchferry._containers import kind_of
+from torchferry._build.selection import Column, Columns, Selection
+from torchferry._containers import kind_of, open_node
 from torchferry._errors import Refusal, a_type, each
 from torchferry._readers.source import Dense
 from torchferry._rules import dtypes, padding
@@ -25,20 +26,28 @@ _ARRAYS = (np.ndarray, np.memmap)
 
 def collate(samples: Any, options: Options, steps: Eager) -> Any:
     """The batch of `samples`."""
-    if type(samples) is not list and type(samples) is not tuple:
+    is_unread = type(samples) is Selection and samples.is_unread()
+    if not (is_unread or type(samples) is list or type(samples) is tuple):
         if isinstance(samples, (str, bytes, Mapping)) or not hasattr(samples, "__len__"):
             raise TypeError(f"collate: samples must be a list, not {a_type(samples)}.")
         samples = list(samples)
     if not samples:
         raise ValueError("collate: samples is empty. A batch needs at least one sample.")
     empty = steps.allocator()
-    batch = _Collator(steps).column(
-        samples, options._replace(empty=empty) if empty else options, ()
-    )
+    collator, allocating = _Collator(steps), options._replace(empty=empty) if empty else options
+    if is_unread:
+        batch = collator.gather(samples.columns, samples.indices, allocating)
+    else:
+        batch = collator.column(samples, allocating, ())
     if isinstance(batch, padding.Padded):
         raise padding.no_place_for_siblings()
     options.check_names()
     return batch
+
+
+def field(values: Sequence[object], options: Options, steps: Eager) -> object:
+    """The batch of one field, from its value in each sample."""
+    return _Collator(steps).column(values, options, (values,))
 
 
 class _Collator:
@@ -49,6 +58,26 @@ class _Collator:
         self._custom = steps.collate_functions()
         self._done: dict[tuple[int, ...], tuple[object, ...]] = {}
 
+    def gather(self, column: Column | Columns, indices: np.ndarray, options: Options) -> object:
+        """What `column` makes of the rows `indices` of a table, without making the rows."""
+        if not (options.keep or (self._custom and self._is_custom(column, indices))):
+            if isinstance(column, dict):
+                node = open_node(column)
+                assert node is not None
+                by_field = map(options.field, column)
+                made = each(self.gather, column, node.children, repeat(indices), by_field)
+                return padding.rebuild(node, made)
+            try:
+                if (batch := column.batch(indices, options)) is not None:
+                    return batch
+            except Refusal:
+                pass  # the rows give the same outcome as any other samples, in the same words
+        return self.column(selection.values(column, indices), options, (None,))
+
+    def _is_custom(self, column: Column | Columns, indices: np.ndarray) -> bool:
+        (first,) = selection.values(column, indices[:1])
+        return any(isinstance(first, types) for types, _ in self._custom)
+
     def column(
         self, column: Sequence[Any], options: Options, ancestors: tuple[object, ...]
     ) -> object:
@@ -58,6 +87,8 @@ class _Collator:
         for types, function in self._custom:
             if isinstance(first, types):
                 return function(column)
+        if options.fill_value is not None and options.dtype is None:
+            options = _with_own_dtype(column, options, self._steps)
         cls = type(first)
         if cls in _NUMERIC or (cls in _ARRAYS and first.dtype.kind in "biufc"):
             return nested.build(column, options, self._steps)
@@ -67,7 +98,7 @@ class _Collator:
                 return None
             first = present[0] if present else None
         if isinstance(first, (str, bytes)):
-            _refuse_named_dtype(options)
+            refuse_named_dtype(options)
             return column
         if options.pad is not None and fields.holds_rows(column, is_sample=len(ancestors) == 0):
             return nested.build(column, options, self._steps)
@@ -102,6 +133,23 @@ class _Collator:
         return padding.rebuild(node, batches)
 
 
+def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Options:
+    """Where None is filled among arrays of one dtype, keep that dtype if it holds the value.
+
+    Otherwise the dtype of a field would depend on whether its batch has a missing value.
+    """
+    present = [value for value in column if value is not None]
+    if len(present) == len(column):
+        return options
+    if not all(isinstance(value, (torch.Tensor, np.ndarray, np.generic)) for value in present):
+        return options
+    found = [dtypes.TO_TORCH.get(value.dtype, value.dtype) for value in present]
+    if not found or not isinstance(found[0], torch.dtype) or any(d != found[0] for d in found):
+        return options
+    dtype = options.tensor_dtype(found[0])
+    return options._replace(dtype=dtype) if steps.holds(dtype, options.fill_value) else options
+
+
 def _read_each(column: Sequence[object], options: Options) -> list[object]:
     """`column` with a description for each array-like, of which some can be read only once."""
     distinct = {id(value): (index, value) for index, value in reversed(list(enumerate(column)))}
@@ -122,7 +170,7 @@ def _stack_formless(column: Sequence[object], options: Options) -> np.ndarray | 
         arrays.append(source.array)
     if _may_hold_numbers(arrays, options):
         return None
-    _refuse_named_dtype(options)
+    refuse_named_dtype(options)
     each(lambda array: _check_alike(array, arrays[0], options), count(), arrays)
     is_masked = any(_readers.ndarrays.is_masked(array) for array in arrays)
     stacked: np.ndarray = (np.ma.stack if is_masked else np.stack)(arrays)
@@ -151,6 +199,7 @@ def _check_alike(array: np.ndarray, first: np.ndarray, options: Options) -> None
         )
 
 
-def _refuse_named_dtype(options: Options) -> None:
+def refuse_named_dtype(options: Options) -> None:
+    """Refuse a field that holds no numbers, if ``dtypes=`` names it."""
     if "dtypes" in options.named:
         raise Refusal(TypeError, "does not hold numbers, so it has no dtype. Drop it from dtypes=.")

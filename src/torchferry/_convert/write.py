@@ -1,5 +1,6 @@
 """The one copy of a conversion, which joins, fills, pads and casts in one pass."""
 
+import math
 import multiprocessing
 import os
 from collections.abc import Sequence
@@ -9,10 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry._compat import modes
 from torchferry._errors import Refusal, each
+from torchferry._memory import pool
+from torchferry._memory.sources import Bytes, Span
 from torchferry._readers.source import BLOCK, Block, Dense, Ragged, tiles
 from torchferry._rules import casts, dtypes, fill, sharing, sizes, transforms
-from torchferry._rules.options import Options
+from torchferry._rules.options import CPU, Options
 
 _IMPORTED_IN = os.getpid()
 
@@ -38,9 +42,23 @@ def copy_array(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     return out
 
 
+def allocate(
+    shape: tuple[int, ...], dtype: np.dtype[Any], options: Options
+) -> tuple[torch.Tensor, np.ndarray]:
+    """An empty CPU tensor from the allocator of `options`, and an array to write it through."""
+    tensor = (options.empty or torch.empty)(shape, dtype=dtypes.TO_TORCH[dtype], device=CPU)
+    # After .numpy() the storage could never be resized, and so never be recycled.
+    memory = Bytes(Span(tensor.data_ptr(), tensor.nbytes, tensor), readonly=False)
+    return tensor, np.ndarray(shape, dtype, np.asarray(memory) if tensor.numel() else None)
+
+
 def _join(source: Dense, dtype: np.dtype[Any], options: Options) -> np.ndarray:
     sizes.check_size(source.shape, dtype.itemsize)
-    out = np.empty(source.shape, dtype)
+    is_large = math.prod(source.shape) * dtype.itemsize >= pool.MIN_BYTES
+    if is_large and options.empty is not None and not modes.is_intercepted():
+        _, out = allocate(source.shape, dtype, options)
+    else:
+        out = np.empty(source.shape, dtype)
     flat = out.reshape(-1)
     start = 0
 
@@ -59,7 +77,7 @@ def _join(source: Dense, dtype: np.dtype[Any], options: Options) -> np.ndarray:
             if missing is not None:
                 if options.fill_value is None:
                     raise _missing_values(source, dtype, options)
-                part[missing] = _scalar("fill_value", options.fill_value, dtype)
+                part[missing] = scalar("fill_value", options.fill_value, dtype)
             start += values.size
     if start != out.size:
         raise Refusal(RuntimeError, "changed its size while it was read.")
@@ -76,7 +94,7 @@ def _cut(block: Block, tile: tuple[Any, ...], dtype: np.dtype[Any]) -> Block:
     return Block(values, missing)
 
 
-def _scalar(argument: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+def scalar(argument: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
     """The value of ``pad=`` or ``fill_value=`` in `dtype`."""
     fill.check(argument, value, dtype)
     kind = dtypes.number_kind(dtype)
@@ -123,7 +141,7 @@ def padded(source: Ragged, dtype: np.dtype[Any], options: Options) -> np.ndarray
     shape = padded_shape(source)
     sizes.check_size(shape, dtype.itemsize)
     out = np.empty(shape, dtype)
-    out[...] = _scalar("pad", options.pad, dtype)
+    out[...] = scalar("pad", options.pad, dtype)
     _write_rows(out, source, options)
     return out
 
@@ -140,7 +158,7 @@ def _write_rows(out: np.ndarray, source: Dense | Ragged | None, options: Options
         if options.fill_value is None:
             can_fill = "fill_value" in options.keywords
             raise fill.missing_values(missing.size, (int(missing[0]),), out.dtype, can_fill)
-        out[missing] = _scalar("fill_value", options.fill_value, out.dtype)
+        out[missing] = scalar("fill_value", options.fill_value, out.dtype)
     if source.flat is not None:
         is_real = np.arange(out.shape[1]) < lengths[:, None]
         part = out[(slice(len(lengths)), slice(None), *map(slice, source.flat.shape[1:]))]
