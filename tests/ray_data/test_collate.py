@@ -16,7 +16,9 @@ from ray.data.extensions import (
 )
 
 import torchferry
+from tests.convert.test_devices import waits_for_the_device
 from tests.versions import needs_hook
+from torchferry import Pad
 from torchferry.ray import Collate
 
 CUBE = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
@@ -160,6 +162,75 @@ def test_structs_become_dicts_with_options_of_their_own():
     assert found["c"].tolist() == ["x", "y"]
 
 
+SAMPLES = [
+    {"ids": np.array([7, 8, 9]), "x": np.float64(0.5), "n": np.int32(1)},
+    {"ids": np.array([5]), "x": np.float64(NAN), "n": None},
+    {"ids": np.array([6, 4]), "x": np.float64(2), "n": np.int32(3)},
+]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pad": {"ids": Pad(-1, side="left", multiple_of=4, mask="mask", lengths="length")}},
+        {"pad": 0, "dtype": {"float64": "float32"}, "dtypes": {"ids": "int16"}},
+        {"pad": 0, "dtype": "float16"},
+        {"pad": 0, "nan_is_missing": True},
+        {"keep": ["ids"]},
+    ],
+    ids=str,
+)
+def test_options_mean_what_they_mean_in_collate(options):
+    table = pa.Table.from_pylist(SAMPLES)
+    expected = torchferry.collate(SAMPLES, fill_value=2, **options)
+    collate = Collate(fill_value=2, **options)
+    for batch in (table, table, pa.concat_tables([table[:1], table[1:]])):
+        torch.testing.assert_close(collate(batch), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_mask_may_not_take_the_name_of_a_column():
+    collate = Collate(pad={"ids": Pad(mask="n")})
+    with pytest.raises(ValueError, match="has a field 'n' already"):
+        collate(pa.table({"ids": [[1], [2, 3]], "n": [1, 2]}))
+
+
+def test_codes_keep_their_meaning_from_batch_to_batch():
+    def block(*words):
+        column = pa.array(words).dictionary_encode()
+        lists = pa.ListArray.from_arrays(range(len(words) + 1), column)
+        return pa.table({"c": column, "l": lists, "s": pa.StructArray.from_arrays([column], "c")})
+
+    collate = Collate(categories="codes", fill_value=-1)
+    for words, codes in [(("b", "a", None), [0, 1, -1]), (("c", "a", "b"), [2, 1, 0])]:
+        batch = collate(block(*words))
+        assert batch["c"].tolist() == batch["l"][:, 0].tolist() == batch["s"]["c"].tolist() == codes
+
+
+def test_records_of_tensors_are_collated():
+    rows = [{"x": torch.full((i + 1,), 2.0), "y": i, "name": "ab"[i]} for i in range(2)]
+    pairs = [(torch.ones(2, 2), torch.tensor(i)) for i in range(2)]
+    table = pa.table({"item": objects(*rows), "pair": objects(*pairs)})
+    batch = Collate(pad={"x": 0})(pa.concat_tables([table[:1], table[1:]]))
+    assert batch["item"].pop("name") == ["a", "b"]
+    expected = {
+        "item": {"x": torch.tensor([[2.0, 0], [2, 2]]), "y": torch.tensor([0, 1])},
+        "pair": [torch.ones(2, 2, 2), torch.tensor([0, 1])],
+    }
+    torch.testing.assert_close(batch, expected)
+    with pytest.raises(ValueError, match=r'batch\["item"\]\["x"\]\[1\] has shape.*pad='):
+        Collate()(table)
+
+
+@pytest.mark.gpu
+def test_a_batch_of_many_columns_waits_once_for_the_device():
+    table = pa.table({f"c{i}": np.full(256, i, ["f4", "i8"][i % 2]) for i in range(20)})
+    collate = Collate(device="cuda")
+    with waits_for_the_device(1):
+        batch = collate(table)
+    assert isinstance(batch, dict)
+    assert [(t.is_cuda, t[-1].item()) for t in batch.values()] == [(True, i) for i in range(20)]
+
+
 def test_an_empty_table_keeps_its_columns():
     table = pa.table({"n": [1], "t": ArrowTensorArray.from_numpy(CUBE[:1]), "s": ["a"]})
     batch = Collate()(table.slice(0, 0))
@@ -172,10 +243,10 @@ def test_an_empty_table_keeps_its_columns():
     [
         ([1, None, None], {}, ValueError, r"2 missing values \(first at row 1\).*fill_value="),
         ([[1, None]], {}, ValueError, "missing value.*fill_value="),
-        ([1, None], {"fill_value": NAN}, ValueError, "cannot hold fill_value=nan.*dtypes="),
-        ([[1], [2, 3]], {}, ValueError, r"\[1\] has shape \(2,\).*pad=0\.$"),
+        ([1, None], {"fill_value": NAN}, ValueError, "cannot hold fill_value=nan.*dtype="),
+        ([[1], [2, 3]], {}, ValueError, r"\[1\] has shape \(2,\).*pad=0\..*keep="),
         ([[1], [2, 3]], {"pad": 0.5}, ValueError, "pad"),
-        ([1, 300], {"dtypes": "uint8"}, OverflowError, "is 300.*dtypes="),
+        ([1, 300], {"dtypes": "uint8"}, OverflowError, "is 300.*dtype="),
         (["a"], {"dtypes": {"x": "int64"}}, TypeError, "does not hold numbers"),
         ([[1], [2, 3]], {"pad": 0, "copy": False}, ValueError, "copy=None"),
         pytest.param(
@@ -204,7 +275,7 @@ def test_two_columns_of_one_name_are_refused():
 def test_a_misspelt_column_is_refused_but_a_spare_one_is_not(argument):
     value = "int64" if argument == "dtypes" else 0
     table = pa.table({"label": [1]})
-    with pytest.raises(ValueError, match=f"no column 'lable', which {argument}= names"):
+    with pytest.raises(ValueError, match=f"no field 'lable', which {argument}= names"):
         Collate(**{argument: {"lable": value}})(table)
     assert Collate(**{argument: {"label": value, "spare": value}})(table)["label"].tolist() == [1]
 

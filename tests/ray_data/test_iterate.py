@@ -257,6 +257,27 @@ def test_bad_options_are_refused_at_once(uneven, options, kind):
         iter_torch_batches(uneven, **options)
 
 
+def test_a_torch_dataset_gives_the_batches_of_its_loader():
+    samples = [{"x": torch.full((2,), i), "y": i / 2} for i in range(5)]
+    batches = iter_torch_batches(ray.data.from_torch(samples), batch_size=2)
+    assert_same((batch["item"] for batch in batches), torch.utils.data.DataLoader(samples, 2))
+
+
+def test_codes_are_numbered_over_all_blocks():
+    dataset = from_blocks(*({"c": pa.array(list(s)).dictionary_encode()} for s in ("ba", "cab")))
+    batches = iter_torch_batches(dataset, batch_size=3, categories="codes")
+    for _ in range(2):
+        assert [batch["c"].tolist() for batch in batches] == [[0, 1, 2], [1, 0]]
+
+
+@pytest.mark.gpu
+def test_ray_leaves_the_batches_of_collate_on_their_device(uneven):
+    batches = list(uneven.iter_torch_batches(batch_size=24, collate_fn=Collate(device="cuda")))
+    assert all(t.is_cuda for batch in batches for t in batch.values())
+    on_host = [{name: t.cpu() for name, t in batch.items()} for batch in batches]
+    assert_same(on_host, uneven.iter_torch_batches(batch_size=24))
+
+
 def test_data_must_come_from_ray():
     with pytest.raises(TypeError, match="data is a list"):
         iter_torch_batches([1])

@@ -7,6 +7,7 @@ import uuid
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import ray.data
 import torch
@@ -166,10 +167,11 @@ def test_inputs_are_padded_and_filled():
         (lambda batch: 1 / 0, {"pad": 0}, r'(?s)ZeroDivisionError.*"tokens": torch.int64 \(2, 2\)'),
         (lambda batch: batch, {}, r'map_batches: batch\["tokens"\]\[1\] has shape'),
         (lambda batch: batch, {"inputs": "token"}, "no column 'token', which inputs= names"),
-        (lambda batch: {"y": object()}, {"pad": 0}, r'output\["y"\] is a object'),
+        (lambda batch: {"y": object()}, {"pad": 0}, r'output\["y"\] is an object'),
         (lambda batch: None, {"pad": 0}, "output is None"),
         (lambda b: {"y": torch.ones(5)}, {"pad": 0, "keep": "tokens"}, '"tokens" has 2, "y" has 5'),
         (lambda batch: [torch.ones(5)] * 2, {"pad": 0}, "For one tensor per row"),
+        (lambda batch: list(batch["tokens"]), {"pad": 0}, "could be 2 rows or 2 columns"),
         (torch.nn.ReLU(), {"pad": 0}, "pass inputs="),
     ],
 )
@@ -177,6 +179,18 @@ def test_errors_reach_the_driver_with_the_column(fn, options, message):
     dataset = ray.data.from_items([{"tokens": [1, 2]}, {"tokens": [3]}])
     with pytest.raises(ray.exceptions.RayTaskError, match=message):
         run(fn, dataset, **options).take_all()
+
+
+def test_all_workers_number_categories_as_the_first_block_does():
+    def blocks(*texts):
+        columns = [pa.array(list(text)).dictionary_encode() for text in texts]
+        return ray.data.from_arrow([pa.table({"c": column}) for column in columns])
+
+    options = {"inputs": "c", "categories": "codes", "batch_size": None}
+    rows = run(lambda c: c, blocks("ab", "ba", "b"), **options).take_all()
+    assert [row["output"] for row in rows] == [0, 1, 1, 0, 1]
+    with pytest.raises(ray.exceptions.RayTaskError, match="category 'z', which the first block"):
+        run(lambda c: c, blocks("ab", "z"), **options).take_all()
 
 
 def test_bad_arguments_are_refused_at_once():

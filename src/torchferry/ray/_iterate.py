@@ -4,17 +4,18 @@ import contextlib
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
+import torch
 from ray.data import DataIterator, Dataset
 
+from torchferry._api import Categories, DeviceOption, DTypeOption, FillOption, PadOption
 from torchferry._errors import a_type
 from torchferry.ray import _blocks
 from torchferry.ray._batch import Converter
-from torchferry.ray._options import make_options
 
 # A smaller batch is converted in less time than it takes to pass it between threads.
 _THREAD_BYTES = 1 << 20
@@ -27,16 +28,20 @@ def iter_torch_batches(
     /,
     *,
     batch_size: int | None = 256,
-    dtypes: Any = None,
-    device: Any = "auto",
+    dtypes: DTypeOption = None,
+    device: DeviceOption = "auto",
     drop_last: bool = False,
     prefetch_batches: int = 1,
     local_shuffle_buffer_size: int | None = None,
     local_shuffle_seed: int | None = None,
     pin_memory: bool = False,
-    pad: Any = None,
-    fill_value: Any = None,
+    pad: PadOption = None,
+    fill_value: FillOption = None,
     copy: bool | None = None,
+    keep: Collection[Hashable] = (),
+    dtype: DTypeOption = None,
+    categories: Categories = "values",
+    nan_is_missing: bool = False,
 ) -> Iterable[Batch]:
     """Batches of tensors from Ray Data that are safe to write to.
 
@@ -61,12 +66,8 @@ def iter_torch_batches(
         The least number of rows that Ray's shuffle buffer holds, and its seed.
     pin_memory : bool
         Whether to put the tensors in pinned memory.
-    pad : number or mapping, optional
-        Pads rows of different shapes to the largest of their batch, in all columns or in
-        those named. Without it such rows raise.
-    fill_value : number or mapping, optional
-        What missing values become, in all numeric columns or in those named. Without it
-        they raise.
+    pad, fill_value, keep, dtype, categories, nan_is_missing
+        As in `torchferry.collate`.
     copy : bool, optional
         None shares large columns with the object store until they are written to. True
         always copies. False shares, or raises ValueError with the reason.
@@ -98,9 +99,21 @@ def iter_torch_batches(
         _check_count("local_shuffle_buffer_size", local_shuffle_buffer_size, least=0)
         if batch_size is None:
             raise ValueError("iter_torch_batches: local_shuffle_buffer_size needs a batch_size.")
+    train_device = _train_device()
     if isinstance(device, str) and device == "auto":
-        device = _train_device()
-    options = make_options("iter_torch_batches", dtypes, pad, fill_value, copy, device, pin_memory)
+        device = train_device
+    arguments = {
+        "dtype": dtype,
+        "dtypes": dtypes,
+        "pad": pad,
+        "fill_value": fill_value,
+        "copy": copy,
+        "keep": keep,
+        "categories": categories,
+        "nan_is_missing": nan_is_missing,
+    }
+    converter = Converter("iter_torch_batches", arguments, device, pin_memory)
+    converter.reader.may_add_categories = train_device is None
 
     # Ray spends far longer on a batch than we do, so we take whole blocks from it, unless
     # it has to choose each batch's rows or to know which batches the loop has seen.
@@ -117,7 +130,7 @@ def iter_torch_batches(
     )
 
     def epoch() -> Iterator[Batch]:
-        converter = Converter("iter_torch_batches", options, _known_types(data))
+        converter.reader.types = _known_types(data) | converter.reader.types
         # Closing Ray's generator stops its executor when the loop ends early.
         with contextlib.closing(_generator(source)) as blocks:
             batches = _blocks.cut_batches(map(converter.read, blocks), batch_size, drop_last)
@@ -145,13 +158,12 @@ def _convert_ahead(
     converter: Converter, batches: Iterable[list[_blocks.Span]], depth: int
 ) -> Iterator[Batch]:
     """The converted `batches`. A thread works on costly ones while the loop runs."""
-    moves = converter.options.moves
     pending: deque[Future[Batch]] = deque()
     pool = ThreadPoolExecutor(1, thread_name_prefix="torchferry")
     try:
         for batch in batches:
             size = sum((span.stop - span.start) * span.row_bytes for span in batch)
-            if moves or size >= _THREAD_BYTES:
+            if converter.moves or size >= _THREAD_BYTES:
                 pending.append(pool.submit(converter.convert, batch))
                 if len(pending) > depth:
                     yield pending.popleft().result()
@@ -173,13 +185,14 @@ def _check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"iter_torch_batches: {name} must be at least {least}, not {value}.")
 
 
-def _train_device() -> Any:
+def _train_device() -> torch.device | None:
+    """The device of this Ray Train worker, or None in any other process."""
     # A worker of a TorchTrainer has this module loaded. It is slow to import, and optional.
     train = sys.modules.get("ray.train.torch")
     if train is not None:
         with contextlib.suppress(RuntimeError):  # raised outside a worker
-            return train.get_device()
-    return "cpu"
+            return torch.device(train.get_device())
+    return None
 
 
 def _is_checkpointed(data: Dataset | DataIterator) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,10 @@ import ray
 import torch
 from ray.data import Dataset, TaskPoolStrategy
 
+from torchferry._api import Categories, DeviceOption, DTypeOption, FillOption, PadOption
 from torchferry._errors import Refusal, a_type
-from torchferry.ray import _blocks, _outputs
+from torchferry.ray import _outputs
 from torchferry.ray._batch import Converter
-from torchferry.ray._options import Options, concrete_device, make_options
 
 
 def map_batches(
@@ -25,11 +25,14 @@ def map_batches(
     batch_size: int | None = 256,
     inputs: str | Sequence[str] | None = None,
     keep: str | Sequence[str] = (),
-    dtypes: Any = None,
-    device: Any = "auto",
-    pad: Any = None,
-    fill_value: Any = None,
+    dtypes: DTypeOption = None,
+    device: DeviceOption = "auto",
+    pad: PadOption = None,
+    fill_value: FillOption = None,
     copy: bool | None = None,
+    dtype: DTypeOption = None,
+    categories: Categories = "values",
+    nan_is_missing: bool = False,
     fn_args: Iterable[Any] | None = None,
     fn_kwargs: Mapping[str, Any] | None = None,
     fn_constructor_args: Iterable[Any] | None = None,
@@ -56,7 +59,7 @@ def map_batches(
         Columns to pass as positional arguments, in place of the whole batch.
     keep : str or sequence of str
         Input columns to carry into the output as they are, such as an id.
-    dtypes, pad, fill_value, copy
+    dtypes, pad, fill_value, copy, dtype, categories, nan_is_missing
         As in `iter_torch_batches`.
     device : torch.device or str
         "auto" is the GPU that Ray gave the worker (see `num_gpus`), else the CPU.
@@ -96,14 +99,28 @@ def map_batches(
         raise ValueError("map_batches: constructor arguments were given, but fn is not a class.")
     else:
         load = functools.partial(_itself, fn)
+    arguments = {
+        "dtype": dtype,
+        "dtypes": dtypes,
+        "pad": pad,
+        "fill_value": fill_value,
+        "copy": copy,
+        "categories": categories,
+        "nan_is_missing": nan_is_missing,
+    }
+    converter = Converter("map_batches", arguments)
+    if categories == "codes":  # every worker numbers categories as the first block does
+        for block in dataset.limit(1).iter_batches(batch_size=None, batch_format=None):
+            converter.read(block)
     job = _Job(
         load,
         tuple(fn_args or ()),
         dict(fn_kwargs or {}),
         None if inputs is None else _names(inputs),
         _names(keep),
-        None if isinstance(device, str) and device == "auto" else torch.device(device),
-        make_options("map_batches", dtypes, pad, fill_value, copy),
+        None if device is None or device == "auto" else torch.device(device),
+        arguments,
+        converter.reader.categories,
     )
     udf = _make_udf(job, getattr(fn, "__name__", type(fn).__name__), ray_options.get("compute"))
     return dataset.map_batches(udf, batch_size=batch_size, batch_format=None, **ray_options)
@@ -118,7 +135,8 @@ class _Job(NamedTuple):
     inputs: list[str] | None
     keep: list[str]
     device: torch.device | None  # None leaves the choice to the worker
-    options: Options
+    arguments: dict[str, Any]
+    categories: dict[tuple[Hashable, ...], pa.Array]
 
 
 def _itself(fn: Any) -> Any:
@@ -148,15 +166,18 @@ class _Worker:
     def __init__(self, job: _Job) -> None:
         has_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
         device = job.device or torch.device("cuda" if has_gpu else "cpu")
-        options = job.options._replace(device=concrete_device(device))
+        # A batch that goes to a device is copied, whatever `copy` says.
+        arguments = job.arguments if device.type == "cpu" else job.arguments | {"copy": None}
         self.job = job
-        self.converter = Converter("map_batches", options)
+        self.converter = Converter("map_batches", arguments, device)
+        self.converter.reader.categories = dict(job.categories)
+        self.converter.reader.may_add_categories = False
         self.fn = job.load()
         if isinstance(self.fn, torch.nn.Module):
             self.fn.to(device).eval()
 
     def __call__(self, block: Any) -> Iterator[pa.Table]:
-        table = _blocks.as_table(block)
+        table = _outputs.as_table(block)
         kept = {name: _column(table, name, "keep") for name in self.job.keep}
         if self.job.inputs is None:
             batch = self.converter.convert_table(table)
@@ -199,4 +220,6 @@ def _column(table: pa.Table, name: str, argument: str) -> pa.ChunkedArray:
 def _describe(value: Any) -> str:
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return f"{value.dtype} {tuple(value.shape)}"
+    if not isinstance(value, dict):
+        return a_type(value)
     return "{" + ", ".join(f'"{name}": {_describe(v)}' for name, v in value.items()) + "}"
