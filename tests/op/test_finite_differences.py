@@ -6,6 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.special import gammainc
 
 from torchferry._op.finite_differences import differentiate
 
@@ -121,6 +122,7 @@ def test_polynomials_draw_no_warning(coefficients, order):
         (np.tanh, np.linspace(15, 40, 26)),
         (lambda x: np.exp(-(x**2)), [30.0, 1e5]),
         (lambda x: np.maximum(x, 0), [-1e-20, -1e-3, -5.0]),
+        (lambda a: gammainc(a, 60.0), [0.5, 2.0]),
         (np.floor, [0.5, 2.25, -3.999]),
     ],
 )

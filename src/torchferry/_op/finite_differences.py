@@ -264,7 +264,7 @@ class _Estimator:
         visible = np.maximum(
             100 * self.goal * np.maximum(first.spread, first.magnitude), _CANCELLED
         )
-        forced = found.left_domain | (first.residual > visible)
+        forced = first.residual > visible
         return np.asarray(forced & (found.best.error > self.tolerance * first.signal * first.gain))
 
     def _judge(

@@ -73,7 +73,7 @@ class Limits(NamedTuple):
 class Found(NamedTuple):
     best: Probe
     first: Probe
-    left_domain: Array
+    left_domain: Array  # whether the edge of the domain is what limited the step
     longest: Array  # the longest step that was not too long
 
 
@@ -173,7 +173,6 @@ class _Lengthening:
         """Narrow the brackets by a probe, and keep it where it is the best so far."""
         best, residual = self.best, probe.residual
         longer = self.wanted & (probe.step > self.low)
-        self.left_domain = self.left_domain | (longer & np.isinf(residual))
         quiet = residual <= _NOISE_MARGIN * np.maximum(probe.rounding, self.noise)
         doubtful = self._may_hide_terms(best)
         # The first roughness above a featureless stretch may be the rounding that hid a term.
@@ -201,7 +200,9 @@ class _Lengthening:
         short_enough = inside & (guess | (quiet & (agrees | doubtful)))
         self.low = np.where(short_enough, probe.step, self.low)
         self.growth = np.where(short_enough, self._growth(probe), self.growth)
-        self.high = np.where(inside & ~short_enough, probe.step, self.high)
+        too_long = inside & ~short_enough
+        self.high = np.where(too_long, probe.step, self.high)
+        self.left_domain = np.where(too_long, np.isinf(residual), self.left_domain)
 
     def _next_step(self) -> Array:
         """The shortest step that an element of each row asks for, or zero."""
