@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.optimize
 import torch
 
@@ -131,6 +132,57 @@ def test_scipy_can_call_it():
     np.testing.assert_allclose(scipy.optimize.minimize(loss, np.zeros(2)).x, 3, rtol=1e-6)
 
 
+def test_python_floats_become_tensors_on_request():
+    exp = numpy_function(torch.exp, scalars=True)
+    assert scipy.integrate.quad(exp, 0, 1)[0] == pytest.approx(np.e - 1, 1e-14)
+    kinds = numpy_function(scalars=True, dtype="float32")(lambda *a, k: (a[0].dtype, *a[1:], k))
+    assert kinds(1.0, 2, True, [3.0], k=4.0) == (torch.float32, 2, True, [3.0], 4.0)
+
+
+@pytest.mark.parametrize("function", [torch.exp, lambda x: x.exp(), torch.nn.Linear(1, 1)])
+def test_a_call_that_needs_scalars_says_so(function):
+    with pytest.raises((TypeError, AttributeError), match="scalars=True"):
+        scipy.integrate.quad(numpy_function(function), 0, 1)
+
+
+def bowl(x):
+    return (x - 3).square().sum()
+
+
+@pytest.mark.parametrize("start", [[1.0], [0.0, 0.1], [250.0, -7.0]])
+@pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "SLSQP", "CG"])
+def test_a_cast_that_erases_the_step_of_a_solver_draws_a_warning(method, start):
+    loss = numpy_function(bowl, dtype={"float64": "float32"})
+    with pytest.warns(RuntimeWarning, match="erases a finite-difference step"):
+        scipy.optimize.minimize(loss, start, method=method)
+
+
+@pytest.mark.filterwarnings("ignore::scipy.optimize.OptimizeWarning")
+def test_so_does_one_in_curve_fit():
+    model, t = numpy_function(lambda t, a, b: a * t + b, dtype="float32"), np.arange(5.0)
+    with pytest.warns(RuntimeWarning, match="erases"):
+        scipy.optimize.curve_fit(model, t, 3 * t + 2, [1.0, 1.0])
+
+
+def test_a_cast_draws_no_warning_from_solvers_that_take_no_differences():
+    loss = numpy_function(bowl, dtype="float32")
+    slope = numpy_function(torch.func.grad(bowl), dtype="float32")
+    for options in ({"method": "Nelder-Mead"}, {"jac": slope}):
+        assert scipy.optimize.minimize(loss, [1.0], **options).x == pytest.approx(3, 1e-4)
+    cubic = numpy_function(lambda x: x**3 - 2, dtype="float32", scalars=True)
+    assert scipy.optimize.brentq(cubic, 0, 2) == pytest.approx(2 ** (1 / 3))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    class Negate(torch.nn.Module):
+        def forward(self, x: Missing) -> Missing:  # noqa: F821
+            return -x
+
+    for function in (Negate(), Negate().forward):
+        assert numpy_function(function)(np.ones(1)) == -1
+
+
 def test_it_keeps_the_name_and_signature():
     wrapped = numpy_function(affine)
     assert (wrapped.__name__, wrapped.__doc__) == ("affine", "Scale and shift.")
@@ -182,6 +234,7 @@ sys.stdout.buffer.write(cloudpickle.dumps(triple))
     [
         (lambda: numpy_function(3), "callable"),
         (lambda: numpy_function(affine, coerce_to_numpy="cpu"), "True or False"),
+        (lambda: numpy_function(affine, scalars=1), "True or False"),
         (lambda: numpy_function(affine, dtype="nonsense"), "dtype"),
     ],
 )
@@ -208,3 +261,31 @@ def test_every_output_is_numpy_from_whatever_device():
 def test_without_coercion_nothing_is_moved():
     f = numpy_function(lambda x: (x * 2, x.cpu()), coerce_to_numpy=False, device="cuda")
     assert [t.device.type for t in f(np.ones(2))] == ["cuda", "cpu"]
+
+
+TYPED = """
+import numpy as np, torch
+from torchferry import numpy_function
+
+@numpy_function
+def scale(x: torch.Tensor, *, by: float = 1.0) -> torch.Tensor: ...
+@numpy_function(scalars=True)
+def add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor: ...
+class Model:
+    @numpy_function
+    def predict(self, x: torch.Tensor) -> torch.Tensor: ...
+
+scale(np.ones(1), by=2), add(np.ones(1), 2.0), Model().predict(np.ones(1))
+numpy_function(torch.nn.ReLU())(np.ones(1))
+scale(np.ones(1), factor=2)  # type: ignore[call-arg]
+scale(np.ones(1), by="two")  # type: ignore[arg-type]
+add(np.ones(1))  # type: ignore[call-arg]
+"""
+
+
+@pytest.mark.slow
+def test_mypy_sees_the_parameters_of_the_function():
+    api = pytest.importorskip("mypy.api")
+    flags = ["--follow-imports=silent", "--disable-error-code=empty-body", "--warn-unused-ignores"]
+    report, _, status = api.run(["--config-file=", *flags, "-c", TYPED])
+    assert status == 0, report

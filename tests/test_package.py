@@ -15,7 +15,7 @@ SIGNATURES = {
     "allow_numpy": "",
     "collate": "samples / pad keep dtype dtypes fill_value categories nan_is_missing",
     "debug_callback": "fn / args kwargs",
-    "numpy_function": "fn / coerce_to_numpy dtype device",
+    "numpy_function": "fn / coerce_to_numpy dtype device scalars",
     "numpy_op": "fn / signature out dtype vectorized finite_differences workers name version",
     "tensor": "data / dtype device requires_grad pin_memory pad layout fill_value "
     "categories nan_is_missing",

@@ -4,35 +4,99 @@ import functools
 import inspect
 import pkgutil
 import types
-from collections.abc import Callable
-from typing import Any, SupportsIndex, overload
+import warnings
+from collections.abc import Callable, Sequence
+from typing import (
+    Any,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    SupportsIndex,
+    TypedDict,
+    Unpack,
+    overload,
+)
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from torchferry import _tree
-from torchferry._api import to_numpy, to_torch
-from torchferry._compat import modes, wrappers
+from torchferry._api import DeviceOption, DTypeOption, to_numpy, to_torch
+from torchferry._compat import modes, python, wrappers
 from torchferry._compat import storage as compat_storage
-from torchferry._errors import Refusal, type_name
+from torchferry._errors import Refusal, a_type
+from torchferry._rules import options
 
 _Function = Callable[..., Any]
+_P = ParamSpec("_P")
+
+# The steps of SciPy's finite differences in float64, absolute or relative to the argument.
+_SCIPY_STEPS = (1e-8, 2.0**-26, 2.0 ** (-52 / 3))
+_MAX_UNKNOWNS = 4096  # Larger arguments are data, and are not worth a copy at each call.
+
+
+class _Options(TypedDict, total=False):
+    coerce_to_numpy: bool
+    dtype: DTypeOption
+    device: DeviceOption
+    scalars: bool
+
+
+# The wrapper keeps the parameters of the function, but up to three leading tensors take any array.
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[Tensor, Tensor, Tensor, _P], object], /
+    ) -> Callable[Concatenate[Any, Any, Any, _P], Any]: ...
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[Tensor, Tensor, _P], object], /
+    ) -> Callable[Concatenate[Any, Any, _P], Any]: ...
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[Tensor, _P], object], /
+    ) -> Callable[Concatenate[Any, _P], Any]: ...
+    @overload
+    def __call__(
+        self, method: Callable[Concatenate[Any, Tensor, _P], object], /
+    ) -> Callable[Concatenate[Any, Any, _P], Any]: ...
+    @overload
+    def __call__(self, fn: Callable[_P, object], /) -> Callable[_P, Any]: ...
 
 
 @overload
-def numpy_function(
-    fn: _Function, /, *, coerce_to_numpy: bool = ..., dtype: Any = ..., device: Any = ...
-) -> _Function: ...
+def numpy_function(fn: torch.nn.Module, /, **options: Unpack[_Options]) -> _Function: ...
 @overload
 def numpy_function(
-    fn: None = ..., /, *, coerce_to_numpy: bool = ..., dtype: Any = ..., device: Any = ...
-) -> Callable[[_Function], _Function]: ...
+    fn: Callable[Concatenate[Tensor, Tensor, Tensor, _P], object], /, **options: Unpack[_Options]
+) -> Callable[Concatenate[Any, Any, Any, _P], Any]: ...
+@overload
+def numpy_function(
+    fn: Callable[Concatenate[Tensor, Tensor, _P], object], /, **options: Unpack[_Options]
+) -> Callable[Concatenate[Any, Any, _P], Any]: ...
+@overload
+def numpy_function(
+    fn: Callable[Concatenate[Tensor, _P], object], /, **options: Unpack[_Options]
+) -> Callable[Concatenate[Any, _P], Any]: ...
+@overload
+def numpy_function(
+    method: Callable[Concatenate[Any, Tensor, _P], object], /, **options: Unpack[_Options]
+) -> Callable[Concatenate[Any, Any, _P], Any]: ...
+@overload
+def numpy_function(
+    fn: Callable[_P, object], /, **options: Unpack[_Options]
+) -> Callable[_P, Any]: ...
+@overload
+def numpy_function(fn: None = None, /, **options: Unpack[_Options]) -> _Decorator: ...
 def numpy_function(
     fn: _Function | None = None,
     /,
     *,
     coerce_to_numpy: bool = True,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeOption = None,
+    device: DeviceOption = None,
+    scalars: bool = False,
 ) -> _Function:
     """Wrap a torch function or module so that NumPy code can call it.
 
@@ -45,7 +109,11 @@ def numpy_function(
         NumPy array that nothing else holds, from whatever device. If False, the result comes back
         as `fn` returned it.
     dtype, device : optional
-        Passed to `to_torch`, which converts the arrays in the arguments.
+        Passed to `to_torch`, which converts the arrays in the arguments. A cast to less than
+        float64 rounds away the steps of SciPy's finite differences, which draws a RuntimeWarning.
+    scalars : bool, default False
+        Whether Python floats among the positional arguments become float64 tensors too. SciPy's
+        `quad` and `brentq` pass such floats.
 
     Returns
     -------
@@ -62,18 +130,21 @@ def numpy_function(
     >>> softmax(np.zeros(4))
     array([0.25, 0.25, 0.25, 0.25])
     """
-    if not isinstance(coerce_to_numpy, bool):
-        raise TypeError(
-            f"numpy_function: coerce_to_numpy must be True or False, not {coerce_to_numpy!r}."
-        )
+    for name, flag in (("coerce_to_numpy", coerce_to_numpy), ("scalars", scalars)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"numpy_function: {name} must be True or False, not {flag!r}.")
     if fn is None:
         return functools.partial(
-            numpy_function, coerce_to_numpy=coerce_to_numpy, dtype=dtype, device=device
+            numpy_function,
+            coerce_to_numpy=coerce_to_numpy,
+            dtype=dtype,
+            device=device,
+            scalars=scalars,
         )
     if not callable(fn):
-        raise TypeError(f"numpy_function: fn must be callable, but is a {type_name(fn)}.")
-    to_torch((), dtype=dtype, device=device)  # Report a bad dtype now, not inside a solver.
-    return NumpyFunction(fn, coerce_to_numpy, dtype, device)
+        raise TypeError(f"numpy_function: fn must be callable, but is {a_type(fn)}.")
+    options.parse("numpy_function", {"device": device})  # Fail now, and not inside a solver.
+    return NumpyFunction(fn, coerce_to_numpy, dtype, device, scalars)
 
 
 class NumpyFunction:
@@ -81,18 +152,34 @@ class NumpyFunction:
 
     __wrapped__: _Function
 
-    def __init__(self, fn: _Function, coerce_to_numpy: bool, dtype: Any, device: Any) -> None:
-        self._options = coerce_to_numpy, dtype, device
+    def __init__(
+        self,
+        fn: _Function,
+        coerce_to_numpy: bool,
+        dtype: DTypeOption,
+        device: DeviceOption,
+        scalars: bool = False,  # which pickles of release 0.1 lack
+    ) -> None:
+        self._options = coerce_to_numpy, dtype, device, scalars
+        self._real = options.parse("numpy_function", {"dtype": dtype}).tensor_dtype(torch.float64)
+        self._is_narrowing = self._real.is_floating_point and self._real != torch.float64
+        self._last_point = np.empty(0)
         self.__name__ = self.__qualname__ = type(fn).__name__
         functools.update_wrapper(self, fn, updated=())
         if isinstance(fn, torch.nn.Module) and inspect.ismethod(fn.forward):
-            self.__signature__ = inspect.signature(fn.forward)
+            self.__signature__ = python.signature(fn.forward)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._options[0]:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        coerce_to_numpy, _, _, scalars = self._options
+        if scalars:
+            args = tuple(np.float64(x) if type(x) is float else x for x in args)
+        is_compiling = torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting()
+        if self._is_narrowing and not is_compiling:
+            self._warn_of_lost_step(args)
+        if not coerce_to_numpy:
             return self._call(args, kwargs)
         with torch.no_grad():
-            if torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting():
+            if is_compiling:
                 return to_numpy(self._call(args, kwargs), copy=True)
             try:
                 result = _tree.map_leaves(_alias, self._call(args, kwargs))
@@ -107,14 +194,48 @@ class NumpyFunction:
                 raise
             return to_numpy(_tree.map_leaves(_unshared, result))
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        _, dtype, device = self._options
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        _, dtype, device, _ = self._options
         try:
             args, kwargs = to_torch((args, kwargs), dtype=dtype, device=device)
         except (TypeError, ValueError) as error:
             error.add_note(f"Here x is the pair (args, kwargs) of a call of {self.__name__}.")
             raise
-        return self.__wrapped__(*args, **kwargs)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if "float" in str(error) and any(type(x) is float for x in args):
+                error.args = (
+                    f"{error}. {self.__name__} was given a Python float. To get a tensor in its "
+                    "place, pass scalars=True to numpy_function.",
+                )
+            raise
+
+    def _warn_of_lost_step(self, args: Sequence[object]) -> None:
+        """Warn if this call and the last are a finite difference that the cast spoils."""
+        unknowns = [
+            np.asarray(x).ravel()
+            for x in args
+            if isinstance(x, (np.ndarray, np.float64))
+            and x.dtype == np.float64
+            and x.size <= _MAX_UNKNOWNS
+        ]
+        last, point = self._last_point, np.concatenate([np.empty(0), *unknowns])
+        self._last_point = point
+        if len(last) != len(point) or np.count_nonzero(last != point) != 1:
+            return
+        at = np.argmax(last != point)
+        size, step = abs(float(last[at])), abs(float(point[at]) - float(last[at]))
+        lost = [h for h in _SCIPY_STEPS if h < 10 * torch.finfo(self._real).eps]
+        if any(abs(step - h * unit) < 0.01 * h * unit for h in lost for unit in (1, size)):
+            warnings.warn(
+                f"{self.__name__}: the cast to {self._real} erases a finite-difference step of "
+                f"{step:.2g}, so the solver gets a wrong derivative and may return its start. "
+                "Compute in float64, or use torchferry.scipy.minimize or Objective, which supply "
+                "exact derivatives.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def __get__(self, instance: object, owner: type | None = None) -> _Function:
         if instance is None or not inspect.isfunction(self.__wrapped__):
@@ -125,13 +246,13 @@ class NumpyFunction:
     def __repr__(self) -> str:
         return f"numpy_function({self.__wrapped__!r})"
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         fn = self.__wrapped__
         if inspect.ismethod(fn) and _is_decorated(fn):
             return getattr, (fn.__self__, fn.__name__)
         if _named(self) is not self:
             return NumpyFunction, (fn, *self._options)
-        # As a decorator we took over the function's name, by which pickle would look it up.
+        # As a decorator, the wrapper has taken the name by which pickle would find the function.
         if self.__module__ == "__main__" and inspect.isfunction(fn) and int(protocol) >= 4:
             # Another process may have another __main__. Give cloudpickle a function to send.
             return NumpyFunction, (self._twin, *self._options), {"__qualname__": self.__qualname__}
@@ -139,8 +260,9 @@ class NumpyFunction:
 
     @functools.cached_property
     def _twin(self) -> _Function:
-        """A copy of the wrapped function, under a name that does lead to it."""
-        fn: Any = self.__wrapped__
+        """A copy of the wrapped function, under a name by which pickle can find it."""
+        fn = self.__wrapped__
+        assert isinstance(fn, types.FunctionType)
         twin = types.FunctionType(
             fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__
         )
@@ -150,7 +272,7 @@ class NumpyFunction:
         return twin
 
 
-def _named(fn: Any) -> object:
+def _named(fn: NumpyFunction) -> object:
     """What the module and qualified name of `fn` lead to."""
     try:
         return pkgutil.resolve_name(f"{fn.__module__}:{fn.__qualname__}")
@@ -163,12 +285,12 @@ def _is_decorated(method: types.MethodType) -> bool:
     return isinstance(attribute, NumpyFunction) and attribute.__wrapped__ is method.__func__
 
 
-def _alias(leaf: Any) -> Any:
+def _alias(leaf: object) -> object:
     # Once the result is dropped, the alias is the only holder of memory that was made for it.
     return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _unshared(leaf: Any) -> Any:
+def _unshared(leaf: object) -> object:
     """`leaf`, copied if it is a parameter, an argument or a buffer that the next call may reuse."""
     if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
         return leaf
