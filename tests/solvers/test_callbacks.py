@@ -48,8 +48,13 @@ def test_trust_constr_keeps_its_own_signature():
     assert (result.nit, result.success) == (2, False)
 
 
-def test_a_built_in_callback_with_a_variable_fixed_by_its_bounds():
+@pytest.mark.parametrize("fixed", [[0], [1], [0, 2]])
+@pytest.mark.parametrize("method", ["Powell", "COBYLA", "COBYQA", "L-BFGS-B", "TNC", "SLSQP"])
+def test_a_callback_sees_the_variables_that_bounds_fix(method, fixed):
+    bounds = [(1, 1) if i in fixed else (0, 5) for i in range(3)]
+    expected = pytest.approx([1 if i in fixed else 2 for i in range(3)], abs=1e-2)
     seen = []
-    bounds = [(2, 2), (None, None)]
-    minimize(loss, {"x": vector(2, 1)}, method="TNC", bounds=bounds, callback=seen.append)
-    assert seen[-1]["x"].tolist() == pytest.approx([2, 4])
+    options = {"method": method, "bounds": bounds, "callback": seen.append}
+    result = minimize(lambda x: (x - 2).square().sum(), vector(1, 1, 1), **options)
+    assert result.x.tolist() == expected
+    assert seen[-1].tolist() == expected

@@ -94,7 +94,7 @@ def test_a_start_outside_the_bounds_is_moved_in_before_the_first_call():
         ("vector", ("a", "b"), "must be None, a number"),
         ("two", (np.zeros(2), np.ones(2)), "two pairs or the two sides"),
         ("dict", {"c": (0, 1)}, r'bounds\["c"\] names nothing'),
-        ("dict", {"a": 1}, r'bounds\["a"\] is a int'),
+        ("dict", {"a": 1}, r'bounds\["a"\] is an int'),
         ("module", {"wieght": (0, 1)}, "names nothing.*weight"),
     ],
 )

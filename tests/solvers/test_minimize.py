@@ -245,3 +245,19 @@ def test_each_parameter_stays_on_its_device(method):
     assert minimize(lambda m: bowl(m[0]) + bowl(m[1]), model, method=method).success
     assert [p.device.type for p in model] == ["cuda", "cpu"]
     np.testing.assert_allclose([p.tolist() for p in model], 3, atol=1e-2)
+
+
+def test_scipy_gets_no_bfloat16_from_the_caller():
+    def hess(x):
+        return (2 * torch.eye(2)).bfloat16().to_sparse()
+
+    limits = torch.zeros(2, dtype=torch.bfloat16), torch.tensor([1, 5], dtype=torch.bfloat16)
+    result = minimize(
+        lambda x: (x - 2).square().sum(),
+        torch.full((2,), 0.5, dtype=torch.float64),
+        method="trust-constr",
+        jac=lambda x: [(2 * x[0] - 4).bfloat16(), (2 * x[1] - 4).half()],
+        hess=hess,
+        bounds=limits,
+    )
+    assert result.x.tolist() == pytest.approx([1, 2], abs=1e-2)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.optimize import Bounds
 
-from torchferry._api import to_numpy
 from torchferry._containers import Node, open_node
-from torchferry._errors import Attribute, format_path, type_name
-from torchferry.scipy._layout import Vector
+from torchferry._errors import Attribute, a_type, format_path
+from torchferry.scipy._packing import Vector, widened
 from torchferry.scipy._variables import Variables
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -22,7 +22,7 @@ _FORMS = (
 
 def flat_bounds(bounds: Any, variables: Variables) -> Bounds:
     """`bounds` for the flat vector of `variables`."""
-    size = variables.layout.size
+    size = variables.packing.size
     box = _Box(variables)
     if not isinstance(bounds, Bounds) and open_node(bounds) is None and np.iterable(bounds):
         bounds = bounds if isinstance(bounds, _ARRAYS) else list(bounds)  # such as a zip
@@ -48,19 +48,19 @@ class _Box:
 
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
-        size = variables.layout.size
+        size = variables.packing.size
         self.sides = np.full(size, -np.inf), np.full(size, np.inf)
 
-    def narrow(self, span: slice, limits: tuple[Any, Any]) -> None:
+    def narrow(self, span: slice, limits: tuple[ArrayLike, ArrayLike]) -> None:
         for side, limit in enumerate(limits):
             self._narrow_side(side, span, limit)
 
-    def _narrow_side(self, side: int, span: slice, limit: Any) -> None:
+    def _narrow_side(self, side: int, span: slice, limit: ArrayLike) -> None:
         # A tensor that appears twice obeys both of its bounds.
         tighter = np.minimum if side else np.maximum
         self.sides[side][span] = tighter(self.sides[side][span], limit)
 
-    def read_pairs(self, spec: Any, part: Any, place: str) -> None:
+    def read_pairs(self, spec: Any, part: object, place: str) -> None:
         """Apply `spec` to `part` of x0."""
         if spec is None:
             return
@@ -85,13 +85,13 @@ class _Box:
 
     def _is_two(self, index: int | None) -> bool:
         """Whether SciPy's form for that tensor, or else for all of x0, would be two pairs."""
-        return (self._variables.layout.size if index is None else _length(self._span(index))) == 2
+        return (self._variables.packing.size if index is None else _length(self._span(index))) == 2
 
-    def _read_sides(self, lower: Any, upper: Any, part: Any, place: str) -> None:
+    def _read_sides(self, lower: Any, upper: Any, part: object, place: str) -> None:
         for side, limit in enumerate((lower, upper)):
             self._read_side(side, limit, part, f"{place}[{side}]")
 
-    def _read_side(self, side: int, spec: Any, part: Any, place: str) -> None:
+    def _read_side(self, side: int, spec: Any, part: object, place: str) -> None:
         if spec is None:
             return
         node = open_node(part)
@@ -103,22 +103,22 @@ class _Box:
             for child in node.children:
                 self._read_side(side, spec, child, place)
         elif index is not None:
-            limit = _spread(spec, self._variables.layout.tensors[index], place)
+            limit = _spread(spec, self._variables.packing.tensors[index], place)
             self._narrow_side(side, self._span(index), limit)
 
     def _span(self, index: int) -> slice:
-        return self._variables.layout.spans[index]
+        return self._variables.packing.spans[index]
 
 
 def _length(span: slice) -> int:
     return int(span.stop - span.start)
 
 
-def _is_number(x: Any) -> bool:
+def _is_number(x: object) -> bool:
     return isinstance(x, (int, float, np.number)) or (isinstance(x, _ARRAYS) and x.ndim == 0)
 
 
-def _is_numpy_pair(x: Any) -> bool:
+def _is_numpy_pair(x: object) -> bool:
     return isinstance(x, np.ndarray) and x.shape == (2,)
 
 
@@ -136,10 +136,10 @@ def _is_pair_list(spec: Any, count: int) -> bool:
     )
 
 
-def _columns(pairs: Any) -> tuple[Vector, Vector]:
-    pairs = to_numpy(pairs)
-    lower = np.array([-np.inf if low is None else low for low, _ in pairs], np.float64)
-    upper = np.array([np.inf if high is None else high for _, high in pairs], np.float64)
+def _columns(pairs: object) -> tuple[Vector, Vector]:
+    rows = widened(pairs)
+    lower = np.array([-np.inf if low is None else low for low, _ in rows], np.float64)
+    upper = np.array([np.inf if high is None else high for _, high in rows], np.float64)
     return lower, upper
 
 
@@ -158,7 +158,7 @@ def _names_children(spec: Any, node: Node) -> bool:
     )
 
 
-def _match(spec: Any, node: Node, place: str) -> list[tuple[object, Any, Any]]:
+def _match(spec: Any, node: Node, place: str) -> list[tuple[object, object, object]]:
     """Each key of `spec`, its entry, and the child of `node` that it is for."""
     opened = open_node(spec)
     assert opened is not None
@@ -183,10 +183,10 @@ def _plain(key: object) -> object:
     return key.name if isinstance(key, Attribute) else key
 
 
-def _spread(limit: Any, tensor: torch.Tensor, place: str) -> Vector:
+def _spread(limit: object, tensor: torch.Tensor, place: str) -> Vector:
     """One side's `limit` for each entry that `tensor` has in the flat vector."""
     try:
-        array = np.asarray(to_numpy(limit))
+        array = np.asarray(widened(limit))
         if array.dtype.kind in "OSU":
             raise TypeError
         array = np.broadcast_to(array.reshape(()) if array.size == 1 else array, tensor.shape)
@@ -201,7 +201,7 @@ def _spread(limit: Any, tensor: torch.Tensor, place: str) -> Vector:
     return np.stack([array.real, imaginary], axis=-1, dtype=np.float64).ravel()
 
 
-def _describe(x: Any) -> str:
+def _describe(x: object) -> str:
     if isinstance(x, _ARRAYS):
         return f"an array of shape {tuple(x.shape)}"
-    return f"a {type_name(x)}" + (f" of length {len(x)}" if isinstance(x, (tuple, list)) else "")
+    return a_type(x) + (f" of length {len(x)}" if isinstance(x, (tuple, list)) else "")

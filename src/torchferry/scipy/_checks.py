@@ -4,23 +4,21 @@ import inspect
 import pickle
 import random
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry import _tree
-from torchferry._api import to_numpy
-from torchferry._errors import type_name
-from torchferry.scipy._layout import Vector, real_entries
+from torchferry._errors import a_type
+from torchferry.scipy._packing import Vector, real_entries, widened
 from torchferry.scipy._variables import Variables
 
 _FLOAT32_EPSILON = torch.finfo(torch.float32).eps
 
 
-def as_vector(value: Any, name: str, size: int) -> Vector:
+def as_vector(value: object, name: str, size: int) -> Vector:
     """A float64 copy of `value`, which must have `size` real entries."""
-    array = np.asarray(to_numpy(value) if isinstance(value, torch.Tensor) else value)
+    array = np.asarray(widened(value) if isinstance(value, torch.Tensor) else value)
     if array.dtype.kind in "cOSU":
         raise TypeError(f"{name} must be a vector of real numbers, but has dtype {array.dtype}.")
     if array.size != size or array.shape not in ((), (size,), (size, 1)):
@@ -30,7 +28,7 @@ def as_vector(value: Any, name: str, size: int) -> Vector:
     return array.astype(np.float64).reshape(size)
 
 
-def as_output(result: Any) -> torch.Tensor:
+def as_output(result: object) -> torch.Tensor:
     """What the user's function returned, as a real scalar or a real vector."""
     if isinstance(result, torch.Tensor) and result.ndim == 0 and result.is_floating_point():
         return result
@@ -45,18 +43,18 @@ def as_output(result: Any) -> torch.Tensor:
     return torch.cat([real_entries(part.reshape(-1)).to(parts[0].device) for part in parts])
 
 
-def _as_tensor(leaf: Any) -> torch.Tensor:
+def _as_tensor(leaf: object) -> torch.Tensor:
     if isinstance(leaf, (float, int, np.number, np.ndarray)):
         leaf = torch.from_numpy(np.array(leaf))
     if not isinstance(leaf, torch.Tensor):
-        raise TypeError(f"fn must return a tensor, but returned a {type_name(leaf)}.")
+        raise TypeError(f"fn must return a tensor, but returned {a_type(leaf)}.")
     return leaf if leaf.is_floating_point() or leaf.is_complex() else leaf.cpu().double()
 
 
 def check_variables(variables: Variables) -> None:
     """Refuse a start that is not finite, and warn of parameters too coarse to optimise."""
     check_finite(variables.start, variables, "the start")
-    for tensor, span in zip(variables.layout.tensors, variables.layout.spans, strict=True):
+    for tensor, span in zip(variables.packing.tensors, variables.packing.spans, strict=True):
         if tensor.numel() and torch.finfo(tensor.dtype).eps > _FLOAT32_EPSILON:
             _warn(
                 f"{variables.place(span.start)} has dtype {tensor.dtype}. Half precision rounds "
@@ -77,7 +75,7 @@ def check_finite(vector: Vector, variables: Variables, what: str) -> None:
         )
 
 
-def check_first_value(value: Any) -> None:
+def check_first_value(value: Vector) -> None:
     """Refuse a function that is NaN or infinite at the start."""
     if not np.isfinite(value).all():
         raise ValueError(
@@ -86,7 +84,7 @@ def check_first_value(value: Any) -> None:
         )
 
 
-def check_repeatable(first: Any, second: Any, epsilon: float) -> None:
+def check_repeatable(first: Vector, second: Vector, epsilon: float) -> None:
     """Warn if two calls at one point differ by more than the order of a sum explains."""
     gap = np.abs(np.subtract(first, second)).max()
     if gap > 16 * min(epsilon, _FLOAT32_EPSILON) * np.abs(first).max():
@@ -99,14 +97,14 @@ def check_repeatable(first: Any, second: Any, epsilon: float) -> None:
 
 def random_state(variables: Variables) -> list[object]:
     """A value that changes whenever one of the global generators is drawn from."""
-    gpus = {tensor.device for tensor in variables.layout.tensors if tensor.is_cuda}
+    gpus = {tensor.device for tensor in variables.packing.tensors if tensor.is_cuda}
     states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
     numpy_state = pickle.dumps(np.random.get_state(legacy=False))
     return [*(state.numpy().tobytes() for state in states), numpy_state, random.getstate()]
 
 
 def _warn(message: str) -> None:
-    # Blame the user's line, however many of our frames and SciPy's lie between.
+    # Point at the user's line, however many of our frames and SciPy's lie between.
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("torchferry.", "scipy.")):
         frame, level = frame.f_back, level + 1

@@ -1,27 +1,29 @@
 """Constraints on torch functions, as SciPy constraints on the flat vector."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from scipy.optimize import BFGS, LinearConstraint, NonlinearConstraint
 
 from torchferry import _tree
-from torchferry._api import to_numpy
-from torchferry._errors import type_name
+from torchferry._errors import a_type
 from torchferry.scipy import _handwritten
-from torchferry.scipy._layout import Vector
-from torchferry.scipy._methods import Method, has_second_derivative
+from torchferry.scipy._derivatives import has_second_derivative
+from torchferry.scipy._methods import Method
 from torchferry.scipy._objective import Objective
+from torchferry.scipy._packing import Vector, widened
 from torchferry.scipy._variables import Variables, recording
+
+Constraint: TypeAlias = LinearConstraint | NonlinearConstraint
 
 _UPPER_LIMITS = {"eq": 0.0, "ineq": np.inf}
 
 
-def as_list(constraints: Any) -> list[Any]:
+def as_list(constraints: Any) -> list[object]:
     """`constraints`, which may be None, one or many, as a list."""
     if constraints is None:
         return []
@@ -30,8 +32,8 @@ def as_list(constraints: Any) -> list[Any]:
 
 
 def flat_constraints(
-    constraints: list[Any], x0: Any, variables: Variables, start: Vector, method: Method
-) -> list[Any]:
+    constraints: list[object], x0: object, variables: Variables, start: Vector, method: Method
+) -> list[Constraint]:
     """Each of `constraints` for the flat vector, with the derivatives that `method` uses."""
     converted = []
     for index, constraint in enumerate(constraints):
@@ -43,7 +45,9 @@ def flat_constraints(
     return converted
 
 
-def _convert(constraint: Any, x0: Any, variables: Variables, start: Vector, method: Method) -> Any:
+def _convert(
+    constraint: object, x0: object, variables: Variables, start: Vector, method: Method
+) -> Constraint:
     if isinstance(constraint, LinearConstraint):
         if constraint.A.shape[1] != len(start):
             raise ValueError(
@@ -75,13 +79,13 @@ def _convert(constraint: Any, x0: Any, variables: Variables, start: Vector, meth
     return result
 
 
-def _as_nonlinear(constraint: Any) -> tuple[NonlinearConstraint, tuple[Any, ...]]:
+def _as_nonlinear(constraint: object) -> tuple[NonlinearConstraint, tuple[object, ...]]:
     if isinstance(constraint, NonlinearConstraint):
         return constraint, ()
     if not isinstance(constraint, Mapping):
         raise TypeError(
             "a constraint must be a dict, a NonlinearConstraint or a LinearConstraint, but this is "
-            f'a {type_name(constraint)}. For fn(x) >= 0, write {{"type": "ineq", "fun": fn}}.'
+            f'{a_type(constraint)}. For fn(x) >= 0, write {{"type": "ineq", "fun": fn}}.'
         )
     upper = _UPPER_LIMITS.get(str(constraint.get("type")).lower())
     if upper is None or not callable(constraint.get("fun")):
@@ -91,8 +95,10 @@ def _as_nonlinear(constraint: Any) -> tuple[NonlinearConstraint, tuple[Any, ...]
     return nonlinear, tuple(constraint.get("args", ()))
 
 
-def _is_numpy(fn: Any, args: tuple[Any, ...], variables: Variables, start: Vector) -> bool:
-    """Whether `fn` is a constraint as SciPy knows them: it maps arrays, and not tensors."""
+def _is_numpy(
+    fn: Callable[..., object], args: tuple[object, ...], variables: Variables, start: Vector
+) -> bool:
+    """Whether `fn` is a constraint written for arrays, and not for tensors."""
     if not _handwritten.is_flat(variables):
         return False
     try:
@@ -109,6 +115,6 @@ def _is_numpy(fn: Any, args: tuple[Any, ...], variables: Variables, start: Vecto
     return True
 
 
-def _flat_limit(limit: Any) -> Any:
-    array = np.asarray(to_numpy(limit), np.float64)
+def _flat_limit(limit: object) -> Vector | float:
+    array = np.asarray(widened(limit), np.float64)
     return array.ravel() if array.ndim else float(array)

@@ -1,50 +1,50 @@
 """Jacobians and Hessians, from the autograd graph of one forward pass."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
-from torchferry.scipy._layout import Layout, Vector
+from torchferry.scipy._packing import Packing, Vector
 
 # A batched backward pass holds every intermediate gradient once per row.
 _ROWS_PER_PASS = 32
 
-_Join = Callable[[Sequence[torch.Tensor | None], int | None], torch.Tensor]
+_Grads = Sequence[torch.Tensor | None]
+_Join = Callable[[_Grads, int | None], torch.Tensor]
 
 
-def gradient(output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout) -> Vector:
+def gradient(output: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Packing) -> Vector:
     """The gradient of a scalar. This frees the graph."""
-    return layout.ravel(_pull_back(output, leaves))
+    return packing.ravel(_pull_back(output, leaves))
 
 
-def jacobian(output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout) -> Vector:
+def jacobian(output: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Packing) -> Vector:
     """The Jacobian of a vector, with one pass per row or per column, whichever are fewer."""
-    if len(output) > layout.size:
-        matrix = _by_columns(output, leaves, layout)
+    if len(output) > packing.size:
+        matrix = _by_columns(output, leaves, packing)
         if matrix is not None:
             return matrix
     # This refuses an output that is cut off from every leaf, whose rows would all be zero.
     _pull_back(output, leaves, torch.ones_like(output), retain_graph=True)
-    return _by_rows(output, leaves, layout.join, layout.size)
+    return _by_rows(output, leaves, packing.join, packing.size)
 
 
 def differentiable_gradient(
-    output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout, weights: Vector
+    output: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Packing, weights: Vector
 ) -> torch.Tensor:
     """The gradient of the weighted sum of `output`, with a graph of its own."""
     seed = torch.from_numpy(weights).to(output).view_as(output).requires_grad_()
     cuts: list[bool] = []
 
-    def watch(results: Sequence[Any], cotangents: Sequence[Any]) -> None:
-        # A backward is linear in its cotangents. One that loses track of them has left autograd.
+    def watch(results: _Grads, cotangents: _Grads) -> None:
+        # A backward is linear in its cotangents. If its result ignores them, it left autograd.
         if any(c is not None and c.requires_grad for c in cotangents):
             cuts.extend(_is_cut_off(result) for result in results if result is not None)
 
     hooks = [node.register_hook(watch) for node in _custom_nodes(output)]
     try:
-        result = layout.join(_pull_back(output, leaves, seed, create_graph=True))
+        result = packing.join(_pull_back(output, leaves, seed, create_graph=True))
     finally:
         for hook in hooks:
             hook.remove()
@@ -56,20 +56,20 @@ def differentiable_gradient(
     return result
 
 
-def hessian(slope: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout) -> Vector:
+def hessian(slope: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Packing) -> Vector:
     """The Jacobian of a `differentiable_gradient`."""
-    return _by_rows(slope, leaves, layout.join, layout.size)
+    return _by_rows(slope, leaves, packing.join, packing.size)
 
 
 def hessian_product(
-    slope: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout, direction: Vector
+    slope: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Packing, direction: Vector
 ) -> Vector:
     """The derivative of a `differentiable_gradient` along `direction`."""
     if not slope.requires_grad:
-        return np.zeros(layout.size)
+        return np.zeros(packing.size)
     seed = torch.from_numpy(direction)
     grads = torch.autograd.grad(slope, leaves, seed, retain_graph=True, allow_unused=True)
-    return layout.ravel(grads)
+    return packing.ravel(grads)
 
 
 def _pull_back(
@@ -78,7 +78,7 @@ def _pull_back(
     seed: torch.Tensor | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-) -> Sequence[torch.Tensor | None]:
+) -> _Grads:
     if output.requires_grad:
         grads = torch.autograd.grad(
             output, leaves, seed, retain_graph, create_graph, allow_unused=True
@@ -123,7 +123,7 @@ def _by_rows(
 
 
 def _by_columns(
-    output: torch.Tensor, leaves: Sequence[torch.Tensor], layout: Layout
+    output: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Packing
 ) -> Vector | None:
     """The Jacobian J in forward mode, or None where the graph does not allow it.
 
@@ -133,19 +133,19 @@ def _by_columns(
     noise = np.random.default_rng(0).uniform(1, 2, len(output))
     seed = torch.from_numpy(noise).to(output).requires_grad_()
     try:
-        pulled = layout.join(_pull_back(output, leaves, seed, create_graph=True))
-        transposed = _by_rows(pulled, [seed], Layout([seed]).join, len(output))
+        pulled = packing.join(_pull_back(output, leaves, seed, create_graph=True))
+        transposed = _by_rows(pulled, [seed], Packing([seed]).join, len(output))
     except RuntimeError:  # some backward has no derivative
         return None
     # A backward that leaves autograd, as one written in NumPy does, drops its share silently.
-    tolerance = 64 * max(layout.epsilon, torch.finfo(output.dtype).eps, 1e-12)
+    tolerance = 64 * max(packing.epsilon, torch.finfo(output.dtype).eps, 1e-12)
     error = np.abs(transposed @ noise - pulled.detach().numpy())
     if np.all(error <= tolerance * (np.abs(transposed) @ noise)):
         return np.ascontiguousarray(transposed.T)
     return None
 
 
-def _custom_nodes(tensor: torch.Tensor) -> list[Any]:
+def _custom_nodes(tensor: torch.Tensor) -> list[torch.autograd.graph.Node]:
     """The nodes of autograd.Functions in the graph of `tensor`."""
     pending, seen = [tensor.grad_fn], set()
     while pending:
@@ -161,3 +161,12 @@ def _is_cut_off(gradient: torch.Tensor) -> bool:
         return not gradient.requires_grad and bool(gradient.any())
     # The mark of once_differentiable. It would raise, but autograd.grad never gets to it.
     return gradient.grad_fn.name().endswith("::Error")
+
+
+def has_second_derivative(attempt: Callable[[], object]) -> bool:
+    """Whether autograd can carry out `attempt`. It cannot through compiled code, for one."""
+    try:
+        attempt()
+    except RuntimeError:
+        return False
+    return True

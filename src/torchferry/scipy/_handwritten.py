@@ -9,13 +9,12 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 
 from torchferry import _tree
-from torchferry._api import to_numpy
-from torchferry.scipy._layout import Vector
 from torchferry.scipy._objective import Objective
+from torchferry.scipy._packing import Vector, widened
 from torchferry.scipy._variables import Variables, recording
 
 _Function = Callable[..., Any]
-_Args = tuple[Any, ...]
+_Args = tuple[object, ...]
 
 
 def takes_flat_vector(fn: Callable[..., Any]) -> bool:
@@ -25,7 +24,7 @@ def takes_flat_vector(fn: Callable[..., Any]) -> bool:
 
 def is_flat(variables: Variables) -> bool:
     """Whether x0 is a real vector, so that a function of it may as well be written in NumPy."""
-    first = variables.layout.tensors[0]
+    first = variables.packing.tensors[0]
     is_lone = id(variables.template) in variables.positions
     return is_lone and first.ndim == 1 and not first.is_complex()
 
@@ -42,35 +41,37 @@ def hessian_product(
     return _ravel(_call(fn, variables, args, x, p), variables, "hessp")
 
 
-def matrix(fn: _Function, variables: Variables, args: _Args, x: Vector, *vectors: Vector) -> Any:
+def matrix(
+    fn: _Function, variables: Variables, args: _Args, x: Vector, *vectors: Vector
+) -> Vector | scipy.sparse.sparray | LinearOperator:
     """A Hessian or the Jacobian of a constraint, with one column per entry of the flat vector."""
     result = _call(fn, variables, args, x, *vectors)
     if scipy.sparse.issparse(result) or isinstance(result, LinearOperator):
         return result
     if isinstance(result, Mapping):
         result = _ravel(result, variables, "jac")
-    return np.array(result, np.float64).reshape(-1, variables.layout.size)
+    return np.array(result, np.float64).reshape(-1, variables.packing.size)
 
 
 def _call(fn: _Function, variables: Variables, args: _Args, x: Vector, *vectors: Vector) -> Any:
     x, *others = (np.array(vector, np.float64) for vector in (x, *vectors))
     if takes_flat_vector(fn):
         return fn(x, *others)
-    like = variables.layout.tensors[0]
+    like = variables.packing.tensors[0]
     try:
         with recording(), variables.showing(x) as argument:
             tensors = [
                 torch.tensor(v, dtype=like.dtype.to_real(), device=like.device) for v in others
             ]
             result = fn(argument, *tensors, *args)
-            return result if isinstance(result, LinearOperator) else to_numpy(result, copy=True)
+            return result if isinstance(result, LinearOperator) else widened(result, copy=True)
     except (TypeError, AttributeError):
         if not is_flat(variables):
             raise
-        return fn(x, *others, *args)
+        return widened(fn(x, *others, *args))
 
 
-def _ravel(result: Any, variables: Variables, name: str) -> Vector:
+def _ravel(result: object, variables: Variables, name: str) -> Vector:
     flat = _tree.flatten(result)
     leaves = flat.leaves
     if isinstance(result, Mapping):  # whose keys may come in another order than those of x0
@@ -81,9 +82,9 @@ def _ravel(result: Any, variables: Variables, name: str) -> Vector:
     parts = [np.ravel(leaf) for leaf in leaves]
     parts = [p.astype(np.complex128).view(np.float64) if np.iscomplexobj(p) else p for p in parts]
     vector: Vector = np.concatenate(parts).astype(np.float64)
-    if len(vector) != variables.layout.size:
+    if len(vector) != variables.packing.size:
         raise ValueError(
-            f"{name} returned {len(vector)} values, but x0 has {variables.layout.size}. "
+            f"{name} returned {len(vector)} values, but x0 has {variables.packing.size}. "
             f"Return one for each, or leave {name}= out to get exact derivatives."
         )
     return vector

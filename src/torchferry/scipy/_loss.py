@@ -2,17 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from scipy.optimize import HessianUpdateStrategy
 
 from torchferry.scipy import _checks, _handwritten
-from torchferry.scipy._layout import Vector
-from torchferry.scipy._methods import Method, has_second_derivative
+from torchferry.scipy._derivatives import has_second_derivative
+from torchferry.scipy._methods import Choice, Method
 from torchferry.scipy._objective import Objective
-from torchferry.scipy._precision import FLOAT64_EPSILON, DifferencedHessian, RefinedLoss
+from torchferry.scipy._packing import Vector
 from torchferry.scipy._variables import Variables, recording
+
+Jac: TypeAlias = Callable[..., object] | str | bool | None
+Hess: TypeAlias = Callable[..., object] | str | HessianUpdateStrategy | None
+
+FLOAT64_EPSILON = float(np.finfo(np.float64).eps)
+
+# How many units in the last place the rounding errors of a loss may add up to.
+_NOISE = 8
 
 
 class Loss:
@@ -21,15 +30,15 @@ class Loss:
     def __init__(
         self,
         fn: Callable[..., Any],
-        x0: Any,
+        x0: object,
         variables: Variables,
-        args: Any,
+        args: object,
         start: Vector,
-        jac: Any,
+        jac: Jac,
     ) -> None:
         self._fn, self._variables, self._start, self._jac = fn, variables, start, jac
         self._args = args if isinstance(args, tuple) else (args,)
-        self.epsilon = variables.layout.epsilon
+        self.epsilon = variables.packing.epsilon
         if jac is True:
             self._split_pair()
         self._objective = Objective(self._scalar if callable(fn) else fn, x0, args=self._args)
@@ -47,7 +56,7 @@ class Loss:
         self._jac = (lambda *args: fn(*args)[1]) if is_pair else None
         self._fn = (lambda *args: fn(*args)[0]) if is_pair else fn
 
-    def _scalar(self, x: Any, *args: Any) -> torch.Tensor:
+    def _scalar(self, x: object, *args: object) -> torch.Tensor:
         result = self._fn(x, *args)
         output = _checks.as_output(result)
         if output.numel() != 1:
@@ -89,14 +98,16 @@ class Loss:
             return _handwritten.gradient(self._jac, self._variables, self._args, x)
         return self._objective.jac(x)
 
-    def callables(self, method: Method, hess: Any, hessp: Any) -> dict[str, Any]:
+    def callables(
+        self, method: Method, hess: Hess, hessp: Callable[..., object] | None
+    ) -> dict[str, Any]:
         """`fun`, `jac`, `hess` and `hessp` for SciPy."""
         if not method.gradient:
             return {"fun": self.fun}
         first_order = self._differenced() if self.is_differenced else self._exact()
         return {**first_order, **self._second_order(method, hess, hessp)}
 
-    def default_options(self, method: Any) -> dict[str, Any]:
+    def default_options(self, method: Choice) -> dict[str, Any]:
         """Options whose defaults in SciPy suit float64 alone."""
         if method == "TNC" and self.epsilon != FLOAT64_EPSILON:
             return {"accuracy": self.epsilon**0.5}  # its step for differences of the gradient
@@ -107,7 +118,7 @@ class Loss:
         _checks.check_finite(slope, self._variables, "the gradient at the start")
         if self.epsilon == FLOAT64_EPSILON:
             return {"fun": self.fun, "jac": self.gradient}
-        return {"fun": RefinedLoss(self.fun, self.gradient, self.epsilon), "jac": True}
+        return {"fun": _RefinedLoss(self.fun, self.gradient, self.epsilon), "jac": True}
 
     def _differenced(self) -> dict[str, Any]:
         scheme = self._jac or "2-point"
@@ -121,7 +132,9 @@ class Loss:
         # SciPy sizes its steps by the dtype of the value. Those for float64 would be rounded away.
         return {"fun": lambda x: np.float32(self.fun(x)), "jac": scheme}
 
-    def _second_order(self, method: Method, hess: Any, hessp: Any) -> dict[str, Any]:
+    def _second_order(
+        self, method: Method, hess: Hess, hessp: Callable[..., object] | None
+    ) -> dict[str, Any]:
         if isinstance(hess, str) and self.epsilon != FLOAT64_EPSILON:
             raise ValueError(
                 f"hess={hess!r} takes steps that only float64 can resolve. "
@@ -135,8 +148,61 @@ class Loss:
             }
         if not method.curvature:
             return {}
-        source: Objective | DifferencedHessian = self._objective
+        source: Objective | _DifferencedHessian = self._objective
         probe = self._start, np.ones_like(self._start)
         if callable(self._jac) or not has_second_derivative(lambda: source.hessp(*probe)):
-            source = DifferencedHessian(self.gradient, self.epsilon)
+            source = _DifferencedHessian(self.gradient, self.epsilon)
         return {name: getattr(source, name) for name in method.curvature}
+
+
+class _RefinedLoss:
+    """A float32 loss whose last digits are filled in from its gradient.
+
+    Near a minimum the loss changes by less than its rounding error, and line searches give up,
+    while the gradient is still good to several digits. The trapezoid rule turns gradients into
+    the change since an earlier point. That estimate is used only if it agrees with the computed
+    loss to within rounding.
+    """
+
+    def __init__(
+        self, fun: Callable[[Vector], float], jac: Callable[[Vector], Vector], epsilon: float
+    ) -> None:
+        self._fun, self._jac = fun, jac
+        self._tolerance = _NOISE * epsilon
+        self._known: list[tuple[float, Vector, Vector]] = []  # the lowest point and the latest
+
+    def __call__(self, x: Vector) -> tuple[float, Vector]:
+        value, slope = self._fun(x), self._jac(x)
+        if not (np.isfinite(value) and np.isfinite(slope).all()):
+            return value, slope
+        for old_value, old_x, old_slope in self._known:
+            estimate = old_value + float((slope + old_slope) @ (x - old_x)) / 2
+            if abs(estimate - value) <= self._tolerance * abs(value):
+                value = estimate
+                break
+        latest = value, x.copy(), slope.copy()
+        self._known = [min([latest, *self._known], key=lambda point: point[0]), latest]
+        return value, slope
+
+
+class _DifferencedHessian:
+    """Second derivatives as central differences of an exact gradient.
+
+    They only steer the steps. Where the solver stops is still decided by the gradient.
+    """
+
+    def __init__(self, jac: Callable[[Vector], Vector], epsilon: float) -> None:
+        self._jac = jac
+        self._step = epsilon ** (1 / 3)
+
+    def hessp(self, x: Vector, p: Vector) -> Vector:
+        p = np.asarray(p, np.float64).ravel()
+        if not p.any():
+            return np.zeros_like(p)
+        step = self._step / np.abs(p / np.maximum(np.abs(x), 1)).max()
+        product: Vector = (self._jac(x + step * p) - self._jac(x - step * p)) / (2 * step)
+        return product
+
+    def hess(self, x: Vector) -> Vector:
+        matrix = np.array([self.hessp(x, unit) for unit in np.eye(len(x))])
+        return (matrix + matrix.T) / 2

@@ -1,7 +1,9 @@
 """What each method of scipy.optimize.minimize takes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
+
+Choice: TypeAlias = str | Callable[..., object]
 
 
 class Method(NamedTuple):
@@ -33,7 +35,7 @@ METHODS = {
 _CUSTOM = Method(gradient=True, curvature=("hess", "hessp"), bounds=True, constraints=True)
 
 
-def choose(method: Any, has_bounds: bool, has_constraints: bool) -> tuple[Any, Method]:
+def choose(method: Choice | None, has_bounds: bool, has_constraints: bool) -> tuple[Choice, Method]:
     """The method that SciPy will run, in its usual spelling, and what it takes."""
     if callable(method):
         return method, _CUSTOM
@@ -48,12 +50,3 @@ def choose(method: Any, has_bounds: bool, has_constraints: bool) -> tuple[Any, M
             able = ", ".join(other for other, m in METHODS.items() if getattr(m, feature))
             raise ValueError(f"method={name!r} cannot handle {feature}. Choose one of {able}.")
     return name, METHODS[name]
-
-
-def has_second_derivative(attempt: Callable[[], Any]) -> bool:
-    """Whether autograd can carry out `attempt`. It cannot through compiled code, for one."""
-    try:
-        attempt()
-    except RuntimeError:
-        return False
-    return True

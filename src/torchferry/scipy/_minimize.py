@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 import scipy.optimize
-from scipy.optimize import OptimizeResult
+from scipy.optimize import Bounds, OptimizeResult
 
+from torchferry._compat import python
+from torchferry._errors import a_type
 from torchferry.scipy import _bounds, _constraints, _methods
-from torchferry.scipy._callback import Callback
-from torchferry.scipy._loss import Loss
+from torchferry.scipy._loss import Hess, Jac, Loss
+from torchferry.scipy._packing import Vector
 from torchferry.scipy._review import Review
 from torchferry.scipy._variables import Variables, variables_of
 
 _STOPPED = {"success": False, "status": 99, "message": "`callback` raised `StopIteration`."}
 
 
-def minimize(fn: Callable[..., Any], x0: Any, **scipy_options: Any) -> OptimizeResult:
+def minimize(fn: Callable[..., Any], x0: object, **scipy_options: Any) -> OptimizeResult:
     """Minimise a torch function with `scipy.optimize.minimize`, using exact derivatives.
 
     Parameters
@@ -48,7 +50,7 @@ def minimize(fn: Callable[..., Any], x0: Any, **scipy_options: Any) -> OptimizeR
     {'a': tensor([2., 2.]), 'b': tensor(0.)}
     """
     variables = variables_of(x0)
-    # A real interrupt can land in the midst of a module's own clean-up. This is the second line.
+    # Ctrl-C can arrive while an evaluation restores a module's data. This restores it once more.
     with variables.showing(variables.start):
         result = _solve(fn, x0, variables, **scipy_options)
     result.x = variables.unravel(result.x)
@@ -57,41 +59,41 @@ def minimize(fn: Callable[..., Any], x0: Any, **scipy_options: Any) -> OptimizeR
 
 def _solve(
     fn: Callable[..., Any],
-    x0: Any,
+    x0: object,
     variables: Variables,
     /,
     *,
-    args: Any = (),
-    method: Any = None,
-    jac: Any = None,
-    hess: Any = None,
-    hessp: Any = None,
-    bounds: Any = None,
-    constraints: Any = (),
+    args: object = (),
+    method: _methods.Choice | None = None,
+    jac: Jac = None,
+    hess: Hess = None,
+    hessp: Callable[..., object] | None = None,
+    bounds: object = None,
+    constraints: object = (),
     callback: Callable[..., Any] | None = None,
     tol: float | None = None,
-    options: dict[str, Any] | None = None,
-    **unknown: Any,
+    options: dict[str, object] | None = None,
+    **unknown: object,
 ) -> OptimizeResult:
     if unknown:
         raise TypeError(
             f"minimize got the unexpected keyword {next(iter(unknown))!r}. "
             'Options of a method go in options=, such as options={"maxiter": 100}.'
         )
-    constraints = _constraints.as_list(constraints)
-    method, takes = _methods.choose(method, bounds is not None, bool(constraints))
+    given = _constraints.as_list(constraints)
+    method, takes = _methods.choose(method, bounds is not None, bool(given))
     box = _bounds.flat_bounds(bounds, variables)
     start = np.clip(variables.start, box.lb, box.ub)
     loss = Loss(fn, x0, variables, args, start, jac)
     callables = loss.callables(takes, hess, hessp)
-    constraints = _constraints.flat_constraints(constraints, x0, variables, start, takes)
-    watcher = None if callback is None else Callback(callback, variables, loss.fun)
+    flat = _constraints.flat_constraints(given, x0, variables, start, takes)
+    watcher = None if callback is None else _Callback(callback, variables, box, loss.fun)
     try:
         result = scipy.optimize.minimize(
             x0=start.copy(),
             method=method,
             bounds=None if bounds is None else box,
-            constraints=constraints,
+            constraints=flat,
             callback=watcher and watcher.for_method(method),
             tol=tol,
             options={**loss.default_options(method), **(options or {})},
@@ -107,5 +109,62 @@ def _solve(
         result.update(_STOPPED)
     elif not callable(method):
         has_tolerance = tol is not None or any("tol" in key for key in options or ())
-        Review(loss, result, start, box, constraints).amend(method, has_tolerance)
+        Review(loss, result, start, box, flat).amend(method, has_tolerance)
     return result
+
+
+class _Callback:
+    """Gives every method both of SciPy's signatures, and a stop by StopIteration."""
+
+    def __init__(
+        self,
+        callback: Callable[..., Any],
+        variables: Variables,
+        box: Bounds,
+        fun: Callable[[Vector], float],
+    ) -> None:
+        if not callable(callback):
+            raise TypeError(f"callback must be callable, but is {a_type(callback)}.")
+        self._callback, self._variables, self._fun = callback, variables, fun
+        self._box = box
+        try:
+            self._parameters = python.signature(callback).parameters
+        except ValueError:  # a built-in, such as print
+            self._parameters = python.signature(lambda xk: None).parameters
+        self._wants_result = set(self._parameters) == {"intermediate_result"}
+        self._count = 0
+        self.stopped_at: OptimizeResult | None = None
+
+    def for_method(self, method: _methods.Choice) -> Callable[..., Any]:
+        """The callback to give SciPy, which goes by its signature."""
+        if self._wants_result and method != "TNC":
+            return lambda intermediate_result: self._call(intermediate_result)
+        # trust-constr adds its state, which a callback written for other methods has no room for.
+        extras = 0 if len(self._parameters) == 1 and not self._has_varargs() else 1
+        return lambda xk, *state: self._call(xk, *state[:extras])
+
+    def _has_varargs(self) -> bool:
+        return any(p.kind is p.VAR_POSITIONAL for p in self._parameters.values())
+
+    def _with_fixed(self, x: Vector) -> Vector:
+        """COBYLA leaves out the variables whose bounds are equal, to within rounding."""
+        lower, upper = self._box.lb, self._box.ub
+        fixed = np.sort(np.argsort(upper - lower)[: len(lower) - len(x)])
+        return np.insert(x, fixed - np.arange(len(fixed)), (lower[fixed] + upper[fixed]) / 2)
+
+    def _call(self, iterate: Vector | OptimizeResult, *state: OptimizeResult) -> object:
+        self._count += 1
+        is_result = isinstance(iterate, OptimizeResult)
+        x = self._with_fixed(
+            np.array(iterate.x if isinstance(iterate, OptimizeResult) else iterate, np.float64)
+        )
+        if self._wants_result and not is_result:
+            iterate = OptimizeResult(fun=self._fun(x))
+        try:
+            with self._variables.showing(x) as shown:
+                if self._wants_result:
+                    return self._callback(intermediate_result=OptimizeResult(iterate, x=shown))
+                return self._callback(shown, *(OptimizeResult(s, x=shown) for s in state))
+        except StopIteration:
+            self.stopped_at = OptimizeResult(x=x, fun=self._fun(x), nit=self._count)
+            raise

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from torchferry._errors import type_name
+from torchferry._errors import a_type
 from torchferry.scipy import _checks, _derivatives
-from torchferry.scipy._layout import Vector
+from torchferry.scipy._packing import Vector
 from torchferry.scipy._variables import Binding, recording, variables_of
 
 _T = TypeVar("_T")
@@ -23,7 +23,7 @@ class _Pass:
 
     point: bytes
     binding: Binding
-    output: Any = None  # a tensor, once the function has run
+    output: Any = None  # a tensor once the function has run
     spent: set[str] = field(default_factory=set)
     slope: tuple[bytes, torch.Tensor] | None = None  # weights, and the gradient for them
 
@@ -55,13 +55,13 @@ class Objective:
     tensor([2., 3.])
     """
 
-    def __init__(self, fn: Callable[..., Any], x0: Any, *, args: tuple[Any, ...] = ()) -> None:
+    def __init__(self, fn: Callable[..., Any], x0: object, *, args: tuple[Any, ...] = ()) -> None:
         if not callable(fn):
-            raise TypeError(f"fn must be callable, but is a {type_name(fn)}.")
+            raise TypeError(f"fn must be callable, but is {a_type(fn)}.")
         self._fn, self._source = fn, x0
         self._args = args if isinstance(args, tuple) else (args,)
         self._variables = variables_of(x0)
-        self._layout = self._variables.layout
+        self._packing = self._variables.packing
         _checks.check_variables(self._variables)
         self._last: _Pass | None = None
         self._vetted = False
@@ -87,7 +87,7 @@ class Objective:
         """
         with self._lock:
             self._last = None
-            return self._variables.unravel(_checks.as_vector(x, "x", self._layout.size))
+            return self._variables.unravel(_checks.as_vector(x, "x", self._packing.size))
 
     def fun(self, x: ArrayLike) -> Any:
         """The value at `x`: a scalar, or a vector of length m."""
@@ -112,23 +112,23 @@ class Objective:
         """
 
         def compute(at: _Pass) -> Vector:
-            return _derivatives.hessian(self._slope(at, v), at.binding.leaves, self._layout)
+            return _derivatives.hessian(self._slope(at, v), at.binding.leaves, self._packing)
 
         return self._evaluate(x, {"graph"}, compute)
 
     def hessp(self, x: ArrayLike, p: ArrayLike) -> Vector:
         """The Hessian at `x` times the vector `p`. Products at one point share a forward pass."""
-        direction = _checks.as_vector(p, "p", self._layout.size)
+        direction = _checks.as_vector(p, "p", self._packing.size)
 
         def compute(at: _Pass) -> Vector:
             slope = self._slope(at, None)
-            return _derivatives.hessian_product(slope, at.binding.leaves, self._layout, direction)
+            return _derivatives.hessian_product(slope, at.binding.leaves, self._packing, direction)
 
         return self._evaluate(x, {"graph"}, compute, spend=False)
 
     def _jac(self, at: _Pass) -> Vector:
         derive = _derivatives.jacobian if at.output.ndim else _derivatives.gradient
-        return derive(at.output, at.binding.leaves, self._layout)
+        return derive(at.output, at.binding.leaves, self._packing)
 
     def _slope(self, at: _Pass, v: ArrayLike | None) -> torch.Tensor:
         size = at.output.numel()
@@ -140,23 +140,23 @@ class Objective:
         weights = np.ones(1) if v is None else _checks.as_vector(v, "v", size)
         if at.slope is None or at.slope[0] != weights.tobytes():
             leaves = at.binding.leaves
-            slope = _derivatives.differentiable_gradient(at.output, leaves, self._layout, weights)
+            slope = _derivatives.differentiable_gradient(at.output, leaves, self._packing, weights)
             at.slope = weights.tobytes(), slope
         return at.slope[1]
 
     def _evaluate(
         self, x: ArrayLike, needs: set[str], compute: Callable[[_Pass], _T], spend: bool = True
     ) -> _T:
-        """`compute` of a forward pass at `x` that still has `needs` to give.
+        """`compute` of a forward pass at `x` whose `needs` have not been used yet.
 
-        A pass gives its value once and its graph once. Whoever asks again gets a new pass, and so
-        sees any change to the data that the function reads.
+        The value and the graph of a pass are each used once. A second request runs the function
+        again, and so sees any change to the data that it reads.
         """
-        vector = _checks.as_vector(x, "x", self._layout.size)
+        vector = _checks.as_vector(x, "x", self._packing.size)
         with self._lock, recording():
             if not self._vetted:
                 self._vet(vector)
-            # Taken out, so that an error below leaves nothing half used behind.
+            # Removed first, so that a pass that fails below is not reused.
             at, self._last = self._last, None
             if at is None or at.point != vector.tobytes() or needs & at.spent:
                 at = _Pass(vector.tobytes(), self._variables.bind(vector))
@@ -183,7 +183,7 @@ class Objective:
             if always_repeat or np.array_equal(x, self._variables.start):
                 _checks.check_first_value(value)
             if always_repeat or _checks.random_state(self._variables) != state:
-                _checks.check_repeatable(value, fresh_value(), self._layout.epsilon)
+                _checks.check_repeatable(value, fresh_value(), self._packing.epsilon)
         except BaseException:
             self._vetted = False
             raise

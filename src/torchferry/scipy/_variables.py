@@ -1,7 +1,7 @@
 """The unknowns of a problem: the tensors of a structure, or the parameters of a module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,22 +10,22 @@ import torch
 
 from torchferry import _tree
 from torchferry._api import to_torch
-from torchferry._errors import Refusal, format_path, type_name
-from torchferry.scipy._layout import Layout, Vector
+from torchferry._errors import Refusal, a_type, format_path
+from torchferry.scipy._packing import Packing, Vector
 
 
 class Binding(NamedTuple):
     """The variables at one point."""
 
-    argument: Any  # what the user's function receives
+    argument: object  # what the user's function receives
     leaves: Sequence[torch.Tensor]  # what autograd differentiates by
     stand_ins: Sequence[torch.Tensor] = ()  # the data of a module's parameters and buffers
 
 
 class Variables(ABC):
-    """The way between `x0` and flat vectors."""
+    """Converts between the form of `x0` and flat vectors."""
 
-    def __init__(self, template: Any, named: dict[str, tuple[Any, torch.Tensor]]) -> None:
+    def __init__(self, template: object, named: Mapping[str, tuple[object, torch.Tensor]]) -> None:
         """`named` maps a place in `x0` to the leaf of `template` there, and its tensor."""
         if not any(tensor.numel() for _, tensor in named.values()):
             raise ValueError(
@@ -34,13 +34,15 @@ class Variables(ABC):
             )
         self.template = template
         self.positions = {id(leaf): i for i, (leaf, _) in enumerate(named.values())}
-        self.layout = Layout([_checked(place, tensor) for place, (_, tensor) in named.items()])
-        self.start: Vector = self.layout.join(self.layout.tensors).numpy()
+        self.packing = Packing(
+            [checked_variable(place, tensor) for place, (_, tensor) in named.items()]
+        )
+        self.start: Vector = self.packing.join(self.packing.tensors).numpy()
         self._places = list(named)
 
     def place(self, index: int) -> str:
         """Which tensor of `x0` holds the entry `index` of the flat vector."""
-        spans = zip(self._places, self.layout.spans, strict=True)
+        spans = zip(self._places, self.packing.spans, strict=True)
         return next(place for place, span in spans if index < span.stop)
 
     @abstractmethod
@@ -52,28 +54,28 @@ class Variables(ABC):
         """The context that forward and backward passes at `binding` must run in."""
 
     @abstractmethod
-    def showing(self, x: Vector) -> AbstractContextManager[Any]:
-        """A context that gives the like of `x0` at `x`, and leaves no trace."""
+    def showing(self, x: Vector) -> AbstractContextManager[object]:
+        """A context that gives `x` in the form of `x0`, and afterwards restores a module."""
 
     @abstractmethod
     def unravel(self, x: Vector) -> Any:
-        """The like of `x0` at `x`, to keep."""
+        """`x` in the form of `x0`. A module keeps these values."""
 
 
-def variables_of(x0: Any) -> Variables:
+def variables_of(x0: object) -> Variables:
     """The variables that `x0` holds."""
     with recording():
         return _Parameters(x0) if isinstance(x0, torch.nn.Module) else _Structure(x0)
 
 
-def recording() -> AbstractContextManager[Any]:
+def recording() -> AbstractContextManager[object]:
     """A context in which autograd records, even if the caller has turned it off."""
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         return nullcontext()
     return torch.inference_mode(False)  # which enables grad too
 
 
-def _checked(place: str, tensor: torch.Tensor) -> torch.Tensor:
+def checked_variable(place: str, tensor: torch.Tensor) -> torch.Tensor:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         raise TypeError(
             f"{place} has dtype {tensor.dtype}, and a solver needs floating point. "
@@ -85,7 +87,7 @@ def _checked(place: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Structure(Variables):
-    def __init__(self, x0: Any) -> None:
+    def __init__(self, x0: object) -> None:
         try:
             self._flat = _tree.flatten(x0)
         except Refusal as refusal:
@@ -97,7 +99,7 @@ class _Structure(Variables):
             place = f"x0{format_path(path)}"
             if not isinstance(leaf, (torch.Tensor, np.ndarray, np.generic)):
                 raise TypeError(
-                    f"{place} is a {type_name(leaf)}, not a tensor. Pass constants through args=, "
+                    f"{place} is {a_type(leaf)}, not a tensor. Pass constants through args=, "
                     "and put several modules in one nn.ModuleList or nn.ModuleDict."
                 )
             seen.add(id(leaf))
@@ -105,22 +107,22 @@ class _Structure(Variables):
         super().__init__(x0, named)
         self._slots = [self.positions.get(id(leaf)) for leaf in self._flat.leaves]
 
-    def _build(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def _build(self, tensors: Sequence[torch.Tensor]) -> object:
         pairs = zip(self._slots, self._flat.leaves, strict=True)
         return self._flat.unflatten([leaf if i is None else tensors[i] for i, leaf in pairs])
 
     def bind(self, x: Vector) -> Binding:
-        leaves = [tensor.requires_grad_() for tensor in self.layout.split(x)]
+        leaves = [tensor.requires_grad_() for tensor in self.packing.split(x)]
         return Binding(self._build(leaves), leaves)
 
     def using(self, binding: Binding) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def showing(self, x: Vector) -> AbstractContextManager[Any]:
+    def showing(self, x: Vector) -> AbstractContextManager[object]:
         return nullcontext(self.unravel(x))
 
     def unravel(self, x: Vector) -> Any:
-        return self._build([tensor.clone() for tensor in self.layout.split(x)])
+        return self._build([tensor.clone() for tensor in self.packing.split(x)])
 
 
 class _Parameters(Variables):
@@ -142,7 +144,7 @@ class _Parameters(Variables):
             for owner in module.modules()
             for name, _ in owner.named_buffers(recurse=False, remove_duplicate=False)
         ]
-        self._scratch, self._scratch_buffers = self.layout.allocate()
+        self._scratch, self._scratch_buffers = self.packing.allocate()
 
     def _binding(self, values: list[torch.Tensor]) -> Binding:
         # A forward pass may update buffers, as BatchNorm's does. Each pass starts afresh.
@@ -150,22 +152,22 @@ class _Parameters(Variables):
         return Binding(self._module, self._parameters, values + copies)
 
     def bind(self, x: Vector) -> Binding:
-        self.layout.fill(self._scratch_buffers, x)
+        self.packing.fill(self._scratch_buffers, x)
         return self._binding(self._scratch)
 
     def using(self, binding: Binding) -> AbstractContextManager[None]:
         return _Loan(self._parameters, self._buffer_slots, binding.stand_ins)
 
     @contextmanager
-    def showing(self, x: Vector) -> Iterator[Any]:
+    def showing(self, x: Vector) -> Iterator[object]:
         with recording():
-            binding = self._binding(self.layout.split(x))
+            binding = self._binding(self.packing.split(x))
         with self.using(binding):
             yield self._module
 
     def unravel(self, x: Vector) -> Any:
         with torch.no_grad():
-            for parameter, value in zip(self._parameters, self.layout.split(x), strict=True):
+            for parameter, value in zip(self._parameters, self.packing.split(x), strict=True):
                 parameter.copy_(value)
         torch.clear_autocast_cache()
         return self._module
@@ -214,7 +216,7 @@ def _check_parameters(parameters: dict[str, torch.nn.Parameter]) -> None:
                 f"x0.{name} was made under inference_mode, so autograd cannot use it. "
                 "Build the module outside inference_mode."
             )
-        address = _checked(f"x0.{name}", parameter).data_ptr()
+        address = checked_variable(f"x0.{name}", parameter).data_ptr()
         if address and owners.setdefault((parameter.device, address), name) != name:
             raise ValueError(
                 f"x0.{name} and x0.{owners[parameter.device, address]} are two parameters on the "

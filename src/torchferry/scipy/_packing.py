@@ -8,20 +8,35 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchferry._api import to_numpy
 from torchferry._compat import tensors as compat_tensors
+from torchferry._rules import dtypes
 
 Vector = NDArray[np.float64]
 
 
+# SciPy has no arithmetic for these dtypes, and NumPy's loses digits.
+_TO_SINGLE = {
+    dtype: torch.complex64 if dtype.is_complex else torch.float32
+    for dtype in dtypes.PLAIN
+    if dtype == torch.complex32 or (dtype.is_floating_point and dtype.itemsize < 4)
+}
+
+
+def widened(x: object, copy: bool | None = None) -> Any:
+    """`to_numpy`, with at least single precision for floats."""
+    return to_numpy(x, dtype=_TO_SINGLE, copy=copy)
+
+
 class _Run(NamedTuple):
-    """Neighbours that are alike enough to cross in one operation."""
+    """Adjacent tensors of one dtype and device, which are copied in one operation."""
 
     members: slice
     span: slice
     sizes: list[int]
 
 
-class Layout:
+class Packing:
     """Tensors end to end, each in row-major order. A complex number takes two places."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -73,7 +88,7 @@ class Layout:
         return tensors
 
     def ravel(self, tensors: Sequence[Any]) -> Vector:
-        """`join` as an array, for tensors that have no graph."""
+        """`join` as an array, for tensors (or None) that have no graph."""
         if self._suits_numpy:
             try:  # One call in all costs less than a call per tensor.
                 return compat_tensors.flatten_and_join(tensors).numpy().astype(np.float64)
@@ -102,4 +117,7 @@ class Layout:
 
 def real_entries(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, with real and imaginary parts taking turns along its last dimension."""
-    return torch.view_as_real(tensor.resolve_conj()).flatten(-2) if tensor.is_complex() else tensor
+    # The backward pass of view_as_real refuses a gradient at an odd offset.
+    return (
+        torch.stack([tensor.real, tensor.imag], -1).flatten(-2) if tensor.is_complex() else tensor
+    )
