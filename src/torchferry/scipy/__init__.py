@@ -10,5 +10,7 @@ except ImportError as error:
 from torchferry.scipy import special
 from torchferry.scipy._minimize import minimize
 from torchferry.scipy._objective import Objective
+from torchferry.scipy._root import root
+from torchferry.scipy._spsolve import spsolve
 
-__all__ = ["Objective", "minimize", "special"]
+__all__ = ["Objective", "minimize", "root", "special", "spsolve"]

@@ -1,0 +1,192 @@
+"""spsolve, against torch.linalg.solve."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+import torch
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
+
+from torchferry.scipy import spsolve
+from torchferry.testing import check_op
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CS. tensor support|invariant checks)")
+
+INDICES = torch.tensor([[0, 0, 1, 1, 2, 2], [0, 2, 0, 1, 1, 2]])
+VALUES = torch.tensor([4.0, 1.0, -2.0, 3.0, 0.5, 5.0], dtype=torch.float64)
+B = torch.tensor([1.0, 2.0, -1.0], dtype=torch.float64)
+STARTS = torch.tensor([0, 2, 4, 6])
+LAYOUTS = [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc]
+
+
+def dense(values):
+    return values.new_zeros(3, 3).index_put(tuple(INDICES), values)
+
+
+def coo(values):
+    return torch.sparse_coo_tensor(INDICES, values, (3, 3), check_invariants=False)
+
+
+def repeated(values):
+    indices = torch.cat([INDICES, INDICES], 1).flip(1)
+    return torch.sparse_coo_tensor(indices, torch.cat([values / 4, values * 0.75]).flip(0), (3, 3))
+
+
+BUILDERS = {
+    "coo": coo,
+    "coalesced": lambda v: coo(v).coalesce(),
+    "repeated": repeated,
+    "sum": lambda v: coo(v / 4) + 0.75 * repeated(v),
+    "coo to csr": lambda v: coo(v).to_sparse_csr(),
+    "csr": lambda v: torch.sparse_csr_tensor(STARTS, INDICES[1], v, (3, 3)),
+    "csc": lambda v: torch.sparse_csc_tensor(
+        STARTS, torch.tensor([0, 1, 1, 2, 0, 2]), v[[0, 2, 3, 4, 1, 5]], (3, 3)
+    ),
+    "from dense": lambda v: dense(v).to_sparse(),
+    "triplet": lambda v: (v, tuple(INDICES)),
+}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_derivatives_to_the_third_order(name):
+    values, b = VALUES.clone().requires_grad_(), B.clone().requires_grad_()
+    ours = [spsolve(BUILDERS[name](values), b)]
+    exact = [torch.linalg.solve(dense(values), b)]
+    for _ in range(3):
+        ours, exact = (
+            torch.autograd.grad(torch.cat(y).sin().sum(), (values, b), create_graph=True)
+            for y in (ours, exact)
+        )
+        torch.testing.assert_close(ours, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gradient_is_sparse(layout, dtype):
+    full = dense(VALUES + 1j * VALUES.flip(0) if dtype.is_complex else VALUES).to(dtype)
+    a, b = full.to_sparse(layout=layout).requires_grad_(), torch.stack([B, B**2], 1).float()
+    x, exact = spsolve(a, b), torch.linalg.solve(full.requires_grad_(), b.to(dtype))
+    torch.testing.assert_close(x, exact)
+    ours, expected = torch.autograd.grad([x.abs().sum(), exact.abs().sum()], (a, full))
+    assert ours.layout == layout
+    torch.testing.assert_close(ours.to_dense(), expected * (full != 0))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("transform", [jacrev, jacfwd, hessian, lambda f: vmap(jacrev(f))])
+def test_transforms_of_the_right_side(layout, transform):
+    a, b = dense(VALUES).to_sparse(layout=layout), torch.outer(B, B + 3)
+    expected = transform(lambda b: torch.linalg.solve(dense(VALUES), b) ** 2)(b)
+    torch.testing.assert_close(transform(lambda b: spsolve(a, b) ** 2)(b), expected)
+
+
+def test_nested_func_grad_through_a_constructor():
+    def second(f):
+        return grad(lambda v: grad(lambda v: f(v).sum())(v).square().sum())(VALUES)
+
+    expected = second(lambda v: torch.linalg.solve(dense(v), B))
+    torch.testing.assert_close(second(lambda v: spsolve(coo(v), B)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_check_op_on_a_triplet(dtype):
+    values = VALUES + 1j * VALUES.flip(0) if dtype.is_complex else VALUES
+    check_op(lambda values, b: spsolve((values, INDICES), b), values, B.to(dtype))
+
+
+def test_the_matrix_is_factored_once(monkeypatch):
+    factored, splu = [], scipy.sparse.linalg.splu
+    monkeypatch.setattr(scipy.sparse.linalg, "splu", lambda a: factored.append(1) or splu(a))
+    values = (VALUES * 1.25).requires_grad_()
+    a = coo(values)
+    x = vmap(lambda b: spsolve(a, b))(torch.outer(B, B))
+    torch.autograd.grad(x.sum(), values, create_graph=True)[0].sum().backward()
+    assert len(factored) == 1
+    spsolve((values, INDICES), B)
+    assert len(factored) == 2  # The backward pass freed the factors.
+
+
+def test_a_matrix_that_changes_in_place_is_factored_again():
+    values = VALUES.clone()
+    first = spsolve((values, INDICES), B.clone().requires_grad_())
+    torch.testing.assert_close(spsolve((values.mul_(2), INDICES), B), first / 2)
+
+
+def laplacian(size, ends=2.0):
+    matrix = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(size, size))
+    matrix = matrix.tolil()
+    matrix[0, 0] = matrix[-1, -1] = ends
+    return matrix.tocoo()
+
+
+def test_a_large_system_stays_sparse():
+    size, matrix = 100_000, laplacian(100_000)
+    values = torch.tensor(matrix.data, requires_grad=True)
+    x = spsolve(torch.sparse_coo_tensor(np.stack(matrix.coords), values), torch.ones(size))
+    position = np.arange(1, size + 1)
+    exact = position * (size + 1 - position) / 2
+    x.sum().backward()
+    np.testing.assert_allclose(x.detach(), exact, 1e-6)
+    np.testing.assert_allclose(values.grad, -exact[matrix.row] * exact[matrix.col], 1e-6)
+
+
+def test_equations_in_different_units_are_solved():
+    scale = torch.tensor([1e30, 1.0, 1e-20], dtype=torch.float64)
+    b = torch.tensor([0.0, 1.0, 0.0], dtype=torch.float64)
+    x = spsolve((scale[:, None] * dense(VALUES / 7)).to_sparse(), b)
+    torch.testing.assert_close(x, torch.linalg.solve(dense(VALUES / 7), b))
+
+
+@pytest.mark.parametrize(
+    "a",
+    [
+        torch.ones(3, 3).to_sparse(),
+        torch.zeros(3, 3).to_sparse(),
+        coo(VALUES * torch.nan),
+        torch.tensor([[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.7, 0.8, 0.9]], dtype=float).to_sparse(),
+        laplacian(3, ends=1.0) / 3,
+    ],
+)
+def test_a_solve_that_fails_raises(a):
+    with pytest.raises(torch.linalg.LinAlgError, match="singular|NaN"):
+        spsolve(a, B)
+
+
+def test_other_inputs():
+    assert spsolve(laplacian(2), np.array([1, 1])).tolist() == [1, 1]
+    assert spsolve(torch.tensor([[2]]).to_sparse(), torch.tensor([1])).tolist() == [0.5]
+    assert spsolve(torch.zeros(0, 0).to_sparse(), torch.zeros(0)).shape == (0,)
+    assert spsolve(coo(VALUES), B * torch.nan).isnan().all()
+    half = spsolve((VALUES.bfloat16(), INDICES), B.bfloat16())
+    torch.testing.assert_close(half, torch.linalg.solve(dense(VALUES), B).bfloat16())
+
+
+def test_a_sparse_tensor_breaks_a_compiled_graph():
+    x = torch.compile(lambda a, b: spsolve(a, 2 * b), backend="eager")(coo(VALUES), B)
+    torch.testing.assert_close(x, torch.linalg.solve(dense(VALUES), 2 * B))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        (dense(VALUES), B, "to_sparse"),
+        (coo(VALUES), B[:2], "b has 2 rows"),
+        (coo(VALUES), coo(VALUES), "dense vector or matrix"),
+        (coo(VALUES), [1.0, 2.0, 3.0], "b is a list"),
+        ((VALUES, *INDICES), B, r"\(values, \(rows, columns\)\)"),
+        ((VALUES[1:], INDICES), B, "one length"),
+        ((VALUES, INDICES + 1), B, "exceeds"),
+        ((VALUES, INDICES - 1), B, "negative"),
+    ],
+)
+def test_bad_input(a, b, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        spsolve(a, b)
+
+
+@pytest.mark.gpu
+def test_on_a_device():
+    values, on_host = VALUES.cuda().requires_grad_(), VALUES.clone().requires_grad_()
+    spsolve((values, INDICES.cuda()), B.cuda()).sum().backward()
+    torch.linalg.solve(dense(on_host), B).sum().backward()
+    torch.testing.assert_close(values.grad, on_host.grad.cuda())
