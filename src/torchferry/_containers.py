@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchferry import _tensordicts
 from torchferry._compat import registries
 from torchferry._errors import Attribute
+from torchferry._tensordicts import is_tensordict
+
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__arrow_c_array__")
 
 
 class Node(NamedTuple):
@@ -38,15 +42,20 @@ def kind_of(cls: type) -> str | None:
         return cls.__name__
     if issubclass(cls, (torch.Tensor, np.ndarray, torch.Size, type, Leaf)):
         return None
+    if is_group(cls) or _is_sparse_matrix(cls):
+        return None
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return "namedtuple"
     if cls in registries.PYTREES and cls is not OrderedDict and cls is not defaultdict:
         return "registered"
     if issubclass(cls, Mapping):
-        return None if _is_sparse_matrix(cls) else "mapping"
+        return "mapping"
     if issubclass(cls, (list, tuple)):
         return "sequence"
-    return "dataclass" if dataclasses.is_dataclass(cls) else None
+    if not dataclasses.is_dataclass(cls):
+        return None
+    is_array = _offers_array(cls) and hasattr(cls, "shape") and hasattr(cls, "dtype")
+    return None if is_array else "dataclass"
 
 
 def open_node(x: Any) -> Node | None:
@@ -63,15 +72,45 @@ def open_node(x: Any) -> Node | None:
         return _open_sequence(x, [Attribute(name) for name in x._fields])
     if kind == "sequence":
         return _open_sequence(x, range(len(x)))
+    if is_tensordict(type(x)):
+        return Node(*_tensordicts.opened(x))
     if kind == "registered":
         return _open_registered(x, registries.PYTREES[type(x)])
-    return _open_mapping(x) if kind == "mapping" else _open_dataclass(x)
+    if kind == "mapping":
+        return _open_mapping(x)
+    node = _open_dataclass(x)
+    return None if _offers_array(type(x)) and not _holds_arrays(node.children) else node
+
+
+def _is_subclass(cls: type, module: str, *names: str) -> bool:
+    """Whether `cls` derives from a class of a library that may not have been imported."""
+    found = sys.modules.get(module)
+    return found is not None and issubclass(cls, tuple(getattr(found, name, ()) for name in names))
+
+
+def is_group(cls: type) -> bool:
+    """Whether `cls` is a group of arrays that a reader reads as a table."""
+    return _is_subclass(cls, "xarray", "Dataset") or _is_subclass(cls, "zarr", "Group")
+
+
+def _offers_array(cls: type) -> bool:
+    return any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
+
+
+def _holds_arrays(children: Sequence[Any], levels: int = 8) -> bool:
+    """Whether an array is among `children`, or in the lists, tuples and dicts among them."""
+    for child in children:
+        if _offers_array(type(child)) and not isinstance(child, np.generic):
+            return True
+        if levels and isinstance(child, (list, tuple, dict)):
+            inner = list(child.values()) if isinstance(child, dict) else child
+            if _holds_arrays(inner, levels - 1):
+                return True
+    return False
 
 
 def _is_sparse_matrix(cls: type) -> bool:
-    # SciPy's dok_array is a dict.
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and issubclass(cls, (sparse.sparray, sparse.spmatrix))
+    return _is_subclass(cls, "scipy.sparse", "sparray", "spmatrix")  # a dok_array is a dict
 
 
 def _open_registered(x: Any, entry: registries.PytreeEntry) -> Node:

@@ -217,6 +217,22 @@ def test_arrow_tensors_keep_their_shape(axes):
     assert_array(to_numpy(pa.chunked_array([column[:1], column[1:]])), expected, "f8")
 
 
+def test_tensors_of_several_shapes_are_permuted():
+    stored = np.arange(6).reshape(1, 2, 3)
+    rows = [{"data": stored.ravel(), "shape": [1, 2, 3]}, {"data": [7, None], "shape": [1, 1, 2]}]
+    fields = {"data": pa.list_(pa.int64()), "shape": pa.list_(pa.int32(), 3)}
+    metadata = {
+        "ARROW:extension:name": "arrow.variable_shape_tensor",
+        "ARROW:extension:metadata": '{"permutation": [2, 0, 1]}',
+    }
+    schema = pa.schema([pa.field("t", pa.struct(fields), metadata=metadata)])
+    kind = pa.ipc.read_schema(schema.serialize())[0].type
+    column = pa.ExtensionArray.from_storage(kind, pa.array(rows, pa.struct(fields)))
+    first, second = to_torch([column], fill_value=0)[0]
+    assert first.tolist() == stored.transpose(2, 0, 1).tolist()
+    assert second.tolist() == [[[7]], [[0]]]
+
+
 def test_tensors_of_several_shapes_are_ragged_rows():
     class Varying(pa.ExtensionType):
         def __arrow_ext_serialize__(self):

@@ -13,9 +13,11 @@ from torchferry._build.eager import Eager
 from torchferry._build.selection import Column, Columns, Selection
 from torchferry._containers import kind_of, open_node
 from torchferry._errors import Refusal, a_type, each
+from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import Dense
 from torchferry._rules import dtypes, padding
 from torchferry._rules.options import Options
+from torchferry._tensordicts import is_tensordict
 
 # Real samples are shallower than this. Below it, parts that samples share are collated once.
 _REMEMBER_BELOW = 8
@@ -85,7 +87,7 @@ class _Collator:
             return list(column)
         first = column[0]
         for types, function in self._custom:
-            if isinstance(first, types):
+            if isinstance(first, types) and not _needs_options(first, options):
                 return function(column)
         if options.fill_value is not None and options.dtype is None:
             options = _with_own_dtype(column, options, self._steps)
@@ -150,11 +152,25 @@ def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Op
     return options._replace(dtype=dtype) if steps.holds(dtype, options.fill_value) else options
 
 
+def _needs_options(sample: object, options: Options) -> bool:
+    """Whether `sample` is a TensorDict, whose own collate function would ignore an option."""
+    asked = options.dtype, options.casts, options.pad, options.by_name
+    is_asked = options.nan_is_missing or any(option is not None for option in asked)
+    return is_asked and is_tensordict(type(sample))
+
+
 def _read_each(column: Sequence[object], options: Options) -> list[object]:
     """`column` with a description for each array-like, of which some can be read only once."""
-    distinct = {id(value): (index, value) for index, value in reversed(list(enumerate(column)))}
-    places, values = zip(*distinct.values(), strict=True)
-    read = each(lambda value: _readers.read(value, options) or value, places, values)
+    distinct: dict[int, tuple[int, object]] = {}
+    for index, value in enumerate(column):
+        distinct.setdefault(id(value), (index, value))
+    alignment = Alignment()
+
+    def describe(value: object) -> object:
+        source = _readers.read(value, options)
+        return alignment.aligned(source) if isinstance(source, Dense) else source or value
+
+    read = each(describe, *zip(*distinct.values(), strict=True))
     by_id = dict(zip(distinct, read, strict=True))
     return [by_id[id(value)] for value in column]
 
@@ -171,6 +187,8 @@ def _stack_formless(column: Sequence[object], options: Options) -> np.ndarray | 
     if _may_hold_numbers(arrays, options):
         return None
     refuse_named_dtype(options)
+
+    _readers.ndarrays.warn_of_bytes(arrays[0].dtype, options)
     each(lambda array: _check_alike(array, arrays[0], options), count(), arrays)
     is_masked = any(_readers.ndarrays.is_masked(array) for array in arrays)
     stacked: np.ndarray = (np.ma.stack if is_masked else np.stack)(arrays)

@@ -13,8 +13,9 @@ import torch
 from torchferry import _readers
 from torchferry._build import tables
 from torchferry._convert import write
-from torchferry._errors import Refusal, a_type
-from torchferry._readers import tensors
+from torchferry._errors import Refusal, a_type, each
+from torchferry._readers import ndarrays, tensors
+from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import Dense, OnDevice, Ragged, Source, Sparse, Table, fresh, view
 from torchferry._rules import dtypes, sizes
 from torchferry._rules.options import Options
@@ -69,6 +70,22 @@ def read(x: Any, options: Options) -> object:
     raise not_numeric(x, options)
 
 
+def aligned(x: object, alignment: Alignment, options: Options) -> object:
+    """The description of `x`, aligned with the items before it, or `x` if it is no array-like."""
+    source = _readers.read(x, options)
+    if isinstance(source, (Dense, Ragged)):
+        return alignment.aligned(source)
+    if not isinstance(source, Table):
+        return source or x
+    by_name = alignment.columns(list(source.columns))
+    columns = each(
+        lambda name: aligned(source.columns[name], by_name[name], options.field(name)),
+        by_name,
+        by_name,
+    )
+    return Table(dict(zip(by_name, columns, strict=True)))
+
+
 def not_numeric(x: object, options: Options) -> Refusal:
     """The refusal of an element that holds no numbers."""
     return Refusal(
@@ -82,7 +99,8 @@ def _described(source: Source, options: Options) -> object:
     if isinstance(source, OnDevice):
         return source.tensor
     if isinstance(source, Table):
-        return Constant(*tables.matrix(source, options))
+        stacked = tables.stack_of_tensors(source, options)
+        return Constant(*tables.matrix(source, options)) if stacked is None else stacked
     if isinstance(source, Sparse):
         sizes.check_size(source.matrix.shape, source.matrix.dtype.itemsize)
         source = fresh(source.matrix.toarray(), "is sparse")
@@ -98,10 +116,9 @@ def _described(source: Source, options: Options) -> object:
         return Constant(found.shape, dtype, write_dense, found.array)
     if isinstance(source, Dense) and source.array is not None and source.dtype.kind == "O":
         return _objects(source.array, options)
-    is_number = dtypes.number_kind(source.dtype)
-    remedy = (
-        "Pass dtype=torch.float64." if is_number else f"Encode it first.{options.keep_advice()}"
-    )
+    remedy = ndarrays.explain_bytes(source.dtype) or f"Encode it first.{options.keep_advice()}"
+    if dtypes.number_kind(source.dtype):
+        remedy = "Pass dtype=torch.float64."
     raise Refusal(TypeError, f"has dtype {source.dtype}, which no tensor can hold. {remedy}")
 
 

@@ -18,6 +18,7 @@ from torchferry._errors import Refusal, a_type, format_path
 from torchferry._native import core as native
 from torchferry._readers.source import Table
 from torchferry._rules.options import Options
+from torchferry._tensordicts import is_tensordict
 from torchferry._tree import MAX_DEPTH
 
 _SCALARS = (*NUMBERS, *SYMBOLS, np.number, np.bool_)
@@ -33,7 +34,8 @@ def split_quickly(column: Sequence[Any]) -> Node | None:
     if kind is None or len(set(map(type, column))) > 1:
         return None
     first = open_sample(column[0])
-    assert first is not None
+    if first is None or is_tensordict(type(column[0])):
+        return None
     children: list[Any] | None = None
     if kind in ("list", "tuple", "namedtuple") and len(set(map(len, column))) == 1:
         children = list(zip(*column, strict=True))
@@ -137,9 +139,9 @@ def _is_sequence(x: object) -> bool:
 
 
 def _is_scalar(x: object, arrays_allowed: bool) -> bool:
-    if isinstance(x, _ARRAYS):
-        return arrays_allowed and x.ndim == 0
-    return isinstance(x, _SCALARS)
+    if isinstance(x, _SCALARS):
+        return True
+    return arrays_allowed and getattr(x, "ndim", None) == 0
 
 
 def _rank(x: Any, arrays_allowed: bool, depth: int) -> int | None:

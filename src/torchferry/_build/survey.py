@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry._build.eager import Eager
-from torchferry._build.elements import NUMBERS, SYMBOLS, Constant, number_types
+from torchferry._build.elements import NUMBERS, SYMBOLS, Constant, aligned, number_types
 from torchferry._errors import Refusal
+from torchferry._readers.alignment import Alignment
 from torchferry._rules import promotion
 from torchferry._rules.options import Options
 from torchferry._tree import MAX_DEPTH, refuse_nesting
@@ -39,6 +40,7 @@ class Survey:
         self.has_missing = False
         # Each entry keeps its source alive, so that no later object can take its id.
         self._done: dict[tuple[int, bool], tuple[object, Part]] = {}
+        self._alignment = Alignment()
         part = self._visit(data, ())
         if len(part.shape) > MAX_DEPTH:  # a part that was seen before is not walked again
             refuse_nesting(data, False)
@@ -57,7 +59,7 @@ class Survey:
         if isinstance(x, (list, tuple)):
             element = list(x)
         elif not (x is None or type(x) in NUMBERS or isinstance(x, SYMBOLS)):
-            element = self._steps.read(x, self._options)
+            element = self._steps.read(self._aligned(x), self._options)
         if isinstance(element, list):
             return self._describe_row(element, self._steps.descend(ancestors, x))
         if isinstance(element, (torch.Tensor, Constant)):
@@ -65,8 +67,16 @@ class Survey:
             return Part(element, tuple(element.shape))
         if element is None or (self._options.nan_is_missing and element != element):
             return self._describe_missing(x, ancestors)
+        self._alignment.check_unit(None)
         self._note_numbers([element], [type(element)])
         return Part(element, ())
+
+    def _aligned(self, x: object) -> object:
+        """An array-like as a description that agrees with those before it. Else `x` itself."""
+        if isinstance(x, (torch.Tensor, range)):
+            self._alignment.check_unit(None)
+            return x
+        return aligned(x, self._alignment, self._options) if self._steps.has_identities else x
 
     def _note(self, leaf: torch.Tensor | Constant) -> None:
         _add(self.dtypes, leaf.dtype)
@@ -102,9 +112,11 @@ class Survey:
             return Part(items, (0,), True)
         classes = number_types(items)
         if classes and not (self._options.nan_is_missing and any(x != x for x in items)):
+            self._alignment.check_unit(None)
             self._note_numbers(items, classes)
             return Part(items, (len(items),))
         if isinstance(items[0], torch.Tensor) and self._steps.are_alike_tensors(items):
+            self._alignment.check_unit(None)
             self._note(items[0])
             return Part(Stack(items), (len(items), *items[0].shape))
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from torchferry import _readers
-from torchferry._convert import to_numpy, write
+from torchferry._convert import to_numpy, to_torch, write
 from torchferry._errors import Refusal, each
+from torchferry._readers import tensors
 from torchferry._readers.source import Dense, Ragged, Table
 from torchferry._rules import casts, dtypes, promotion
 from torchferry._rules.options import Options
@@ -20,8 +21,11 @@ _BLOCK_BYTES = 1 << 20
 
 def matrix(
     table: Table, options: Options
-) -> tuple[tuple[int, int], torch.dtype, Callable[[np.dtype[Any]], np.ndarray]]:
-    """The shape and the dtype of the matrix, and a function that writes it in any dtype."""
+) -> tuple[tuple[int, ...], torch.dtype, Callable[[np.dtype[Any]], np.ndarray]]:
+    """The shape and the dtype of the matrix, and a function that writes it in any dtype.
+
+    One row of a table gives a vector.
+    """
     names = list(table.columns)
     if not names:
         raise Refusal(ValueError, "is a table with no columns. Select at least one.")
@@ -29,6 +33,9 @@ def matrix(
     columns = each(_read_column, names, table.columns.values(), by_column)
     if len({column.shape for column in columns}) > 1:
         raise Refusal(ValueError, "has columns of several lengths. Select columns of one length.")
+    if len({column.labels.dims for column in columns if column.labels} - {None}) > 1:
+        raise Refusal(ValueError, "has variables along several dimensions. Select those along one.")
+    shape = (*columns[0].shape, len(columns))
     common = promotion.common_column_dtype(column.dtype for column in columns)
     dtype = options.array_dtype(common)
     if dtype not in dtypes.TO_TORCH:
@@ -43,15 +50,37 @@ def matrix(
 
     def write_matrix(dtype: np.dtype[Any]) -> np.ndarray:
         arrays = each(functools.partial(_checked, dtype), names, columns, by_column)
+        arrays = [array.reshape(-1) for array in arrays]
         out = np.empty((len(arrays[0]), len(arrays)), dtype)
         step = max(_BLOCK_BYTES // (len(arrays) * dtype.itemsize), 1024)
         for start in range(0, len(out), step):
             for index, array in enumerate(arrays):
                 write.cast_into(out[start : start + step, index], array[start : start + step])
-        return out
+        return out.reshape(shape)
 
     own = dtypes.TO_TORCH[common if common in dtypes.TO_TORCH else dtype]
-    return (columns[0].shape[0], len(columns)), own, write_matrix
+    return shape, own, write_matrix
+
+
+def stack_of_tensors(table: Table, options: Options) -> torch.Tensor | None:
+    """The matrix of a table of tensors, such as a TensorDict, on their device and with gradients.
+
+    None for any other table.
+    """
+    columns = [column for column in table.columns.values() if isinstance(column, torch.Tensor)]
+    if not columns or len(columns) < len(table.columns):
+        return None
+    if len({(column.shape, column.dtype) for column in columns}) == 1 and columns[0].ndim < 2:
+        each(tensors.check_memory, table.columns, columns)
+        dtype = columns[0].dtype
+    else:
+        _, dtype, _ = matrix(table, options)
+    by_column = [
+        options.field(name)._replace(dtype=options.tensor_dtype(dtype), pad=None, device=None)
+        for name in table.columns
+    ]
+    cast: list[Any] = each(to_torch.leaf, table.columns, by_column, columns)
+    return torch.stack(cast, -1)
 
 
 def _read_column(column: object, options: Options) -> Dense:
@@ -59,7 +88,7 @@ def _read_column(column: object, options: Options) -> Dense:
         column = to_numpy.leaf(Options(options.function), column)
     source = _readers.read(column, options)
     found = _readers.numbers(source, options) if isinstance(source, (Dense, Ragged)) else None
-    if isinstance(found, Dense) and len(found.shape) == 1:
+    if isinstance(found, Dense) and len(found.shape) < 2:
         return found
     if found is None and isinstance(source, Dense):
         problem = f"dtype {source.dtype}"

@@ -12,7 +12,16 @@ from torchferry._convert import arrays, sparse, tensors
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal, each
 from torchferry._readers import ndarrays
-from torchferry._readers.source import Dense, OnDevice, Ragged, Sparse, Table, view
+from torchferry._readers.source import (
+    MISSING,
+    Dense,
+    OnDevice,
+    Ragged,
+    Sparse,
+    Table,
+    gathered,
+    view,
+)
 from torchferry._rules import dtypes, transforms
 from torchferry._rules.options import CPU, Options
 
@@ -52,6 +61,8 @@ def leaf(options: Options, x: object, transfer: Transfer | None = None) -> Any:
     if isinstance(source, Sparse):
         return sparse.scipy_to_numpy(source.matrix, options)
     if isinstance(source, OnDevice):
+        if source.reason:
+            options.allow_copy(source.reason)
         return tensors.to_numpy(source.tensor, options, transfer)
     if not isinstance(source, Table):
         return _elements(source, options)
@@ -80,23 +91,39 @@ def _ndarray(array: np.ndarray, options: Options) -> Any:
     may_hold_numbers = dtypes.number_kind(array.dtype) or array.dtype.kind == "O"
     if not may_hold_numbers or options.array_dtype(array.dtype) == array.dtype:
         return arrays.as_array(view(array), array.dtype, options)
-    if not ndarrays.is_masked(array) or array.dtype.kind == "O":
-        return _elements(ndarrays.read(array, options), options)
-    options.allow_cast(array.dtype, options.array_dtype(array.dtype))
-    values = _elements(ndarrays.read(array, options), options._replace(fill_value=0))
-    return np.ma.array(values, mask=np.ma.getmask(array).copy())
+    source = ndarrays.read(array, options)
+    assert isinstance(source, Dense)
+    return _masked_elements(source, options, ndarrays.is_masked(array))
+
+
+def _masked_elements(source: Dense, options: Options, is_masked: bool = False) -> Any:
+    """As `_elements`, where missing numbers stay masked."""
+    if source.dtype.kind == "O" or not (is_masked or source.reason == MISSING):
+        return _elements(source, options)
+    options.allow_cast(source.dtype, options.array_dtype(source.dtype))
+    values = _elements(source, options._replace(fill_value=0))
+    mask = gathered(source.blocks(), source.shape).missing if source.reason else np.ma.nomask
+    return np.ma.array(values, mask=mask)
 
 
 def _cast_fields(array: np.ndarray, options: Options) -> np.ndarray:
     shared = options._replace(copy=None) if options.copy else options
-    old = ndarrays.fields(array).columns
-    new = dict(zip(old, each(lambda f: leaf(shared, f), old, old.values()), strict=True))
+    table = _readers.read(array, options)
+    assert isinstance(table, Table)
+
+    def cast(field: object) -> Any:
+        return _masked_elements(field, shared) if isinstance(field, Dense) else leaf(shared, field)
+
+    old = table.columns
+    new = dict(zip(old, each(cast, old, old.values()), strict=True))
     if any(isinstance(field, list) for field in new.values()):
         raise Refusal(ValueError, "has a field with ragged rows, which cannot be cast.")
     if all(new[name] is old[name] for name in old):
         return arrays.as_array(view(array), array.dtype, options)
     dtype = [(name, field.dtype, field.shape[array.ndim :]) for name, field in new.items()]
-    out: np.ndarray = (np.ma if ndarrays.is_masked(array) else np).empty(array.shape, dtype)
+    options.allow_copy("has fields that are decoded or cast")
+    is_masked = any(map(ndarrays.is_masked, new.values()))
+    out: np.ndarray = (np.ma if is_masked else np).empty(array.shape, dtype)
     for name, field in new.items():
         out[str(name)] = field
     return out

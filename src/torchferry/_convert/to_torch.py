@@ -12,6 +12,7 @@ from torchferry._containers import open_node
 from torchferry._convert import arrays, devices, sparse, tensor_casts, write
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal, each
+from torchferry._readers import ndarrays
 from torchferry._readers.source import Dense, OnDevice, Ragged, Source, Sparse, Table
 from torchferry._rules import dtypes, fill, padding
 from torchferry._rules.options import Options
@@ -51,6 +52,8 @@ def leaf(
         return result
     if is_alone or ("dtypes" in options.named and not isinstance(result, list)):
         raise _no_tensor_form(result, options)
+    if isinstance(result, np.ndarray):
+        ndarrays.warn_of_bytes(result.dtype, options)
     return x if isinstance(x, np.generic) else result
 
 
@@ -66,7 +69,7 @@ def _source(source: Source, options: Options, transfer: Transfer | None) -> Any:
     if isinstance(source, OnDevice):
         if source.reason:
             options.allow_copy(source.reason)
-            options = options._replace(copy=None if source.is_copy else True)
+            options = options.copied()
         return leaf(options, source.tensor, transfer)
     found = _readers.numbers(source, options)
     dtype = None if found is None else dtypes.native(options.array_dtype(found.dtype))
@@ -87,9 +90,6 @@ def _tensor(tensor: torch.Tensor, options: Options, transfer: Transfer | None) -
     dtype = options.tensor_dtype(tensor.dtype)
     options.allow_cast(tensor.dtype, dtype)
     moves = transfer is not None and not devices.is_on(tensor, transfer.device)
-    if moves and tensor.device.type == "mps" and dtype != tensor.dtype:
-        # The device may lack the dtype that is asked for.
-        tensor = tensor_casts.move(tensor, options.device, tensor.dtype, options)
     if options.nan_is_missing:
         tensor = tensor_casts.without_nan(tensor, dtype, options)
     if dtype != tensor.dtype or (options.copy and not moves):
@@ -143,7 +143,7 @@ def _no_tensor_form(result: Any, options: Options) -> Refusal:
     elif dtypes.number_kind(result.dtype):
         advice = 'Pass dtype=, for example dtype="float64".'
     elif result.dtype.kind != "O":
-        advice = "Encode it as numbers first."
+        advice = ndarrays.explain_bytes(result.dtype) or "Encode it as numbers first."
     elif _readers.numbers(_readers.source.view(result), options._replace(fill_value=0)) is not None:
         advice = 'Pass dtype=, for example dtype="float64", and fill_value= for any None.'
     else:

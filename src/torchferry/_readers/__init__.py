@@ -12,7 +12,22 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from torchferry._readers import arrow, images, ndarrays, objects, pandas, polars, protocols, sparse
+from torchferry._errors import a_type
+from torchferry._readers import (
+    arrow,
+    astropy,
+    awkward,
+    groups,
+    images,
+    labels,
+    ndarrays,
+    objects,
+    pandas,
+    polars,
+    protocols,
+    sparse,
+    wrappers,
+)
 from torchferry._readers.source import (
     MISSING,
     Block,
@@ -33,7 +48,18 @@ class Reader(Protocol):
 
 
 # The first that owns a class reads it. The last owns every class, and may find nothing to read.
-_READERS: tuple[Reader, ...] = (ndarrays, pandas, polars, images, sparse, arrow, protocols)
+_READERS: tuple[Reader, ...] = (
+    astropy,
+    ndarrays,
+    pandas,
+    polars,
+    awkward,
+    groups,
+    images,
+    sparse,
+    arrow,
+    protocols,
+)
 
 
 @functools.lru_cache(maxsize=512)
@@ -52,10 +78,33 @@ def read(x: object, options: Options) -> Source | None:
     if isinstance(x, Source):
         return x
     reader = _reader_of(type(x))  # type: ignore[arg-type]
-    source = None if reader is None else reader.read(x, options)
-    if isinstance(source, Dense) and source.array is not None and source.dtype.names is not None:
-        return ndarrays.fields(source.array)
+    if reader is None:
+        return None
+    inside = _read_inside(x, options) if reader is arrow or reader is protocols else None
+    source = inside or reader.read(x, options)
+    if isinstance(source, (Dense, Ragged)):
+        own, known = labels.of(x), source.labels
+        if known is not None:
+            unit = known.unit if own.unit is None else own.unit
+            own = own._replace(unit=unit, categories=known.categories)
+        source.labels = own
     return source
+
+
+def _read_inside(x: Any, options: Options) -> Source | None:
+    """The description of the array that `x` wraps, if it is a wrapper that can be opened."""
+    if (inner := wrappers.inner(x)) is not None:
+        return read(inner, options)
+    if not wrappers.is_lazy(x):
+        return None
+    holder = [x.compute()]
+    is_private = protocols.is_sole_owner(holder)
+    source = read(holder[0], options)
+    if not isinstance(source, Dense) or source.reason or source.array is None:
+        return source
+    # It may be memory that the graph holds, such as a persisted chunk.
+    array = source.array if is_private else source.array.copy()
+    return dataclasses.replace(source, array=array, reason=f"is {a_type(x)}, which is computed")
 
 
 def numbers(source: Dense | Ragged, options: Options) -> Dense | Ragged | None:

@@ -5,8 +5,9 @@ import functools
 import importlib
 import itertools
 import math
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,11 @@ from torchferry._readers.source import (
     Ragged,
     Source,
     absent,
-    derived,
+    as_codes,
     fresh,
+    gathered,
     in_blocks,
+    rearranged,
     spans,
     table,
     view,
@@ -52,8 +55,8 @@ def read(x: Any, options: Options) -> Source | None:
     elif pa.types.is_struct(x.type):
         names, columns = [field.name for field in x.type], x.flatten()
     elif options.codes and arrow_codes.has_dictionary(x.type):
-        codes, _ = arrow_codes.encode(x)
-        return derived(read_column(codes, options.pad is not None), "is categorical")
+        codes, categories = arrow_codes.encode(x)
+        return as_codes(read_column(codes, options.pad is not None), categories.to_pylist)
     else:
         return read_column(x, keeps_null_rows=options.pad is not None)
     return table([(name, _plain_view(c) or c) for name, c in zip(names, columns, strict=True)])
@@ -102,7 +105,7 @@ def read_column(x: Any, keeps_null_rows: bool = False) -> Dense | Ragged:
     stored = _tensor_shape(x.type, inner)
     if math.prod(inner) != math.prod(stored):  # null tensors are stored without elements
         inner = stored
-    axes = (0, *(axis + 1 for axis in getattr(x.type, "permutation", None) or range(len(stored))))
+    axes = (0, *(axis + 1 for axis in _permutation(x.type) or range(len(stored))))
     shape = tuple((len(x), *stored)[axis] for axis in axes)
     if math.prod(shape) == 0:
         return Dense(shape, dtype, "", np.empty(shape, dtype), is_typed=is_typed)
@@ -116,16 +119,10 @@ def read_column(x: Any, keeps_null_rows: bool = False) -> Dense | Ragged:
                 yield from _blocks(chunk, inner, dtype)
                 continue
             for span in spans(len(chunk), max(1, BLOCK // math.prod(stored))):
-                yield _permuted(_blocks(chunk[span], inner, dtype), (-1, *stored), axes)
+                block = gathered(_blocks(chunk[span], inner, dtype), (-1, *stored))
+                yield Block(*(np.transpose(part, axes) for part in block))  # type: ignore[arg-type]
 
     return in_blocks(shape, dtype, flat, blocks, is_typed)
-
-
-def _permuted(blocks: Iterable[Block], shape: Sequence[int], axes: Sequence[int]) -> Block:
-    """`blocks`, which fill `shape`, as one block with its axes in another order."""
-    pairs = [(v.ravel(), np.zeros(v.size, bool) if m is None else m.ravel()) for v, m in blocks]
-    parts = zip(*pairs, strict=True)
-    return Block(*(np.concatenate(part).reshape(shape).transpose(axes) for part in parts))
 
 
 def _pyarrow() -> Any:
@@ -215,6 +212,13 @@ def _tensor_shape(kind: Any, inner: tuple[int, ...]) -> tuple[int, ...]:
     """Arrow's and Ray's tensor types store each tensor as a flat list."""
     shape = getattr(kind, "shape", None) if _is_extension(kind) else None
     return inner if shape is None or None in shape else tuple(shape)
+
+
+def _permutation(kind: Any) -> list[int] | None:
+    """For each axis of the tensors of an Arrow tensor type, the stored axis that it is."""
+    # pyarrow shows that of a variable_shape_tensor only in the name of the type.
+    found = re.search(r"permutation=\[([\d, ]+)\]", str(kind)) if _is_extension(kind) else None
+    return [int(axis) for axis in found[1].split(",")] if found else None
 
 
 def _view(array: Any, dtype: np.dtype[Any]) -> np.ndarray | str:
@@ -313,13 +317,15 @@ def _read_ragged_tensors(chunks: list[Any], kind: Any) -> Ragged:
 
 def _tensor_rows(chunk: Any) -> Iterator[Dense | None]:
     data, shapes = chunk.storage.flatten()
+    axes = _permutation(chunk.type)
     for row, shape in zip(_rows(data), shapes.to_pylist(), strict=True):
         if row is None or shape is None:
             yield None
             continue
         assert isinstance(row, Dense)
         array = None if row.array is None else row.array.reshape(shape)
-        yield dataclasses.replace(row, shape=tuple(shape), array=array)
+        row = dataclasses.replace(row, shape=tuple(shape), array=array)
+        yield row if axes is None else rearranged(row, lambda a: a.transpose(axes), row.reason)
 
 
 def _read_other(x: Any) -> Dense:

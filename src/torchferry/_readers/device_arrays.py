@@ -1,12 +1,12 @@
 """Reader of arrays in the memory of an accelerator, such as CuPy's, JAX's and Numba's."""
 
-import ctypes
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from torchferry._errors import Refusal, a_type
+from torchferry._readers import dlpack
 from torchferry._readers.source import OnDevice
 
 # DLPack's codes for memory that the CPU can read: plain, and pinned by CUDA or ROCm.
@@ -67,31 +67,6 @@ class _CudaInterface:
         self.__cuda_array_interface__ = interface
 
 
-class _VersionedHeader(ctypes.Structure):
-    """The start of DLPack's DLManagedTensorVersioned."""
-
-    _fields_ = (
-        ("version", ctypes.c_uint32 * 2),
-        ("context", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-    )
-
-
-class _TensorHeader(ctypes.Structure):
-    """The start of DLPack's DLTensor."""
-
-    _fields_ = (("data", ctypes.c_void_p), ("device_type", ctypes.c_int32))
-
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 class _Export:
     """Passes on the DLPack export of an array, since torch ignores its read-only flag.
 
@@ -108,12 +83,7 @@ class _Export:
 
     def __dlpack__(self, **options: object) -> object:
         capsule = self._array.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        address = _capsule_pointer(capsule, name)
-        if name == b"dltensor_versioned":
-            self.is_read_only = bool(_VersionedHeader.from_address(address).flags & 1)
-            address += ctypes.sizeof(_VersionedHeader)
-        tensor = _TensorHeader.from_address(address)
+        tensor, self.is_read_only = dlpack.header(capsule)
         if tensor.device_type == _CUDA_MANAGED:
             tensor.device_type = _CUDA
         return capsule

@@ -1,7 +1,13 @@
 """Reader of NumPy's own types: scalars, subclasses, masked and structured arrays."""
 
+import dataclasses
+import warnings
+from typing import Any
+
 import numpy as np
 
+from torchferry import _memory
+from torchferry._readers import indexing
 from torchferry._readers.source import MISSING, Block, Dense, Table, fresh, in_blocks, view
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
@@ -12,20 +18,43 @@ def owns(cls: type) -> bool:
     return issubclass(cls, (np.ndarray, np.generic))
 
 
-def read(x: np.ndarray | np.generic, options: Options) -> Dense:
-    """The elements of an array of any class, or of a scalar."""
-    if type(x) is np.ndarray:
-        return view(x)
-    is_number = bool(dtypes.number_kind(x.dtype))
+def read(x: np.ndarray | np.generic, options: Options) -> Dense | Table:
+    """The fields of a structured array, or the elements of any other array or scalar."""
     if isinstance(x, np.generic):
-        return fresh(np.array(x), "is a NumPy scalar") if is_number else view(np.asarray(x))
-    if not is_number:
-        return view(x)  # it may have no tensor form, and then keeps its class and its mask
-    values = np.asarray(x)
-    source = view(values)
-    if not is_masked(x) or not np.ma.getmask(x).any():
+        is_number = dtypes.number_kind(x.dtype)
+        return (
+            fresh(np.array(x), "is a NumPy scalar") if is_number else read(np.asarray(x), options)
+        )
+    if type(x) is np.ndarray and x.dtype.names is None:
+        return view(x)
+    return read_wrapped(x, x)
+
+
+def read_wrapped(x: object, stored: np.ndarray) -> Dense | Table:
+    """What indexing `x` gives, where `stored` is the array that it is or that it offers."""
+    _memory.check_source(stored)
+    if stored.dtype.names is not None:
+        return _fields(x, stored)
+    is_number = dtypes.number_kind(stored.dtype)
+    if not is_number and stored.dtype.kind != "O" and x is stored:
+        return view(stored)  # it has no tensor form, so it keeps its class and its mask
+    values = indexing.values(x, stored)
+    source = elements(values)
+    if x is np.ma.masked:
+        return dataclasses.replace(source, is_typed=False)
+    if source.array is None or not values.size or np.may_share_memory(values, stored):
         return source
-    block = Block(values, np.ma.getmaskarray(x))
+    return in_blocks(source.shape, source.dtype, "computes its values when indexed", source.blocks)
+
+
+def elements(array: np.ndarray) -> Dense:
+    """The elements of a plain array or of a NumPy masked array."""
+    if not is_masked(array) or not dtypes.number_kind(array.dtype):
+        return view(array)
+    values = np.asarray(array)
+    if not np.ma.getmask(array).any():
+        return view(values)
+    block = Block(values, np.ma.getmaskarray(array))
     return in_blocks(values.shape, values.dtype, MISSING, lambda: iter([block]))
 
 
@@ -34,7 +63,34 @@ def is_masked(x: object) -> bool:
     return type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray)
 
 
-def fields(records: np.ndarray) -> Table:
-    """The fields of a structured array."""
-    array = records if is_masked(records) else np.asarray(records)
-    return Table({name: array[name] for name in records.dtype.names or ()}, records)
+def _fields(x: Any, stored: np.ndarray) -> Table:
+    records = stored if x is stored else indexing.values(x, stored)
+    is_decoded = x is not stored and indexing.has_own_indexing(type(x))
+    is_whole = True  # whether `records` has the values of all the columns
+    columns: dict[Any, object] = {}
+    for name in stored.dtype.names or ():
+        column = records[name]
+        own = indexing.item(x, name) if is_decoded else None
+        if isinstance(own, np.ndarray) and not is_masked(column):
+            is_whole = is_whole and indexing.are_equal(indexing.values(own, own), column)
+            column = own
+        columns[name] = column
+    return Table(columns, records if is_whole else None)
+
+
+def explain_bytes(dtype: np.dtype[Any]) -> str | None:
+    """What an array of one or two raw bytes for each element most likely is."""
+    if dtype.type is not np.void or dtype.names is not None or dtype.itemsize not in (1, 2):
+        return None
+    name = "bfloat16" if dtype.itemsize == 2 else "float8_e4m3fn"
+    return (
+        f"V{dtype.itemsize} is raw bytes, which is how np.save and np.savez store {name} and "
+        f"other ml_dtypes types. If it was {name}, pass array.view(ml_dtypes.{name})."
+    )
+
+
+def warn_of_bytes(dtype: np.dtype[Any], options: Options) -> None:
+    """Warn where an array that may be bfloat16 or float8 is left unconverted as raw bytes."""
+    if (explanation := explain_bytes(dtype)) is not None:
+        message = f"{options.function}: an array of dtype {dtype} stays an array. {explanation}"
+        warnings.warn(message, stacklevel=2)

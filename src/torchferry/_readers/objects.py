@@ -13,7 +13,8 @@ import torch
 from torchferry import _memory, _tree
 from torchferry._errors import Refusal
 from torchferry._native import core as native
-from torchferry._readers import ndarrays, tensors
+from torchferry._readers import labels, ndarrays, tensors
+from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import (
     BLOCK,
     Block,
@@ -48,6 +49,11 @@ def read(
     if values.size == 0 or isinstance(values.flat[0], (str, bytes)):
         return None
     types = set(map(type, values.flat))
+    if options.nan_is_missing and float in types and any(issubclass(c, _ROWS) for c in types):
+        # pandas puts NaN for a missing row.
+        is_nan = np.fromiter((type(v) is float and v != v for v in values.flat), bool, values.size)
+        values = np.where(is_nan.reshape(values.shape), np.array(None), values)
+        types = set(map(type, values.flat))
     null_types = types & _null_types()
     types -= null_types
     if all(_is_number(cls) for cls in types):
@@ -93,7 +99,7 @@ def _least_bytes(row: Any, done: dict[int, int | None], ancestors: tuple[Any, ..
 
 def _null_types() -> set[type]:
     pandas = sys.modules.get("pandas")
-    return {type(None), type(getattr(pandas, "NA", None))}
+    return {type(None), type(np.ma.masked), type(getattr(pandas, "NA", None))}
 
 
 def _is_number(cls: type) -> bool:
@@ -172,10 +178,17 @@ def _read_rows(
     array: np.ndarray, null_types: set[type], options: Options, ancestors: tuple[object, ...]
 ) -> Dense | Ragged | None:
     seen: dict[int, Dense | Ragged] = {}
-    for item in array.flat:
+    alignment = Alignment()
+    for position, item in enumerate(array.flat):
         if type(item) not in null_types and id(item) not in seen:
             if (row := _read_row(item, options, ancestors)) is None:
                 return None
+            try:
+                if row.is_typed:
+                    alignment.check_unit(labels.unit_of(item))
+            except Refusal as refusal:
+                refusal.inside(*map(int, np.unravel_index(position, array.shape)))
+                raise
             seen[id(item)] = row
     dtype, is_typed = _common_dtype(list(seen.values()))
     shapes = {row.shape if isinstance(row, Dense) else None for row in seen.values()}
@@ -209,7 +222,8 @@ def _read_row(item: Any, options: Options, ancestors: tuple[object, ...]) -> Den
             )
     if isinstance(item, np.ndarray):
         if item.dtype.kind != "O":
-            return ndarrays.read(item, options) if dtypes.number_kind(item.dtype) else None
+            row = ndarrays.read(item, options) if dtypes.number_kind(item.dtype) else None
+            return row if isinstance(row, Dense) else None
         objects = item
     else:
         objects = np.fromiter(item, _OBJECT, len(item))

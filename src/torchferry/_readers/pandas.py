@@ -12,6 +12,7 @@ from torchferry._readers.source import (
     Block,
     Dense,
     Source,
+    as_codes,
     fresh,
     in_blocks,
     spans,
@@ -42,7 +43,7 @@ def read(x: Any, options: Options) -> Source | None:
         source = view(np.asarray(x))
     else:
         source = _read_extension(getattr(x, "array", x), options)
-    if source.reason or source.array is None:
+    if not isinstance(source, Dense) or source.reason or source.array is None:
         return source
     if isinstance(x, pd.Series) and dtypes.number_kind(source.dtype):
         return view(tied_to(source.array, _snapshot(x)))
@@ -70,7 +71,7 @@ def _snapshot(x: Any) -> Any:
     return x.copy(deep=False)
 
 
-def _read_extension(array: Any, options: Options) -> Dense:
+def _read_extension(array: Any, options: Options) -> Source:
     pd = sys.modules["pandas"]
     if isinstance(array, (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)):
         return _read_nullable(array)
@@ -78,7 +79,7 @@ def _read_extension(array: Any, options: Options) -> Dense:
         return _read_codes(array) if options.codes else _read_categorical(array)
     if isinstance(array, pd.arrays.SparseArray):
         return fresh(np.array(array), "is sparse")
-    return protocols.read_array_method(array, options)
+    return protocols.read_array_method(array)
 
 
 def _read_nullable(array: Any) -> Dense:
@@ -113,6 +114,7 @@ def _read_categorical(array: Any) -> Dense:
     return in_blocks((len(array),), values.dtype, "is categorical", blocks)
 
 
-def _read_codes(array: Any) -> Dense:
+def _read_codes(array: Any) -> Source:
     block = Block(array.codes, array.codes < 0)
-    return in_blocks((len(array),), np.dtype(np.int64), "is categorical", lambda: iter([block]))
+    codes = in_blocks((len(array),), np.dtype(np.int64), MISSING, lambda: iter([block]))
+    return as_codes(codes, array.categories.tolist)

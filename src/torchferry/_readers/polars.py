@@ -15,7 +15,7 @@ from torchferry._readers.source import (
     Dense,
     Ragged,
     Source,
-    derived,
+    as_codes,
     fresh,
     in_blocks,
     spans,
@@ -66,9 +66,10 @@ def _read_series(series: Any, options: Options) -> Source | None:
     while element in (pl.List, pl.Array):
         element = element.inner
     if options.codes and element in (pl.Enum, pl.Categorical):
-        codes = _read_series(_codes(series, element), options)
+        coded, categories = _codes(series, element)
+        codes = _read_series(coded, options)
         assert isinstance(codes, (Dense, Ragged))
-        return derived(codes, "is categorical")
+        return as_codes(codes, categories.to_list)
     if _fits_numpy(element):
         return _read_lists(series, options)
     if kind.is_nested() or kind.is_integer():
@@ -78,17 +79,17 @@ def _read_series(series: Any, options: Options) -> Source | None:
     return fresh(array, reason) if array.flags.writeable else view(array)
 
 
-def _codes(series: Any, element: Any) -> Any:
-    """`series`, whose innermost type is `element`, with int64 codes for its values."""
+def _codes(series: Any, element: Any) -> tuple[Any, Any]:
+    """`series`, whose innermost type is `element`, with int64 codes, and the value of each."""
     pl = sys.modules["polars"]
     if element == pl.Categorical:
         # Its own codes depend on which strings the process has seen before.
         values = series
         while values.dtype.is_nested():
             values = values.explode()
-        declared = pl.Enum(values.drop_nulls().unique().cast(pl.String).sort())
-        series = series.cast(_around(pl.String, series.dtype)).cast(_around(declared, series.dtype))
-    return series.to_physical().cast(_around(pl.Int64, series.dtype))
+        element = pl.Enum(values.drop_nulls().unique().cast(pl.String).sort())
+        series = series.cast(_around(pl.String, series.dtype)).cast(_around(element, series.dtype))
+    return series.to_physical().cast(_around(pl.Int64, series.dtype)), element.categories
 
 
 def _around(element: Any, kind: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import device_arrays, ndarrays
-from torchferry._readers.source import Dense, OnDevice, fresh, view
+from torchferry._readers import device_arrays, dlpack, ndarrays
+from torchferry._readers.source import Dense, OnDevice, Table, fresh, view
 from torchferry._rules import dtypes, transforms
 from torchferry._rules.options import Options
 from torchferry._rules.sharing import read_only
@@ -21,21 +21,23 @@ def owns(cls: type) -> bool:
     return True
 
 
-def read(x: Any, options: Options) -> Dense | OnDevice | None:
+def read(x: Any, options: Options) -> Dense | Table | OnDevice | None:
     """The elements of `x`, or None if it offers no protocol."""
-    if isinstance(x, getattr(sys.modules.get("pyarrow"), "Scalar", ())):
+    if isinstance(x, getattr(sys.modules.get("pyarrow"), "Scalar", ())) or _is_random_key(x):
         return None
-    if not (_offers_numpy(x) or hasattr(type(x), "__dlpack__")) or _is_random_key(x):
-        return None
+    if dlpack.is_capsule(x):
+        x = dlpack.Capsule(x)
     if device_arrays.is_on_device(x):
         return device_arrays.read(x, _is_immutable(x))
+    if not (_offers_numpy(x) or hasattr(type(x), "__dlpack__")):
+        return None
     try:
-        source = _read_on_host(x, options)
+        source = _read_on_host(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Refusal(TypeError, f"is {a_type(x)} that cannot be read: {error}") from error
-    if source.array is not None and not source.reason and _is_immutable(x):
-        return view(read_only(source.array))
-    return source
+    if isinstance(source, Table) or source.reason or source.array is None:
+        return source
+    return view(read_only(source.array)) if _is_immutable(x) else source
 
 
 def _is_random_key(x: Any) -> bool:
@@ -76,13 +78,14 @@ def _is_immutable(x: Any) -> bool:
     return type(x).__module__.partition(".")[0] in _IMMUTABLE
 
 
-def _read_on_host(x: Any, options: Options) -> Dense:
+def _read_on_host(x: Any) -> Dense | Table:
     if _has_interface(x):
-        return view(np.asarray(x))
+        return ndarrays.read_wrapped(x, np.asarray(x))
     if hasattr(type(x), "__array__"):
-        return read_array_method(x, options)
+        return read_array_method(x)
     buffer = _buffer(x)
-    return view(_read_dlpack(x) if buffer is None else np.asarray(buffer))
+    stored = _read_dlpack(x) if buffer is None else np.asarray(buffer)
+    return ndarrays.read_wrapped(x, stored)
 
 
 def _read_dlpack(x: Any) -> np.ndarray:
@@ -94,21 +97,22 @@ def _read_dlpack(x: Any) -> np.ndarray:
             return read_only(dtypes.view_as_array(device_arrays.read(x, _is_immutable(x)).tensor))
 
 
-def read_array_method(x: object, options: Options) -> Dense:
-    """What ``x.__array__()`` gives, which may be a view or a new array."""
+def read_array_method(x: object) -> Dense | Table:
+    """The elements of `x`, whose ``__array__`` may give a view or a new array."""
     holder = [np.asanyarray(x)]
-    if type(holder[0]) is not np.ndarray:
-        return ndarrays.read(holder[0], options)
-    if _is_sole_owner(holder):
-        return fresh(holder[0], f"is {a_type(x)}, which gives a new array each time")
-    return view(holder[0])
+    is_private = is_sole_owner(holder)
+    source = ndarrays.read_wrapped(x, holder[0])
+    if is_private and isinstance(source, Dense) and source.array is not None:
+        return fresh(source.array, f"is {a_type(x)}, which gives a new array each time")
+    return source
 
 
-def _is_sole_owner(holder: list[np.ndarray]) -> bool:
-    """Whether nothing but `holder` refers to its array, and nothing else to the memory."""
+def is_sole_owner(holder: list[Any]) -> bool:
+    """Whether `holder` has a plain array, and nothing else refers to that or to its memory."""
     control = [np.empty(0)]
     return (
-        holder[0].flags.owndata
+        type(holder[0]) is np.ndarray
+        and holder[0].flags.owndata
         and holder[0].flags.writeable
         and sys.getrefcount(holder[0]) == sys.getrefcount(control[0])
     )

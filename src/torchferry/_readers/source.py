@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,6 +33,20 @@ class Block(NamedTuple):
     missing: np.ndarray | None = None
 
 
+class Labels(NamedTuple):
+    """What an array says about its numbers, and a tensor cannot. See `alignment`."""
+
+    unit: object = None
+    dims: tuple[Hashable, ...] | None = None
+    # For each dimension, a pandas index or None.
+    indexes: tuple[Any, ...] = ()
+    # If the numbers are codes, this gives the value of each.
+    categories: Callable[[], list[object]] | None = None
+
+
+UNLABELLED = Labels()
+
+
 @dataclasses.dataclass(slots=True)
 class Dense(Leaf):
     """Elements that fill a shape. Some may be missing."""
@@ -48,6 +62,8 @@ class Dense(Leaf):
     read_blocks: Callable[[], Iterator[Block]] | None = None
     # False if there was no element to take a dtype from, as in a column of nulls.
     is_typed: bool = True
+    # None for a part of an array, such as a row, whose labels are those of the whole.
+    labels: Labels | None = None
 
     def blocks(self) -> Iterator[Block]:
         if self.read_blocks is not None:
@@ -99,6 +115,7 @@ class Ragged(Leaf):
     flat: Dense | None = None
     lengths: np.ndarray | None = None
     is_typed: bool = True
+    labels: Labels | None = None
 
     @functools.cached_property
     def rows(self) -> "list[Dense | Ragged | None]":
@@ -129,6 +146,29 @@ def derived(source: Dense | Ragged, reason: str) -> Dense | Ragged:
     )
 
 
+def as_codes(source: Dense | Ragged, categories: Callable[[], list[object]]) -> Dense | Ragged:
+    """`source`, which describes temporary codes for the values that `categories` gives."""
+    codes = derived(source, "is categorical")
+    return dataclasses.replace(codes, labels=Labels(categories=categories))
+
+
+def gathered(blocks: Iterable[Block], shape: Sequence[int]) -> Block:
+    """`blocks`, which fill `shape` and are not empty, as one block with a mask."""
+    pairs = [(v.ravel(), np.zeros(v.size, bool) if m is None else m.ravel()) for v, m in blocks]
+    return Block(*(np.concatenate(part).reshape(shape) for part in zip(*pairs, strict=True)))
+
+
+def rearranged(source: Dense, move: Callable[[np.ndarray], np.ndarray], reason: str) -> Dense:
+    """`source` with its elements where ``move(array)`` puts them."""
+    if source.array is not None or 0 in source.shape:
+        array = move(np.empty(source.shape, source.dtype) if source.array is None else source.array)
+        is_view = source.array is not None and np.may_share_memory(array, source.array)
+        reason = source.reason if is_view else reason
+        return dataclasses.replace(source, shape=array.shape, reason=reason, array=array)
+    block = Block(*map(move, gathered(source.blocks(), source.shape)))  # type: ignore[arg-type]
+    return dataclasses.replace(source, shape=block.values.shape, read_blocks=lambda: iter([block]))
+
+
 @dataclasses.dataclass(slots=True)
 class Table(Leaf):
     """Named columns, each of which is yet to be read. None has been copied."""
@@ -150,9 +190,8 @@ class OnDevice(Leaf):
     """Memory of an accelerator, which only a tensor can view."""
 
     tensor: torch.Tensor
-    # Why the input cannot be shared. Empty if it can.
+    # Why `tensor` is a copy of the input. Empty if it is a view.
     reason: str = ""
-    is_copy: bool = False
 
 
 Source: TypeAlias = Dense | Ragged | Table | Sparse | OnDevice

@@ -1,0 +1,24 @@
+"""Reader of groups of named arrays: xarray Datasets, zarr groups and TensorDicts."""
+
+from typing import Any
+
+from torchferry import _containers
+from torchferry._readers.source import Table, table
+from torchferry._rules.options import Options
+from torchferry._tensordicts import is_tensordict
+
+
+def owns(cls: type) -> bool:
+    """Whether `cls` is such a group."""
+    return _containers.is_group(cls) or is_tensordict(cls)
+
+
+def read(x: Any, options: Options) -> Table:
+    """The arrays of `x`. The coordinates of a Dataset are left out, as a frame's index is."""
+    if is_tensordict(type(x)):
+        node = _containers.open_node(x)
+        assert node is not None
+        return table(list(zip(node.keys, node.children, strict=True)))
+    # A zarr group lists its members in the order in which the store finds them.
+    names = x.data_vars if hasattr(type(x), "data_vars") else sorted(x)
+    return table([(name, x[name]) for name in names])
