@@ -145,7 +145,7 @@ def test_columns_with_no_tensor_form_pass_through():
 def _assert_same(converted, expected):
     """Returns how many arrays of numbers were compared."""
     if expected.dtype.kind == "O":
-        return all([_assert_same(*pair) for pair in zip(converted, expected, strict=True)])
+        return min(_assert_same(*pair) for pair in zip(converted, expected, strict=True))
     if expected.dtype.kind not in "biufc":
         return False
     assert isinstance(converted, torch.Tensor)

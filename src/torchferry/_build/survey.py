@@ -8,7 +8,7 @@ from torchferry._build.eager import Eager
 from torchferry._build.elements import NUMBERS, SYMBOLS, Constant, aligned, number_types
 from torchferry._errors import Refusal
 from torchferry._readers.alignment import Alignment
-from torchferry._rules import promotion
+from torchferry._rules import fill, promotion
 from torchferry._rules.options import Options
 from torchferry._tree import MAX_DEPTH, refuse_nesting
 
@@ -93,7 +93,7 @@ class Survey:
         if value is None:
             remedy = "Pass fill_value=, for example fill_value=0."
             raise Refusal(
-                ValueError if isinstance(x, (float, complex)) else TypeError,
+                ValueError if isinstance(x, (float, complex)) else fill.NoneError,
                 f"is {x}, and a tensor cannot hold a missing value. "
                 + (remedy if "fill_value" in self._options.keywords else "Replace it first.")
                 + self._options.keep_advice(),
