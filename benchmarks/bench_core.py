@@ -3,7 +3,10 @@
 import numpy as np
 import optree
 import polars
+import pyarrow as pa
 import torch
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import torchferry
@@ -113,18 +116,26 @@ def structure() -> None:
 
 
 def with_options() -> None:
-    for size, name in ((1 << 25, "a tensor of 128 MB"), (8, "a small tensor")):
-        tensor = torch.rand(size)
-        compare(
-            f"{name}, to float64",
-            lambda t=tensor: torchferry.to_numpy(t, dtype=np.float64),
-            {"t.numpy().astype": Peer(lambda t=tensor: t.numpy().astype(np.float64))},
-        )
-    array = np.ones(8)
+    large, small, array = torch.rand(1 << 25), torch.rand(8), np.ones(8)
+    compare(
+        "a tensor of 128 MB, to float64",
+        lambda: torchferry.to_numpy(large, dtype=np.float64),
+        {"t.numpy().astype": Peer(lambda: large.numpy().astype(np.float64))},
+    )
+    compare(
+        "a small tensor, to float64",
+        lambda: torchferry.to_numpy(small, dtype=np.float64),
+        {
+            "t.numpy().astype": Peer(lambda: small.numpy().astype(np.float64)),
+            "the same after detach, cpu": Peer(
+                lambda: small.detach().cpu().numpy().astype(np.float64), 1.2
+            ),
+        },
+    )
     compare(
         "a small array, to float32",
         lambda: torchferry.to_torch(array, dtype=torch.float32),
-        {"torch.as_tensor": Peer(lambda: torch.as_tensor(array, dtype=torch.float32))},
+        {"torch.as_tensor": Peer(lambda: torch.as_tensor(array, dtype=torch.float32), 1.5)},
     )
 
 
@@ -133,13 +144,61 @@ def tensor_leaves() -> None:
     compare(
         "a list of 3 tensors",
         lambda: torchferry.tensor(scalars),
-        {"torch.tensor": Peer(lambda: torch.tensor(scalars))},
+        {
+            "torch.tensor": Peer(lambda: torch.tensor(scalars)),
+            "torch.stack": Peer(lambda: torch.stack(scalars), 0.6),
+        },
     )
     samples = [{"x": torch.rand(16), "label": i} for i in range(256)]
     compare(
         "collate of 256 dicts of tensors",
         lambda: torchferry.collate(samples),
-        {"default_collate": Peer(lambda: default_collate(samples))},
+        {"default_collate": Peer(lambda: default_collate(samples), 1.7)},
+    )
+    images = [torch.rand(3, 224, 224) for _ in range(128)]
+    compare(
+        "collate of 128 image tensors",
+        lambda: torchferry.collate(images),
+        {"default_collate": Peer(lambda: default_collate(images), 4)},
+    )
+
+
+def token_batches() -> None:
+    samples = [
+        {"ids": rng.integers(1, 50_000, n).tolist(), "label": 1} for n in rng.integers(16, 257, 64)
+    ]
+    pad = {"ids": torchferry.Pad(0, side="left", mask="mask")}
+
+    def by_torch() -> dict[str, torch.Tensor]:
+        rows = [torch.tensor(sample["ids"]) for sample in samples]
+        ids = pad_sequence(rows, batch_first=True, padding_side="left")
+        return {"ids": ids, "label": torch.tensor([s["label"] for s in samples]), "mask": ids != 0}
+
+    compare(
+        "collate of 64 token lists, with a mask",
+        lambda: torchferry.collate(samples, pad=pad),
+        {"pad_sequence": Peer(by_torch)},
+    )
+
+
+def foreign_inputs() -> None:
+    image = Image.fromarray(rng.integers(0, 256, (480, 640, 3), np.uint8))
+    compare(
+        "a PIL image of 640 x 480",
+        lambda: torchferry.to_torch(image),
+        {"np.array": Peer(lambda: np.array(image), 1.5)},
+    )
+    thumbnail = image.resize((224, 224))
+    compare(
+        "a PIL image of 224 x 224",
+        lambda: torchferry.to_torch(thumbnail),
+        {"np.array": Peer(lambda: np.array(thumbnail), 1.5)},
+    )
+    column = pa.array([rng.integers(0, 50_000, n) for n in rng.integers(1, 17, 50_000)])
+    compare(
+        "an Arrow list column, padded",
+        lambda: torchferry.tensor(column, pad=0),
+        {"through to_pylist()": Peer(lambda: torchferry.tensor(column.to_pylist(), pad=0), 10)},
     )
 
 
@@ -159,6 +218,8 @@ def main() -> None:
         run()
     with_options()
     tensor_leaves()
+    token_batches()
+    foreign_inputs()
     scaling()
 
 

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import torch
+from PIL import Image
 
 import torchferry
 from tests.building.strategies import (
@@ -17,14 +18,45 @@ from tests.building.strategies import (
     outcome,
     twin,
 )
-from torchferry import _tree
+from torchferry import Pad, _tree
+from torchferry._convert import to_numpy, to_torch
 from torchferry._errors import Refusal
+from torchferry._native import core as native
+from torchferry._rules.options import parse
 
 Pair = collections.namedtuple("Pair", "left right")
 BITS = (7, 8, 15, 16, 30, 31, 32, 53, 63, 64)
 EDGES = [sign * 2**bits + step for sign in (1, -1) for bits in BITS for step in (-1, 0, 1)]
 FLOATS = [0.5, -0.0, -0.9, 255.9, 65519.9, 1e-8, 1e39, math.inf, math.nan, *map(float, EDGES)]
 PADS = [None, None, 0, 1, -100, 0.5, math.nan, 1j, 2**63, True]
+MODES = ["1", "L", "P", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", "LAB", "I", "F", "I;16"]
+
+
+def with_storage_of(count):
+    """A change that leaves a tensor `count` bytes of storage."""
+
+    def change(tensor):
+        tensor = tensor.clone()
+        tensor.untyped_storage().resize_(count)
+        return tensor
+
+    return change
+
+
+TENSOR_FORMS = [
+    *[lambda t: t] * 6,
+    lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    lambda t: torch.stack([t, t], -1)[..., 1],
+    lambda t: t[:1].expand(t.shape) if t.ndim else t,
+    lambda t: t.bfloat16() if t.is_floating_point() else t,
+    lambda t: t.requires_grad_(t.is_floating_point()),
+    lambda t: torch.nn.Parameter(t, requires_grad=False),
+    lambda t: t.conj(),
+    lambda t: t.conj().imag if t.is_complex() else t,
+    lambda t: torch._lazy_clone(t.clone()),
+    with_storage_of(0),
+    with_storage_of(3),
+]
 
 
 class Maker:
@@ -46,6 +78,29 @@ class Maker:
         seed = bytes(self.below(2 if dtype.kind == "b" else 256) for _ in range(self.below(5)))
         array = np.frombuffer((seed * size + bytes(size))[:size], dtype).reshape(shape).copy()
         return self.choice(LAYOUTS)(array)
+
+    def tensor(self, shape):
+        return self.choice(TENSOR_FORMS)(torchferry.tensor(self.array(shape)))
+
+    def dtype(self):
+        """A value of dtype=, in any of its spellings."""
+
+        def one():
+            if self.below(2):
+                return self.choice(TORCH_DTYPES)
+            dtype = self.choice(NUMPY_DTYPES)
+            return self.choice([dtype, dtype.name, dtype.type, float, int])
+
+        form = self.below(4)
+        return None if form < 2 else one() if form == 2 else {one(): one() for _ in range(6)}
+
+    def pad(self, mask=None, lengths=None):
+        value = self.choice(PADS)
+        if value is None or self.below(2):
+            return value
+        width = self.choice([{}, {"multiple_of": 1 + self.below(4)}, {"length": self.below(6)}])
+        names = {"mask": self.choice([None, mask]), "lengths": self.choice([None, lengths])}
+        return Pad(value, side=self.choice(["left", "right"]), **width, **names)
 
     def number(self):
         return self.choice(
@@ -70,6 +125,8 @@ class Maker:
             )
         if twist > 22:
             return self.array(shape)
+        if twist < 5:
+            return self.tensor(shape)
         if not shape:
             return self.number()
         row = []
@@ -95,7 +152,7 @@ class Maker:
 
 
 def check_tensor(maker):
-    dtype, pad = maker.choice([None] * 8 + TORCH_DTYPES), maker.choice(PADS)
+    dtype, pad = maker.dtype(), maker.pad()
     jagged = pad is None and maker.below(3) == 0
     data = [maker.data(maker.shape()) for _ in range(1 + maker.below(2))]
     layout = torch.jagged if jagged else torch.strided
@@ -109,9 +166,75 @@ def check_tensor(maker):
 
 
 def check_collate(maker):
-    pad = maker.choice(PADS)
+    options = {"pad": maker.pad(), "dtype": maker.dtype(), "dtypes": None}
     samples = maker.samples(1 + maker.below(3))
-    assert_identical(*(outcome(f, samples, pad=pad) for f in (torchferry.collate, collate_twin)))
+    assert_identical(*(outcome(f, samples, **options) for f in (torchferry.collate, collate_twin)))
+
+
+def check_padded_field(maker):
+    options = {"pad": {"ids": maker.pad("mask", "n") or 0}, "dtype": maker.dtype(), "dtypes": None}
+    inner = maker.shape()[:1]
+    samples = [{"ids": maker.data([maker.below(5), *inner])} for _ in range(1 + maker.below(4))]
+    assert_identical(*(outcome(f, samples, **options) for f in (torchferry.collate, collate_twin)))
+
+
+def check_conversion(maker):
+    function, python = maker.choice(
+        [(torchferry.to_numpy, to_numpy), (torchferry.to_torch, to_torch)]
+    )
+    options = {"dtype": maker.dtype(), "copy": maker.choice([None, None, True])}
+    make = [maker.array, maker.tensor, lambda shape: {"a": maker.data(shape)}]
+    x = maker.choice(make)(maker.shape())
+
+    def without_core():
+        try:
+            return python.structure(x, parse(function.__name__, options))
+        except Refusal as refusal:
+            raise refusal.error(function.__name__, "x") from None
+
+    def compare(ours, theirs, given):
+        if isinstance(given, (dict, list, tuple)) and not isinstance(ours, type):
+            for key in given if isinstance(given, dict) else range(len(given)):
+                compare(ours[key], theirs[key], given[key])
+        elif isinstance(ours, np.ndarray):
+            assert (ours.dtype, ours.flags.writeable) == (theirs.dtype, theirs.flags.writeable)
+            assert_identical((ours.shape, ours.tolist()), (theirs.shape, theirs.tolist()))
+        else:
+            assert_identical(ours, theirs)
+
+    compare(outcome(function, x, **options), outcome(without_core), x)
+
+
+def check_gather(maker):
+    inner, count, width = maker.shape()[:2], maker.below(5), maker.below(5)
+    chunks = tuple(maker.array([maker.below(8), *inner]) for _ in range(1 + maker.below(2)))
+    out = np.zeros((count, width, *inner), chunks[0].dtype)
+    which, starts, lengths = (
+        np.array([maker.below(limit) - (maker.below(16) == 15) for _ in range(count)], np.int64)
+        for limit in (len(chunks), 4, width + 1)
+    )
+    left, pad = maker.below(2) == 1, np.ones((), out.dtype)
+    expected, is_inside = np.ones_like(out), True
+    for row, k, start, length in zip(expected, which, starts, lengths.clip(0), strict=True):
+        is_inside &= k >= 0 and (length == 0 or 0 <= start <= len(chunks[k]) - length)
+        if is_inside and length:
+            values = outcome(torchferry.to_numpy, chunks[k][start:][:length], dtype=out.dtype)
+            is_inside = not isinstance(values, type)
+            row[width - length if left else 0 :][:length] = values if is_inside else 0
+    try:
+        is_done = native.gather(out, chunks, which, starts, lengths, pad, left)
+    except IndexError:
+        assert not is_inside
+    else:
+        assert not is_done or (is_inside and repr(out.tolist()) == repr(expected.tolist()))
+
+
+def check_image(maker):
+    mode, size = maker.choice(MODES), (maker.below(12), maker.below(4))
+    pixels = bytes(maker.below(256) for _ in range(len(Image.new(mode, size).tobytes())))
+    image = Image.frombytes(mode, size, pixels)
+    ours = torchferry.to_numpy(image)
+    assert ours.size == 0 or repr(ours.tolist()) == repr(np.array(image).tolist())
 
 
 def check_walker(maker):
@@ -129,14 +252,19 @@ def check_walker(maker):
         except Refusal as refusal:
             results.append(str(refusal.error("walk", "tree")))
     assert results[0] == results[1]
-    there = outcome(torchferry.to_torch, tree)
-    if not isinstance(there, type):
-        copied = torchferry.to_torch(tree, copy=True)
-        assert_identical(there, copied)
-        assert_identical(torchferry.to_torch(torchferry.to_numpy(there)), copied)
+    copied = outcome(torchferry.to_torch, tree, copy=True)
+    if not isinstance(copied, type):
+        there = torchferry.to_numpy(torchferry.to_torch(tree))
+        assert_identical(
+            torchferry.to_torch(there), torchferry.to_torch(torchferry.to_numpy(copied))
+        )
+
+
+CHECKS = [check_tensor, check_collate, check_padded_field, check_conversion] * 3
+CHECKS += [check_walker, check_walker, check_gather, check_image]
 
 
 def check(data):
     """Raises AssertionError if the core and its twin disagree on the case that `data` encodes."""
     maker = Maker(data)
-    maker.choice([check_tensor, check_tensor, check_collate, check_walker])(maker)
+    maker.choice(CHECKS)(maker)

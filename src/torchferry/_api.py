@@ -53,10 +53,6 @@ class _TorchKeywords(_NumpyKeywords, total=False):
     nan_is_missing: bool
 
 
-_NUMPY_LEAF = functools.partial(numpy_path.leaf, parse("to_numpy", {}))
-_TORCH_LEAF = functools.partial(torch_path.leaf, parse("to_torch", {"fill_value": None}))
-
-
 @overload
 def to_numpy(x: _Array, /, **options: Unpack[_NumpyKeywords]) -> NDArray[Any]: ...
 @overload
@@ -106,10 +102,9 @@ def to_numpy(x: object, /, *, dtype: DTypeOption = None, copy: bool | None = Non
 
         return conversion.to_numpy(x, {"dtype": dtype, "copy": copy})
     try:
-        if dtype is None and copy is None:
-            result = native.to_numpy(x, _NUMPY_LEAF)
-            if result is not NotImplemented:
-                return result
+        result = native.to_numpy(x, dtype, copy)
+        if result is not NotImplemented:
+            return result
         return numpy_path.structure(x, parse("to_numpy", {"dtype": dtype, "copy": copy}))
     except Refusal as refusal:
         raise refusal.error("to_numpy", "x") from None
@@ -185,10 +180,10 @@ def to_torch(
     try:
         if (
             not (is_compiled or nan_is_missing)
-            and dtype is device is copy is fill_value is pad is dtypes is None
+            and device is fill_value is pad is dtypes is None
             and categories == "values"
         ):
-            result = native.to_torch(x, _TORCH_LEAF)
+            result = native.to_torch(x, dtype, copy)
             if result is not NotImplemented:
                 return result
         arguments = {
@@ -284,7 +279,7 @@ def tensor(
     if not (is_traced or pin_memory or nan_is_missing) and (
         layout is torch.strided and fill_value is None and categories == "values"
     ):
-        made = native.build(data, dtype, pad, False, None, None)
+        made = native.build(data, dtype, pad, None, False, None, None, True)
         if made is not None and made is not NotImplemented:
             made = made if device is None else made.to(device=device)
             return _new_leaf(made) if requires_grad else made

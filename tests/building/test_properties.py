@@ -21,7 +21,6 @@ from tests.building.strategies import (
     outcome,
     twin,
 )
-from torchferry._native import core as native
 
 dtypes = st.none() | st.sampled_from(TORCH_DTYPES)
 Pair = collections.namedtuple("Pair", "left right")
@@ -100,13 +99,13 @@ def test_every_16_bit_float_and_its_neighbours_round_as_in_torch(dtype):
     exact = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).double().nan_to_num(0)
     middle = (exact[1:] + exact[:-1]) / 2
     values = torch.cat([exact, middle, middle * (1 + 1e-7), middle * (1 - 1e-7)]).tolist()
-    made = native.build(values, dtype, None, False, None, None)
+    made = torchferry.tensor(values, dtype=dtype)
     assert torch.equal(made.view(torch.int16), torch.tensor(values, dtype=dtype).view(torch.int16))
 
 
 def test_every_float16_is_read_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    made = native.build([halves], torch.float32, None, False, None, None)
+    made = torchferry.tensor([halves], dtype=torch.float32)
     np.testing.assert_array_equal(made[0].numpy(), halves.astype(np.float32))
 
 

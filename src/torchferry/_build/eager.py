@@ -20,6 +20,7 @@ from torchferry._native import core as native
 from torchferry._readers import tensors
 from torchferry._rules import dtypes, fill, sharing, sizes, transforms
 from torchferry._rules.options import CPU, Options
+from torchferry._rules.padding import Padded
 
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
 
@@ -30,22 +31,28 @@ class Eager:
     # Whether objects have identities, so that one that appears twice can be visited once.
     has_identities = True
 
-    def try_core(self, data: object, options: Options) -> torch.Tensor | None:
-        """A CPU tensor from the C core, or None if that declines `data`."""
+    def try_core(self, data: object, options: Options) -> torch.Tensor | Padded | None:
+        """A CPU tensor from the C core, or None if that declines `data`.
+
+        It is Padded, perhaps with no siblings, if the core has applied ``options.arrangement``.
+        """
         if options.nan_is_missing:
             return None
         dtype = options.dtype or options.casts or None
-        arguments = options.pad, options.jagged, options.empty, options.real
-        made: torch.Tensor | None = native.build(data, dtype, *arguments)
+        arrangement = options.arrangement if options.device in (None, CPU) else None
+        others = options.jagged, options.empty, options.real
+        made = native.build(data, dtype, options.pad, arrangement, *others, True)
         if made is not NotImplemented:
-            return made
+            return Padded(*made) if type(made) is tuple else made
         # The core has not looked at `data`: a mode is on, or it does not write this dtype.
         # For float8 it gives float32, which torch rounds from.
         is_float8 = (
             isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
         )
         with transforms.suspended():
-            made = native.build(data, torch.float32 if is_float8 else dtype, *arguments)
+            written = torch.float32 if is_float8 else dtype
+            # A mode must see each op on a tensor, so here the core declines tensors.
+            made = native.build(data, written, options.pad, None, *others, False)
             if not isinstance(made, torch.Tensor):
                 return None
             made = made.to(dtype) if is_float8 else made  # type: ignore[arg-type]
@@ -85,7 +92,7 @@ class Eager:
     def numbers(self, numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
         """A CPU tensor of numbers that `dtype` is known to hold."""
         made = self.try_core(numbers, Options("", dtype=dtype))
-        return numbers_by_torch(numbers, dtype) if made is None else made
+        return made if isinstance(made, torch.Tensor) else numbers_by_torch(numbers, dtype)
 
     def constant(self, constant: Constant, dtype: torch.dtype, is_kept: bool) -> torch.Tensor:
         """A CPU tensor for `constant`. Unless it `is_kept`, it may be a view, only to be read."""

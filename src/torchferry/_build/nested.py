@@ -20,6 +20,8 @@ def build(
 ) -> torch.Tensor | Padded:
     """A new tensor from `data`. `is_declined` says that the C core has seen it already."""
     made = None if is_declined else steps.try_core(data, options)
+    if isinstance(made, Padded):
+        return made if made.siblings else made.rows
     if made is None:
         survey = Survey(data, options, steps)
         made, data = _assemble(survey, options, steps), survey.data

@@ -18,22 +18,23 @@ static bool is_normal(double value, Kind kind)
 static bool set_pad(Job *job, PyObject *value)
 {
     Number n;
-    if (read_number(job, value, &n) == K_NONE || !store(job->kind, job->pad, n)) return false;
-    if (!is_normal(real_part(n), job->kind) || !is_normal(n.im, job->kind)) return false;
-    bool integer = job->kind <= K_I64;
-    if (integer && (n.form == COMPLEX || real_part(load(job->kind, job->pad)) != real_part(n))) {
+    Kind kind = job->out.kind;
+    if (read_number(job, value, &n) == K_NONE) return false;
+    bool integer = kind <= K_I64;
+    if (!integer && n.form != COMPLEX) n = (Number){REAL, .re = real_part(n)};
+    if (!store(kind, job->out.pad, n)) return false;
+    if (!is_normal(real_part(n), kind) || !is_normal(n.im, kind)) return false;
+    if (integer && (n.form == COMPLEX || real_part(load(kind, job->out.pad)) != real_part(n))) {
         return false;
     }
-    Py_ssize_t size = kind_size(job->kind);
-    for (Py_ssize_t i = size; i < (Py_ssize_t)sizeof job->pad; i++)
-        job->pad[i] = job->pad[i - size];
+    repeat_pad(&job->out);
     return true;
 }
 
 /* Returns the size of the output in bytes, or -1 if it is too large. */
 static Py_ssize_t set_strides(Job *job, int first)
 {
-    Py_ssize_t bytes = kind_size(job->kind);
+    Py_ssize_t bytes = kind_size(job->out.kind);
     for (int d = job->ndim - 1; d >= first; d--) {
         if ((double)bytes * (double)job->shape[d] > 0x1p62) return -1;
         job->strides[d] = bytes;
@@ -42,41 +43,15 @@ static Py_ssize_t set_strides(Job *job, int first)
     return can_allocate((double)bytes) ? bytes : -1;
 }
 
-/* Calls empty(*shape, dtype=dtype, device=cpu), the form that torch parses fastest. */
-static PyObject *allocate(const Job *job, int first, PyObject *empty)
-{
-    PyObject *args[MAX_DEPTH + 2], *tensor = NULL;
-    int count = 0;
-    bool complete = true;
-    if (job->ndim == 0) complete = (args[count++] = PyTuple_New(0)) != NULL;
-    for (int d = first; complete && d < job->ndim; d++) {
-        complete = (args[count++] = PyLong_FromSsize_t(job->shape[d])) != NULL;
-    }
-    args[count] = rt.dtypes[job->kind];
-    args[count + 1] = rt.cpu;
-    if (complete) tensor = PyObject_Vectorcall(empty, args, count, rt.empty_keywords);
-    while (count > 0) Py_XDECREF(args[--count]);
-    return tensor;
-}
-
-static Status fill_tensor(Job *job, PyObject *data, PyObject *tensor, Py_ssize_t bytes)
-{
-    PyObject *address = PyObject_CallMethodNoArgs(tensor, rt.s_data_ptr);
-    if (address == NULL) return FAILED;
-    char nowhere, *out = PyLong_AsVoidPtr(address);
-    Py_DECREF(address);
-    if (out == NULL && PyErr_Occurred()) return FAILED;
-    if (out == NULL && bytes > 0) return DECLINED;
-    prefer_huge_pages(out, bytes);
-    return fill(job, data, out ? out : &nowhere);
-}
-
 static Status set_kinds(Job *job, PyObject *dtype, PyObject *real)
 {
-    bool infer = dtype == Py_None;
-    job->kind = infer ? K_NONE : kind_of_dtype(dtype);
-    job->accepted = infer ? 0 : UINT32_MAX;
-    if (!infer) return job->kind == K_NONE ? UNTRIED : DONE;
+    if (!parse_casts(dtype, &job->casts)) return UNTRIED;
+    bool is_fixed = job->casts.is_fixed;
+    job->out = output_of(is_fixed ? job->casts.target[0] : K_NONE, 0);
+    job->common = K_NONE;
+    job->accepted = is_fixed ? UINT32_MAX : 0;
+    job->real_kind = K_F64;
+    if (is_fixed) return DONE;
 
     real = real == Py_None ? PyObject_CallNoArgs(rt.default_dtype) : Py_NewRef(real);
     if (real == NULL) return FAILED;
@@ -90,42 +65,133 @@ static bool is_transposed(PyArrayObject *array)
     return PyArray_IS_F_CONTIGUOUS(array) && !PyArray_IS_C_CONTIGUOUS(array);
 }
 
+/* Sets the shape of the output, and the first guess at its kind. */
+static Status plan(Job *job, PyObject *data, PyObject *pad)
+{
+    Number n;
+    Kind filler = job->mode == PADDED ? read_number(job, pad, &n) : job->real_kind;
+    /* Python turns any other pad value into a Python number first. */
+    if (filler == K_NONE || (job->mode == PADDED && PyArray_IsScalar(pad, Generic))) return UNTRIED;
+    /* Python copies a lone transposed array in its own order, which is faster. */
+    if (job->mode == RECTANGULAR && is_array(data) && is_transposed((PyArrayObject *)data)) {
+        return DECLINED;
+    }
+    Status status = measure(job, data);
+    if (status == DONE && job->out.kind == K_NONE) { /* no element seen, so far or at all */
+        job->common = filler;
+        job->out.kind = job->casts.target[filler];
+    }
+    return status;
+}
+
+/* Gives the rows the width and the side that a Pad asks for. */
+static Status apply_arrangement(Job *job, PyObject *arrangement)
+{
+    PyObject *side = PyObject_GetAttr(arrangement, rt.s_side), *result = NULL;
+    if (side) result = PyObject_CallFunction(rt.width_for, "On", arrangement, job->shape[1]);
+    Py_ssize_t width = result ? PyNumber_AsSsize_t(result, NULL) : -1;
+    job->pads_left =
+        width >= 0 && PyUnicode_Check(side) && PyUnicode_CompareWithASCIIString(side, "left") == 0;
+    Py_XDECREF(result);
+    Py_XDECREF(side);
+    if (width < job->shape[1]) return PyErr_Occurred() ? FAILED : DECLINED;
+    if (!can_allocate((double)job->shape[0] * (double)width)) return DECLINED; /* the mask */
+    job->shape[1] = width;
+    job->lengths = PyMem_Calloc(job->shape[0], sizeof(int64_t));
+    return job->lengths ? DONE : DECLINED;
+}
+
+static Status write_tensor(Job *job, PyObject *data, PyObject *pad, PyObject *empty,
+                           PyObject **tensor)
+{
+    int first = job->mode == JAGGED;
+    Status status = WIDENED;
+    while (status == WIDENED) {
+        Py_CLEAR(*tensor);
+        Py_ssize_t bytes = set_strides(job, first);
+        job->out = output_of(job->out.kind, bytes);
+        if (bytes < 0 || (job->mode == PADDED && !set_pad(job, pad))) return DECLINED;
+        char *out;
+        status =
+            new_tensor(empty, job->out.kind, job->ndim - first, job->shape + first, tensor, &out);
+        if (status == DONE) status = fill(job, data, out);
+    }
+    return status;
+}
+
+static void write_mask(const Job *job, char *out)
+{
+    Py_ssize_t width = job->shape[1];
+    memset(out, false, job->shape[0] * width);
+    for (Py_ssize_t i = 0; i < job->shape[0]; i++, out += width) {
+        memset(job->pads_left ? out + width - job->lengths[i] : out, true, job->lengths[i]);
+    }
+}
+
+/* Adds the mask or the lengths to `siblings`, if the Pad names a field for it. */
+static Status add_sibling(const Job *job, PyObject *arrangement, bool is_mask, PyObject *empty,
+                          PyObject *siblings)
+{
+    PyObject *name = PyObject_GetAttr(arrangement, is_mask ? rt.s_mask : rt.s_lengths);
+    PyObject *tensor = NULL;
+    Status status = name ? DONE : FAILED;
+    char *out;
+    if (name && name != Py_None) {
+        status =
+            new_tensor(empty, is_mask ? K_BOOL : K_I64, 1 + is_mask, job->shape, &tensor, &out);
+    }
+    if (status == DONE && tensor) {
+        if (is_mask) {
+            write_mask(job, out);
+        } else {
+            memcpy(out, job->lengths, job->shape[0] * sizeof(int64_t));
+        }
+        if (PyDict_SetItem(siblings, name, tensor) < 0) status = FAILED;
+    }
+    Py_XDECREF(tensor);
+    Py_XDECREF(name);
+    return status;
+}
+
+/* Replaces the tensor in `result` with the pair of it and the fields to put beside it. */
+static Status add_siblings(const Job *job, PyObject *arrangement, PyObject *empty,
+                           PyObject **result)
+{
+    PyObject *siblings = PyDict_New();
+    Status status = siblings ? add_sibling(job, arrangement, true, empty, siblings) : FAILED;
+    if (status == DONE) status = add_sibling(job, arrangement, false, empty, siblings);
+    if (status == DONE) Py_SETREF(*result, PyTuple_Pack(2, *result, siblings));
+    Py_XDECREF(siblings);
+    return *result ? status : FAILED;
+}
+
 FASTCALL(py_build)
 {
-    if (!check_call(nargs, 6)) return NULL;
-    PyObject *data = args[0], *pad = args[2], *tensor = NULL;
-    PyObject *empty = args[4] == Py_None ? rt.empty : args[4];
+    if (!check_call(nargs, 8)) return NULL;
+    PyObject *data = args[0], *dtype = args[1], *pad = args[2], *arrangement = args[3];
+    PyObject *empty = args[5], *real = args[6], *result = NULL;
     Job job;
-    job.mode = args[3] == Py_True ? JAGGED : pad == Py_None ? RECTANGULAR : PADDED;
-    job.work = 0;
-    job.real_kind = K_F64;
-    int first = job.mode == JAGGED, seen = intercepted();
+    job.mode = args[4] == Py_True ? JAGGED : pad == Py_None ? RECTANGULAR : PADDED;
+    job.tensors = args[7] == Py_True ? TENSORS_UNSEEN : TENSORS_DECLINED;
+    job.maps = (CheckedMaps){NULL, NULL};
+    job.pads_left = false;
+    job.lengths = NULL;
+    job.row_length = 0;
 
-    Status status = seen < 0 ? FAILED : seen ? UNTRIED : set_kinds(&job, args[1], args[5]);
-    Number n;
-    Kind filler = status == DONE && job.mode == PADDED ? read_number(&job, pad, &n) : job.real_kind;
-    /* Python turns any other pad value into a Python number first. */
-    if (status == DONE && (filler == K_NONE || PyArray_IsScalar(pad, Generic))) status = UNTRIED;
-    /* Python copies a lone transposed array in its own order, which is faster. */
-    if (status == DONE && job.mode == RECTANGULAR && is_array(data) &&
-        is_transposed((PyArrayObject *)data))
-        status = DECLINED;
-    if (status == DONE) status = measure(&job, data);
-    if (status == DONE) {
-        if (job.kind == K_NONE) job.kind = filler; /* no element seen, so far or at all */
-        status = WIDENED;
+    int seen = intercepted();
+    Status status = seen < 0 ? FAILED : seen ? UNTRIED : set_kinds(&job, dtype, real);
+    if (status == DONE) status = plan(&job, data, pad);
+    if (status == DONE && arrangement != Py_None && job.mode == PADDED && job.ndim > 1 &&
+        is_row(data)) {
+        status = apply_arrangement(&job, arrangement);
     }
-    while (status == WIDENED) {
-        Py_CLEAR(tensor);
-        Py_ssize_t bytes = set_strides(&job, first);
-        if (bytes < 0 || (job.mode == PADDED && !set_pad(&job, pad))) {
-            status = DECLINED;
-        } else {
-            tensor = allocate(&job, first, empty);
-            status = tensor ? fill_tensor(&job, data, tensor, bytes) : FAILED;
-        }
+    if (status == DONE) status = write_tensor(&job, data, pad, empty, &result);
+    if (status == DONE && job.lengths) status = add_siblings(&job, arrangement, empty, &result);
+    PyMem_Free(job.lengths);
+    Py_XDECREF(job.maps.all);
+    if (status != DONE) {
+        PyObject *answer = status == UNTRIED ? Py_NotImplemented : Py_None;
+        Py_XSETREF(result, status == FAILED ? NULL : Py_NewRef(answer));
     }
-    if (status == UNTRIED) Py_RETURN_NOTIMPLEMENTED;
-    if (status != DONE) Py_XSETREF(tensor, status == DECLINED ? Py_NewRef(Py_None) : NULL);
-    return tensor;
+    return result;
 }

@@ -1,46 +1,68 @@
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+
+from torchferry._compat.libtorch import Libtorch
+from torchferry._rules.padding import Pad
+
+_Fallback: TypeAlias = Callable[[Any, Any], tuple[Callable[[Any], Any], Callable[[Any], Any]]]
 
 DTYPES: tuple[torch.dtype, ...]
-"""The dtypes that `build` writes."""
+"""The dtypes that the core reads and writes."""
 
 def configure(
     *,
     probes: tuple[Callable[[], object], ...],
     forward_level: Callable[[], int],
     open_node: Callable[[Any], tuple[Any, Any, Any] | None],
-    refusal: type[Exception],
+    refusal_type: type[Exception],
     refuse_nesting: Callable[[Any, bool], NoReturn],
     shared: list[Any],
     shared_view: Callable[[torch.Tensor], Any],
+    check_source: Callable[[NDArray[Any]], None],
+    libtorch: Libtorch | None,
     numpy_dtypes: Mapping[torch.dtype, np.dtype[Any]],
+    dtype_names: dict[Any, torch.dtype],
     promotion: bytes,
+    width_for: Callable[[Pad, int], int],
+    pooled_empty: Callable[..., torch.Tensor],
+    pooled_bytes: int,
+    numpy_fallback: _Fallback,
+    torch_fallback: _Fallback,
 ) -> None:
     """Give the core what it calls.
 
     If any of `probes` is true, a transform, a tracer or a mode is on, and the core declines.
     `shared_view` is asked about each tensor while the list `shared` is not empty.
+    Without `libtorch`, the core copies no tensor.
     `promotion` is a square table of indices into DTYPES, with 255 for "none".
+    `pooled_empty` allocates results of `pooled_bytes` or more.
+    A fallback is called with dtype= and copy= at the first leaf that the core does not convert.
+    It gives a function for such leaves, and one for the finished structure.
     """
 
 def build(
     data: Any,
     dtype: object,
     pad: object,
+    arrangement: Pad | None,
     jagged: bool,
     empty: Callable[..., torch.Tensor] | None,
     real: torch.dtype | None,
+    reads_tensors: bool,
     /,
 ) -> Any:
-    """A CPU tensor from lists and tuples of numbers and arrays, or None if the core declines.
+    """A CPU tensor from lists and tuples of numbers, arrays and tensors. None if it declines.
 
     It is NotImplemented if the core has not looked at `data`, because of a mode or an option.
+    Where it has applied `arrangement`, it gives the tensor and a dict of the fields beside it.
 
-    With `jagged`, the rows are joined end to end. `empty` stands in for torch.empty,
-    and must give a contiguous CPU tensor. `real` stands in for the default dtype.
+    With `jagged`, the rows are joined end to end. `real` stands in for the default dtype.
+    `empty` stands in for torch.empty, for results of its ``min_bytes`` or more if it has that
+    attribute. It must give a contiguous CPU tensor.
     """
 
 def can_allocate(size: float, /) -> bool:
@@ -48,6 +70,31 @@ def can_allocate(size: float, /) -> bool:
 
 def columns(samples: Sequence[Any], /) -> dict[str, list[Any]] | None:
     """Dicts with the same str keys as one dict of lists. None for any other samples."""
+
+def copy_pixels(export: object, out: NDArray[Any], /) -> bool:
+    """Copy a Pillow image from the capsule of its Arrow array. `out` has its shape and dtype.
+
+    False if the export is not laid out as expected.
+    """
+
+def gather(
+    out: NDArray[Any],
+    chunks: tuple[NDArray[Any], ...],
+    which: NDArray[np.int64] | None,
+    starts: NDArray[np.int64] | None,
+    lengths: NDArray[np.int64] | None,
+    pad: NDArray[Any] | None,
+    left: bool,
+    /,
+) -> bool:
+    """Fill row i of `out` from ``chunks[which[i]][starts[i] :][: lengths[i]]``, and with `pad`.
+
+    By default rows come from the first chunk, lie end to end, and are as long as those of `out`.
+    A negative length counts as 0. `pad` is 0-d, and goes before each row if `left`.
+
+    False if a value does not fit, or for dtypes that the core lacks. It does copy one of those if
+    all arrays have it, it holds no objects, and its size is that of one of DTYPES.
+    """
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
     """Described in `torchferry._tree`."""
@@ -67,13 +114,10 @@ def run_loop(
     to the cell before the calls, or the cell to that row after them. A true `stop` ends the loop.
     """
 
-def to_numpy(x: Any, fallback: Callable[[Any], Any], /) -> Any:
-    """`x` converted with default options, or NotImplemented if the core declines.
+def to_numpy(x: Any, dtype: object, copy: object, /) -> Any:
+    """`x` converted, or NotImplemented if the core declines. It has then consumed nothing."""
 
-    `fallback` converts each leaf inside a structure that is not a plain tensor or array.
-    """
-
-def to_torch(x: Any, fallback: Callable[[Any], Any], /) -> Any:
+def to_torch(x: Any, dtype: object, copy: object, /) -> Any:
     """As `to_numpy`, in the other direction."""
 
 def untracked_views(tensors: tuple[Any, ...], /) -> list[np.ndarray[Any, Any]] | None:

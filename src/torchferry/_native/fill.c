@@ -1,7 +1,7 @@
 /* Writes nested data into the output, checking each length and kind on the way.
  *
- * Python code can run in count_work() and during a bulk copy. After either, a row's length
- * is checked and its items are fetched again.
+ * Python code can run in count_work() and while an array or a tensor is read. After either, a
+ * row's length is checked and its items are fetched again.
  */
 #include "number.h"
 
@@ -9,19 +9,6 @@
 #define STRETCH (1 << 16)
 
 static Status fill_item(Job *job, PyObject *x, int depth, char *out);
-
-/* Pads `bytes` of output by doubling what is already there. */
-static void pad(const Job *job, char *out, Py_ssize_t bytes)
-{
-    Py_ssize_t done = sizeof job->pad;
-    if (bytes == 0) return;
-    if (memcmp(job->pad, job->pad + 1, done - 1) == 0) {
-        memset(out, job->pad[0], bytes);
-        return;
-    }
-    memcpy(out, job->pad, Py_MIN(done, bytes));
-    for (; done < bytes; done *= 2) memcpy(out + done, out, Py_MIN(done, bytes - done));
-}
 
 /* The hot loop. Stores the leading items that are floats, small ints or bools, of kinds
  * already accepted, and returns how many there were. */
@@ -57,7 +44,7 @@ static inline Py_ALWAYS_INLINE Py_ssize_t store_plain(Kind kind, const Job *job,
 
 static Py_ssize_t fill_plain(const Job *job, PyObject **items, Py_ssize_t count, char *out)
 {
-    switch (job->kind) {
+    switch (job->out.kind) {
         FOR_EACH_KIND(STORE_PLAIN)
     default: return 0;
     }
@@ -66,43 +53,42 @@ static Py_ssize_t fill_plain(const Job *job, PyObject **items, Py_ssize_t count,
 static Status fill_number(Job *job, PyObject *x, char *out)
 {
     Kind kind = kind_of_scalar_type(Py_TYPE(x));
-    if (kind == job->kind) { /* bit for bit, which a trip through double is not for NaN */
+    if (kind == job->out.kind) { /* copied as bits, which keeps the payload of a NaN */
         memcpy(out, scalar_data(x), kind_size(kind));
-        return DONE;
+        return admit(job, kind);
     }
     Number n;
     Status status = admit(job, read_number(job, x, &n));
-    return status == DONE && !store(job->kind, out, n) ? DECLINED : status;
+    if (status != DONE) return status;
+    /* torch.tensor makes a double of a Python int before it rounds that to a narrower float. */
+    if (PyLong_CheckExact(x) && job->out.kind > K_I64) n = (Number){REAL, .re = real_part(n)};
+    return store(job->out.kind, out, n) ? DONE : DECLINED;
 }
 
 static Status fill_numbers(Job *job, PyObject *row, Py_ssize_t length, char *out)
 {
-    Py_ssize_t size = kind_size(job->kind), i = 0;
+    Py_ssize_t size = kind_size(job->out.kind), i = 0;
     Status status = DONE;
     while (status == DONE && i < length) {
         if (Py_SIZE(row) != length) return DECLINED;
-        PyObject **items = PySequence_Fast_ITEMS(row);
-        Py_ssize_t start = i, end = Py_MIN(length, i + STRETCH);
-        while (status == DONE && i < end) {
-            PyObject *x = items[i];
-            Py_ssize_t plain = PyFloat_CheckExact(x) || PyLong_CheckExact(x) || PyBool_Check(x)
-                                   ? fill_plain(job, items + i, end - i, out + i * size)
-                                   : 0;
-            /* At this depth only a number or a 0-d array is accepted: no Python code runs. */
-            if (plain == 0) status = fill_item(job, x, job->ndim, out + i * size);
-            i += Py_MAX(plain, 1);
-        }
-        if (status == DONE) status = count_work(job, end - start);
+        PyObject **items = PySequence_Fast_ITEMS(row), *x = items[i];
+        Py_ssize_t count =
+            PyFloat_CheckExact(x) || PyLong_CheckExact(x) || PyBool_Check(x)
+                ? fill_plain(job, items + i, Py_MIN(length - i, STRETCH), out + i * size)
+                : 0;
+        if (count == 0) status = fill_item(job, x, job->ndim, out + i * size);
+        i += Py_MAX(count, 1);
+        if (status == DONE) status = count_work(&job->out, count);
     }
     return status;
 }
 
 static bool may_be_short(const Job *job, int depth)
 {
-    return job->mode == PADDED || (job->mode == JAGGED && depth == 1);
+    return (job->mode == PADDED && depth > 0) || (job->mode == JAGGED && depth == 1);
 }
 
-/* Whether `length` items suit the dimension. A jagged row is checked by fill_jagged(). */
+/* Whether `length` items suit the dimension. */
 static bool length_suits(const Job *job, int depth, Py_ssize_t length)
 {
     return may_be_short(job, depth) ? length <= job->shape[depth] : length == job->shape[depth];
@@ -116,6 +102,17 @@ static Status admit_empty_row(Job *job, int depth)
     return job->mode == RECTANGULAR ? admit(job, job->real_kind) : DONE;
 }
 
+/* Writes the padding beside a row of `length` items, and returns where its first item goes. */
+static inline char *place_row(Job *job, int depth, Py_ssize_t length, char *out)
+{
+    if (depth == 1) job->row_length = length;
+    if (job->mode != PADDED || length == job->shape[depth]) return out;
+    Py_ssize_t stride = job->strides[depth], spare = (job->shape[depth] - length) * stride;
+    bool left = job->pads_left && depth == 1;
+    write_pad(&job->out, left ? out : out + length * stride, spare);
+    return left ? out + spare : out;
+}
+
 static Status fill_row(Job *job, PyObject *row, int depth, char *out)
 {
     Py_ssize_t length = Py_SIZE(row);
@@ -123,6 +120,7 @@ static Status fill_row(Job *job, PyObject *row, int depth, char *out)
     Py_ssize_t stride = job->strides[depth];
     Status status = length == 0 ? admit_empty_row(job, depth) : DONE;
     if (status != DONE) return status;
+    out = place_row(job, depth, length, out);
     Py_INCREF(row); /* Python code may drop it from its parent */
     if (depth == job->ndim - 1) {
         status = fill_numbers(job, row, length, out);
@@ -131,66 +129,83 @@ static Status fill_row(Job *job, PyObject *row, int depth, char *out)
             status = Py_SIZE(row) != length ? DECLINED
                                             : fill_item(job, PySequence_Fast_ITEMS(row)[i],
                                                         depth + 1, out + i * stride);
-            if (status == DONE) status = count_work(job, 0);
+            if (depth == 0 && job->lengths) job->lengths[i] = job->row_length;
+            if (status == DONE) status = count_work(&job->out, 0);
         }
     }
     Py_DECREF(row);
-    if (status == DONE && job->mode == PADDED) {
-        pad(job, out + length * stride, (job->shape[depth] - length) * stride);
-    }
     return status;
 }
 
-static Status fill_array(Job *job, PyArrayObject *array, int depth, char *out)
+static inline Py_ALWAYS_INLINE Status fill_view(Job *job, const View *view, int depth, char *out)
 {
-    int ndim = PyArray_NDIM(array);
-    if (depth + ndim != job->ndim) return DECLINED;
-    bool gaps = false; /* between the array's rows in the output */
-    for (int d = 0; d < ndim; d++) {
-        if (!length_suits(job, depth + d, PyArray_DIM(array, d))) return DECLINED;
-        gaps |= d > 0 && PyArray_DIM(array, d) < job->shape[depth + d];
+    if (depth + view->ndim != job->ndim) return DECLINED;
+    bool gaps = false; /* between the view's rows in the output */
+    for (int d = 0; d < view->ndim; d++) {
+        if (!length_suits(job, depth + d, view->shape[d])) return DECLINED;
+        gaps |= d > 0 && view->shape[d] < job->shape[depth + d];
     }
-    Kind kind = kind_of_array(array);
-    Status status = kind == job->kind ? DONE : admit(job, kind);
+    Status status = admit(job, view->kind);
     if (status != DONE) return status;
-    if (kind >= K_C64 && job->kind < K_C64 && job->kind != K_BOOL)
-        return DECLINED; /* even if empty */
 
-    Py_ssize_t bytes = ndim ? PyArray_DIM(array, 0) * job->strides[depth] : kind_size(job->kind);
-    if (job->mode == PADDED && ndim > 0) {
-        Py_ssize_t from = gaps ? 0 : bytes;
-        pad(job, out + from, job->shape[depth] * job->strides[depth] - from);
+    Py_ssize_t bytes = kind_size(job->out.kind);
+    if (view->ndim > 0) {
+        bytes = view->shape[0] * job->strides[depth];
+        out = place_row(job, depth, view->shape[0], out);
     }
-    if (kind == job->kind && !gaps && 0 < bytes && bytes <= 4096 &&
-        PyArray_IS_C_CONTIGUOUS(array)) {
-        memcpy(out, PyArray_BYTES(array), bytes);
-        job->work += bytes / 8;
+    if (gaps) {
+        write_pad(&job->out, out, bytes);
+    } else if (view->kind == job->out.kind && 0 < bytes && bytes <= 4096 && is_packed(view)) {
+        memcpy(out, view->data, bytes);
+        job->out.work += bytes / 8;
         return DONE;
     }
-    return copy_array(job, array, kind, job->strides + depth, out);
+    return copy_view(&job->out, view, job->strides + depth, out);
+}
+
+/* This and fill_tensor() are not inlined, so that the frames of a deep recursion hold no View. */
+static Py_NO_INLINE Status fill_array(Job *job, PyArrayObject *array, int depth, char *out)
+{
+    View view;
+    Py_INCREF(array); /* the check runs Python code, which may drop it from its row */
+    Status status = PyArray_BASE(array) ? check_map(&job->maps, array) : DONE;
+    view_array(array, kind_of_array(array), &view);
+    if (status == DONE) status = fill_view(job, &view, depth, out);
+    Py_DECREF(array);
+    return status;
+}
+
+static Py_NO_INLINE Status fill_tensor(Job *job, PyObject *tensor, int depth, char *out)
+{
+    View view;
+    Status status = view_element(job, tensor, &view);
+    /* Python copies a lone tensor in its own order, as clone() does. */
+    if (status == DONE && depth == 0 && !is_packed(&view)) status = DECLINED;
+    return status == DONE ? fill_view(job, &view, depth, out) : status;
 }
 
 static Status fill_item(Job *job, PyObject *x, int depth, char *out)
 {
     if (is_array(x)) return fill_array(job, (PyArrayObject *)x, depth, out);
     if (is_row(x)) return fill_row(job, x, depth, out);
+    if (is_plain_tensor(x)) return fill_tensor(job, x, depth, out);
     return depth == job->ndim ? fill_number(job, x, out) : DECLINED;
 }
 
-/* Writes the rows of `data` end to end. */
+/* Writes the rows of `data` end to end. Meanwhile shape[1] is the room that is left. */
 static Status fill_jagged(Job *job, PyObject *data, char *out)
 {
-    Py_ssize_t used = 0;
+    Py_ssize_t total = job->shape[1];
     Status status = DONE;
     for (Py_ssize_t i = 0; status == DONE && i < Py_SIZE(data); i++) {
-        PyObject *row = PySequence_Fast_ITEMS(data)[i];
-        Py_ssize_t length = row_length(row);
-        if (length < 0 || length > job->shape[1] - used) return DECLINED;
-        status = fill_item(job, row, 1, out + used * job->strides[1]);
-        used += length;
-        if (status == DONE) status = count_work(job, 0);
+        char *to = out + (total - job->shape[1]) * job->strides[1];
+        status = fill_item(job, PySequence_Fast_ITEMS(data)[i], 1, to);
+        if (status == DONE) job->shape[1] -= job->row_length;
+        if (status == DONE) status = count_work(&job->out, 0);
     }
-    return status == DONE && used != job->shape[1] ? DECLINED : status;
+    if (status == DONE && job->shape[1] > 0) status = DECLINED;
+    job->shape[1] = total;
+    return status;
 }
 
 Status fill(Job *job, PyObject *data, char *out)

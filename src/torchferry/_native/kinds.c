@@ -32,6 +32,15 @@ static Kind kind_of_type_number(int number)
     }
 }
 
+/* NPY_NOTYPE for bfloat16, which is not one of NumPy's own types. */
+int type_number_of(Kind kind)
+{
+    static const int numbers[KIND_COUNT] = {
+        NPY_BOOL,  NPY_UINT8, NPY_UINT16, NPY_UINT32, NPY_UINT64, NPY_INT8,   NPY_INT16,  NPY_INT32,
+        NPY_INT64, NPY_HALF,  NPY_NOTYPE, NPY_FLOAT,  NPY_DOUBLE, NPY_CFLOAT, NPY_CDOUBLE};
+    return numbers[kind];
+}
+
 Kind kind_of_array(PyArrayObject *array)
 {
     return PyArray_ISNOTSWAPPED(array) ? kind_of_type_number(PyArray_TYPE(array)) : K_NONE;
@@ -93,14 +102,46 @@ Kind read_number(const Job *job, PyObject *x, Number *n)
     return kind;
 }
 
-/* Takes note of an element of `kind`. WIDENED means that job->kind has changed. */
-Status admit(Job *job, Kind kind)
+/* The kind that a dtype, a scalar type or a name stands for. No Python code runs. */
+static Kind kind_of_spec(PyObject *spec)
 {
-    if (kind == K_NONE) return DECLINED;
-    if (job->accepted & (1u << kind)) return DONE;
-    Kind before = job->kind, after = before == K_NONE ? kind : rt.promotion[before][kind];
-    if (after == K_NONE) return DECLINED;
+    Kind kind = kind_of_dtype(spec);
+    if (kind != K_NONE) return kind;
+    if (PyArray_DescrCheck(spec)) {
+        PyArray_Descr *descr = (PyArray_Descr *)spec;
+        bool is_plain = PyArray_ISNBO(descr->byteorder) && !PyDataType_HASFIELDS(descr);
+        return is_plain ? kind_of_type_number(descr->type_num) : K_NONE;
+    }
+    if (!PyUnicode_CheckExact(spec) && !PyType_CheckExact(spec)) return K_NONE;
+    return kind_of_dtype(PyDict_GetItem(rt.dtype_names, spec));
+}
+
+/* Reads the usual forms of dtype=, as _rules/options.py does. False for any other. */
+bool parse_casts(PyObject *dtype, Casts *casts)
+{
+    casts->is_fixed = dtype != Py_None && !PyDict_CheckExact(dtype);
+    if (casts->is_fixed) {
+        memset(casts->target, kind_of_spec(dtype), KIND_COUNT);
+        return casts->target[0] != K_NONE;
+    }
+    for (int kind = 0; kind < KIND_COUNT; kind++) casts->target[kind] = (signed char)kind;
+    PyObject *key, *value;
+    Py_ssize_t position = 0;
+    while (dtype != Py_None && PyDict_Next(dtype, &position, &key, &value)) {
+        Kind from = kind_of_spec(key), to = kind_of_spec(value);
+        if (from == K_NONE || to == K_NONE) return false;
+        casts->target[from] = to;
+    }
+    return true;
+}
+
+/* The part of admit() for a kind that it has not met yet. */
+Status promote(Job *job, Kind kind)
+{
+    Kind before = job->out.kind;
+    job->common = job->common == K_NONE ? kind : rt.promotion[job->common][kind];
+    if (job->common == K_NONE) return DECLINED;
     job->accepted |= 1u << kind;
-    job->kind = after;
-    return after == before ? DONE : WIDENED;
+    job->out.kind = job->casts.target[job->common];
+    return job->out.kind == before ? DONE : WIDENED;
 }

@@ -4,6 +4,8 @@
 /* An output with no elements bounds neither the rows nor the time to visit them, since a
  * list may hold one row many times. Python, which visits each object once, takes those. */
 #define MAX_EMPTY_ROWS (1 << 20)
+/* More jagged rows than any machine can hold. Their sum stops here, so it cannot overflow. */
+#define MAX_ROWS (PY_SSIZE_T_MAX / 4)
 
 static bool is_feasible(const Job *job)
 {
@@ -13,12 +15,13 @@ static bool is_feasible(const Job *job)
         /* Until its rows are summed, a jagged output is known to hold only the longest. */
         if (d > 0 || job->mode != JAGGED) count *= (double)job->shape[d];
     }
-    return can_allocate(count * (double)kind_size(job->kind));
+    return can_allocate(count * (double)kind_size(job->out.kind));
 }
 
 static Status note_length(Job *job, int depth, Py_ssize_t length)
 {
     if (depth >= MAX_DEPTH) return DECLINED;
+    if (depth == 1) job->all_rows = Py_MIN(job->all_rows + Py_MIN(length, MAX_ROWS), MAX_ROWS);
     if (depth < job->ndim && length <= job->shape[depth]) return DONE;
     if (depth >= job->ndim) job->ndim = depth + 1;
     job->shape[depth] = length;
@@ -41,48 +44,55 @@ static Status visit_row(Job *job, PyObject *row, int depth)
     if (status != DONE || length == 0) return status;
 
     PyObject *first = PySequence_Fast_ITEMS(row)[0];
-    if (job->mode == RECTANGULAR || !(is_row(first) || is_array(first))) {
+    if (job->mode == RECTANGULAR || !(is_row(first) || is_array(first) || is_plain_tensor(first))) {
         return visit(job, first, depth + 1);
     }
-    Py_INCREF(row); /* a signal handler may drop it from its parent, or shorten it */
+    Py_INCREF(row); /* Python code may drop it from its parent, or shorten it */
     for (Py_ssize_t i = 0; status == DONE && i < Py_SIZE(row); i++) {
         status = visit(job, PySequence_Fast_ITEMS(row)[i], depth + 1);
-        if (status == DONE) status = count_work(job, 0);
+        if (status == DONE) status = count_work(&job->out, 0);
     }
     Py_DECREF(row);
     return status;
 }
 
+static Status note_shape(Job *job, int depth, int ndim, const npy_intp *shape)
+{
+    Status status = DONE;
+    for (int d = 0; status == DONE && d < ndim; d++) status = note_length(job, depth + d, shape[d]);
+    return status;
+}
+
+/* Not inlined, so that the frames of a deep recursion hold no View. */
+static Py_NO_INLINE Status visit_tensor(Job *job, PyObject *tensor, int depth)
+{
+    View view;
+    Status status = view_element(job, tensor, &view);
+    if (status == DONE) status = note_kind(job, view.kind);
+    return status == DONE ? note_shape(job, depth, view.ndim, view.shape) : status;
+}
+
 static Status visit(Job *job, PyObject *x, int depth)
 {
     if (is_row(x)) return visit_row(job, x, depth);
+    if (is_plain_tensor(x)) return visit_tensor(job, x, depth);
     if (!is_array(x)) {
         Number n;
         return note_kind(job, read_number(job, x, &n));
     }
     PyArrayObject *array = (PyArrayObject *)x;
     Status status = note_kind(job, kind_of_array(array));
-    for (int d = 0; status == DONE && d < PyArray_NDIM(array); d++) {
-        status = note_length(job, depth + d, PyArray_DIM(array, d));
-    }
-    return status;
-}
-
-static Status sum_rows(Job *job, PyObject *data)
-{
-    if (!is_row(data) || job->ndim < 2) return DECLINED;
-    double total = 0;
-    for (Py_ssize_t i = 0; i < Py_SIZE(data); i++) {
-        total += (double)Py_MAX(row_length(PySequence_Fast_ITEMS(data)[i]), 0);
-    }
-    if (total > 0x1p52) return DECLINED;
-    job->shape[1] = (Py_ssize_t)total;
-    return is_feasible(job) ? DONE : DECLINED;
+    return status == DONE ? note_shape(job, depth, PyArray_NDIM(array), PyArray_DIMS(array))
+                          : status;
 }
 
 Status measure(Job *job, PyObject *data)
 {
     job->ndim = 0;
+    job->all_rows = 0;
     Status status = visit(job, data, 0);
-    return status == DONE && job->mode == JAGGED ? sum_rows(job, data) : status;
+    if (status != DONE || job->mode != JAGGED) return status;
+    if (!is_row(data) || job->ndim < 2 || job->all_rows == MAX_ROWS) return DECLINED;
+    job->shape[1] = job->all_rows;
+    return is_feasible(job) ? DONE : DECLINED;
 }

@@ -1,4 +1,4 @@
-/* Questions and hints for the operating system about large outputs. */
+/* Allocates outputs, and checks first that a large one can be allocated. */
 #include "native.h"
 
 #ifndef _WIN32
@@ -35,7 +35,7 @@ PyObject *py_can_allocate(PyObject *module, PyObject *bytes)
 
 /* Page faults take most of the time of a large copy into new memory. NumPy asks for huge
  * pages for that reason, and torch does not. */
-void prefer_huge_pages(char *start, Py_ssize_t bytes)
+static void prefer_huge_pages(char *start, Py_ssize_t bytes)
 {
 #ifdef MADV_HUGEPAGE
     if (bytes >= (1 << 22)) {
@@ -43,4 +43,51 @@ void prefer_huge_pages(char *start, Py_ssize_t bytes)
         madvise(start + skip, ((size_t)bytes - skip) / page * page, MADV_HUGEPAGE);
     }
 #endif
+}
+
+/* The allocator for `bytes`: the caller's, the pool's or torch's. Borrowed, or NULL on error. */
+static PyObject *choose_allocator(PyObject *empty, Py_ssize_t bytes)
+{
+    if (empty == Py_None) return bytes < rt.pooled_bytes ? rt.empty : rt.pooled_empty;
+    PyObject *least = PyObject_GetAttr(empty, rt.s_min_bytes);
+    if (least == NULL && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
+    Py_ssize_t min_bytes = least ? PyLong_AsSsize_t(least) : 0;
+    Py_XDECREF(least);
+    return PyErr_Occurred() ? NULL : bytes < min_bytes ? rt.empty : empty;
+}
+
+/* Calls empty(*shape, dtype=dtype, device=cpu), the form that torch parses fastest. */
+static PyObject *call_allocator(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape)
+{
+    PyObject *args[MAX_DEPTH + 2], *tensor = NULL;
+    int count = 0;
+    bool complete = true;
+    if (ndim == 0) complete = (args[count++] = PyTuple_New(0)) != NULL;
+    for (int d = 0; complete && d < ndim; d++) {
+        complete = (args[count++] = PyLong_FromSsize_t(shape[d])) != NULL;
+    }
+    args[count] = rt.dtypes[kind];
+    args[count + 1] = rt.cpu;
+    if (complete) tensor = PyObject_Vectorcall(empty, args, count, rt.empty_keywords);
+    while (count > 0) Py_XDECREF(args[--count]);
+    return tensor;
+}
+
+/* A contiguous CPU tensor from `empty`, which may be None, and its address. The size must be one
+ * that can_allocate() accepts. The caller owns *tensor, which may be NULL, whatever the status. */
+Status new_tensor(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape, PyObject **tensor,
+                  char **data)
+{
+    static char nowhere; /* the address of a tensor with no elements */
+    Py_ssize_t bytes = kind_size(kind);
+    for (int d = ndim - 1; d >= 0; d--) bytes *= shape[d];
+    empty = choose_allocator(empty, bytes);
+    *tensor = empty ? call_allocator(empty, kind, ndim, shape) : NULL;
+    PyObject *address = *tensor ? PyObject_CallMethodNoArgs(*tensor, rt.s_data_ptr) : NULL;
+    if (address == NULL) return FAILED;
+    *data = bytes ? PyLong_AsVoidPtr(address) : &nowhere;
+    Py_DECREF(address);
+    if (*data == NULL) return PyErr_Occurred() ? FAILED : DECLINED;
+    prefer_huge_pages(*data, bytes);
+    return DONE;
 }

@@ -15,38 +15,49 @@ bool check_call(Py_ssize_t nargs, Py_ssize_t expected)
     return configured && nargs == expected;
 }
 
+static bool load_promotion(PyObject *table)
+{
+    bool fits = PyBytes_GET_SIZE(table) == sizeof rt.promotion;
+    if (fits) memcpy(rt.promotion, PyBytes_AS_STRING(table), sizeof rt.promotion);
+    if (!fits) PyErr_SetString(PyExc_ValueError, "the promotion table has the wrong size");
+    return fits;
+}
+
+/* Stores a keyword argument. What it replaces is not released: a call may be using that. */
+static bool take(PyObject *kwargs, const char *name, PyTypeObject *type, PyObject **field)
+{
+    PyObject *value = kwargs ? PyDict_GetItemString(kwargs, name) : NULL;
+    bool suits = value && PyObject_TypeCheck(value, type);
+    if (suits) *field = Py_NewRef(value);
+    if (!suits) PyErr_Format(PyExc_TypeError, "%s= must be a %s", name, type->tp_name);
+    return suits;
+}
+
 static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs)
 {
-    static char *names[] = {
-        "probes", "forward_level", "open_node",    "refusal",   "refuse_nesting",
-        "shared", "shared_view",   "numpy_dtypes", "promotion", NULL};
-    Runtime next = rt;
-    const char *promotion;
-    Py_ssize_t size;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "O!OOOOO!OOy#", names, &PyTuple_Type, &next.probes, &next.forward_level,
-            &next.open_node, &next.refusal_type, &next.refuse_nesting, &PyList_Type, &next.shared,
-            &next.shared_view, &next.numpy_dtypes, &promotion, &size)) {
-        return NULL;
-    }
-    if (size != sizeof rt.promotion) return PyErr_Format(PyExc_ValueError, "bad promotion table");
-    memcpy(next.promotion, promotion, size);
-    /* Never released, since another thread may be in the middle of a call that uses them. */
-    PyObject *kept[] = {next.probes,       next.forward_level,  next.open_node,
-                        next.refusal_type, next.refuse_nesting, next.shared,
-                        next.shared_view,  next.numpy_dtypes};
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(kept); i++) Py_INCREF(kept[i]);
-    rt = next;
-    configured = true;
-    Py_RETURN_NONE;
+#define TAKE_AS(name, type) take(kwargs, #name, &type, &rt.name)
+#define TAKE(name) TAKE_AS(name, PyBaseObject_Type)
+    PyObject *promotion, *libtorch, *pooled_bytes;
+    configured = TAKE_AS(probes, PyTuple_Type) && TAKE_AS(shared, PyList_Type) &&
+                 TAKE_AS(dtype_names, PyDict_Type) && TAKE(forward_level) && TAKE(open_node) &&
+                 TAKE(refusal_type) && TAKE(refuse_nesting) && TAKE(shared_view) &&
+                 TAKE(check_source) && TAKE(numpy_dtypes) && TAKE(width_for) &&
+                 TAKE(pooled_empty) && TAKE(numpy_fallback) && TAKE(torch_fallback) &&
+                 take(kwargs, "promotion", &PyBytes_Type, &promotion) &&
+                 take(kwargs, "libtorch", &PyBaseObject_Type, &libtorch) &&
+                 take(kwargs, "pooled_bytes", &PyLong_Type, &pooled_bytes) &&
+                 (rt.pooled_bytes = PyLong_AsSsize_t(pooled_bytes)) != -1 &&
+                 load_promotion(promotion) && load_libtorch(libtorch);
+    return configured ? Py_NewRef(Py_None) : NULL;
 }
 
 static bool load_names(void)
 {
 #define INTERN(name) (rt.s_##name = PyUnicode_InternFromString(#name))
     return INTERN(data_ptr) && INTERN(dtype) && INTERN(inside) && INTERN(is_cpu) &&
-           INTERN(requires_grad) && INTERN(storage_offset) && INTERN(view) && INTERN(nbytes) &&
-           INTERN(untyped_storage) &&
+           INTERN(nbytes) && INTERN(requires_grad) && INTERN(storage_offset) &&
+           INTERN(untyped_storage) && INTERN(view) && INTERN(lengths) && INTERN(mask) &&
+           INTERN(min_bytes) && INTERN(side) &&
            (rt.empty_keywords =
                 Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device"))) &&
            (rt.force_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("force")));
@@ -72,13 +83,18 @@ static bool load_libraries(void)
     return loaded;
 }
 
-#define FUNCTION(name, flags) {#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL}
+#define FUNCTION(name, flags)                                                                      \
+    {                                                                                              \
+#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL                                 \
+    }
 
 static PyMethodDef functions[] = {
     FUNCTION(build, METH_FASTCALL),
     FUNCTION(can_allocate, METH_O),
     FUNCTION(columns, METH_O),
     FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
+    FUNCTION(copy_pixels, METH_FASTCALL),
+    FUNCTION(gather, METH_FASTCALL),
     FUNCTION(map_leaves, METH_FASTCALL),
     FUNCTION(run_loop, METH_VARARGS),
     FUNCTION(to_numpy, METH_FASTCALL),

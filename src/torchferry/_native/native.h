@@ -1,8 +1,7 @@
 /* What the files of the C core share.
  *
- * The core serves well-formed input of exact built-in and NumPy types, and declines
- * the rest. Python then says what is wrong, or rewrites the input into those types.
- * So no method of an element runs while a row is read.
+ * The core converts well-formed input of exact built-in, NumPy and torch types, and declines
+ * the rest. Python then converts that, or says what is wrong with it.
  */
 #ifndef TORCHFERRY_NATIVE_H
 #define TORCHFERRY_NATIVE_H
@@ -61,16 +60,49 @@ typedef struct {
     PyObject *tensor_type, *parameter_type, *empty, *from_numpy, *numpy_method;
     PyObject *default_dtype, *cpu, *memmap_type;
     PyObject *dtypes[KIND_COUNT];
-    PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_requires_grad, *s_storage_offset,
-        *s_view, *s_nbytes, *s_untyped_storage;
+    PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_lengths, *s_mask, *s_min_bytes,
+        *s_nbytes, *s_requires_grad, *s_side, *s_storage_offset, *s_untyped_storage, *s_view;
     PyObject *empty_keywords, *force_keyword;
     /* From configure(); the module's stub describes them. */
-    PyObject *probes, *forward_level, *open_node, *refusal_type;
-    PyObject *refuse_nesting, *shared, *shared_view, *numpy_dtypes;
+    PyObject *probes, *forward_level, *open_node, *refusal_type, *refuse_nesting, *shared,
+        *shared_view, *check_source, *numpy_dtypes, *dtype_names, *width_for, *pooled_empty,
+        *numpy_fallback, *torch_fallback;
+    Py_ssize_t pooled_bytes;
     signed char promotion[KIND_COUNT][KIND_COUNT];
 } Runtime;
 
 extern Runtime rt;
+
+/* The elements of an array or a tensor. Python code can reshape either, or move a tensor's
+ * memory, so a view is used before any such code runs. */
+typedef struct {
+    PyObject *owner; /* borrowed: the array or the tensor */
+    const char *data;
+    Kind kind;
+    int ndim;
+    const npy_intp *shape, *strides; /* strides in bytes */
+    npy_intp own_shape[NPY_MAXDIMS], own_strides[NPY_MAXDIMS];
+} View;
+
+/* The meaning of dtype=. */
+typedef struct {
+    bool is_fixed; /* every kind has the same target */
+    signed char target[KIND_COUNT];
+} Casts;
+
+/* How elements are written. */
+typedef struct {
+    Kind kind;
+    bool streams;    /* the output is too large for the cache, so stores bypass it */
+    char pad[16];    /* the pad value, repeated */
+    Py_ssize_t work; /* elements since signals were last checked */
+} Output;
+
+/* The arrays whose memory maps one call has checked. */
+typedef struct {
+    PyObject *last; /* borrowed from `all` */
+    PyObject *all;  /* NULL, or a dict from address to array */
+} CheckedMaps;
 
 /* One call of build(). */
 typedef struct {
@@ -78,11 +110,16 @@ typedef struct {
     int ndim;
     Py_ssize_t shape[MAX_DEPTH];   /* when jagged, shape[1] is the sum of the rows' lengths */
     Py_ssize_t strides[MAX_DEPTH]; /* in bytes */
-    Kind kind;                     /* of the output */
-    Kind real_kind;                /* what a Python float stands for */
-    uint32_t accepted;             /* bit k: an element of kind k does not widen the output */
-    char pad[16];
-    Py_ssize_t work; /* elements since signals were last checked */
+    Output out;
+    Casts casts;
+    Kind common;       /* the promotion of the elements so far, before `casts` */
+    Kind real_kind;    /* what a Python float stands for */
+    uint32_t accepted; /* bit k: an element of kind k does not change `common` */
+    enum { TENSORS_UNSEEN, TENSORS_READ, TENSORS_DECLINED } tensors;
+    CheckedMaps maps;
+    bool pads_left;
+    Py_ssize_t row_length, all_rows; /* the last length of dimension 1, and the sum of them */
+    int64_t *lengths;                /* NULL, or room for the length of each row */
 } Job;
 
 static inline bool is_row(PyObject *x) { return PyList_CheckExact(x) || PyTuple_CheckExact(x); }
@@ -93,20 +130,44 @@ static inline bool is_array(PyObject *x)
     return PyArray_CheckExact(x) || (PyObject *)Py_TYPE(x) == rt.memmap_type;
 }
 
-/* The length of a row or of an array's first dimension, or -1 if `x` is neither. */
-static inline Py_ssize_t row_length(PyObject *x)
+static inline bool is_plain_tensor(PyObject *x)
 {
-    if (is_row(x)) return Py_SIZE(x);
-    bool has_rows = is_array(x) && PyArray_NDIM((PyArrayObject *)x) > 0;
-    return has_rows ? PyArray_DIM((PyArrayObject *)x, 0) : -1;
+    return (PyObject *)Py_TYPE(x) == rt.tensor_type || (PyObject *)Py_TYPE(x) == rt.parameter_type;
 }
 
-/* Lets Ctrl-C through now and then. A handler is Python code, which may change any list. */
-static inline Status count_work(Job *job, Py_ssize_t elements)
+static inline Py_ssize_t count_elements(const View *view)
 {
-    job->work += elements + 1;
-    if (job->work < (1 << 20)) return DONE;
-    job->work = 0;
+    Py_ssize_t count = 1;
+    for (int d = 0; d < view->ndim; d++) count *= view->shape[d];
+    return count;
+}
+
+/* Whether the elements lie in C order with no gaps. */
+static inline bool is_packed(const View *view)
+{
+    Py_ssize_t stride = kind_size(view->kind);
+    for (int d = view->ndim - 1; d >= 0; stride *= view->shape[d--]) {
+        if (view->strides[d] != stride && view->shape[d] != 1) return false;
+    }
+    return true;
+}
+
+static inline void view_array(PyArrayObject *array, Kind kind, View *view)
+{
+    view->owner = (PyObject *)array;
+    view->data = PyArray_BYTES(array);
+    view->kind = kind;
+    view->ndim = PyArray_NDIM(array);
+    view->shape = PyArray_DIMS(array);
+    view->strides = PyArray_STRIDES(array);
+}
+
+/* Checks for Ctrl-C about every million elements. A signal handler may change any list. */
+static inline Status count_work(Output *out, Py_ssize_t elements)
+{
+    out->work += elements + 1;
+    if (out->work < (1 << 20)) return DONE;
+    out->work = 0;
     return PyErr_CheckSignals() < 0 ? FAILED : DONE;
 }
 
@@ -114,28 +175,57 @@ static inline Status count_work(Job *job, Py_ssize_t elements)
 Kind kind_of_dtype(PyObject *dtype);
 Kind kind_of_array(PyArrayObject *array);
 Kind kind_of_scalar_type(PyTypeObject *type);
-Status admit(Job *job, Kind kind);
+int type_number_of(Kind kind);
+bool parse_casts(PyObject *dtype, Casts *casts);
+Status promote(Job *job, Kind kind);
+
+/* Takes note of an element of `kind`. WIDENED means that job->out.kind has changed. */
+static inline Status admit(Job *job, Kind kind)
+{
+    return kind == K_NONE ? DECLINED : job->accepted & (1u << kind) ? DONE : promote(job, kind);
+}
+
+/* tensors.c. The functions that give an int give 1, 0, or -1 with an exception set. */
+int intercepted(void);
+int in_forward_ad(void);
+Status decline_if_refused(void);
+Status inspect_tensor(PyObject *tensor, Kind *kind, bool *requires_grad);
+Status check_storage(PyObject *tensor, const View *view);
+Status view_tensor(PyObject *tensor, View *view, bool *requires_grad);
+Status hold_memory(const View *view, PyObject **holder);
+Status view_element(Job *job, PyObject *tensor, View *view);
+bool load_libtorch(PyObject *found);
+
+/* maps.c */
+bool may_be_mapped(PyArrayObject *array);
+Status check_map(CheckedMaps *maps, PyArrayObject *array);
 
 /* memory.c */
 bool can_allocate(double bytes);
-void prefer_huge_pages(char *start, Py_ssize_t bytes);
+Status new_tensor(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape, PyObject **tensor,
+                  char **data);
 
-/* measure.c, fill.c, arrays.c */
+/* copy.c */
+Output output_of(Kind kind, Py_ssize_t bytes);
+bool is_fast_cast(Kind from, Kind to);
+Status copy_view(Output *out, const View *view, const Py_ssize_t *strides, char *to);
+void repeat_pad(Output *out);
+void write_pad(const Output *out, char *to, Py_ssize_t bytes);
+
+/* measure.c, fill.c */
 Status measure(Job *job, PyObject *data);
-Status fill(Job *job, PyObject *data, char *out);
-Status copy_array(Job *job, PyArrayObject *array, Kind from, const Py_ssize_t *strides, char *out);
+Status fill(Job *job, PyObject *data, char *to);
 
 /* tree.c: `leaf` returns a new reference, or NULL to end the walk. */
 typedef PyObject *(*LeafFunction)(PyObject *leaf, void *context);
 PyObject *walk(PyObject *tree, LeafFunction leaf, void *context);
 int is_container(PyObject *x);
 
-/* leaves.c: 1 if a transform, a tracer or a mode is on, 0 if not, -1 on error. */
-int intercepted(void);
-
 /* The functions of the module, described in its stub. */
 #define FASTCALL(name) PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t nargs)
 FASTCALL(py_build);
+FASTCALL(py_copy_pixels);
+FASTCALL(py_gather);
 FASTCALL(py_map_leaves);
 FASTCALL(py_to_numpy);
 FASTCALL(py_to_torch);

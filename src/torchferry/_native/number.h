@@ -23,6 +23,13 @@ static inline uint32_t float_bits(float value)
     return bits;
 }
 
+static inline float bits_float(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
 /* Both 16-bit formats are rounded from float32, to nearest even, as torch rounds them. */
 static inline uint16_t to_bfloat16(float value)
 {
@@ -56,7 +63,7 @@ static inline double from_half(uint16_t half)
     return half & 0x8000 ? -size : size;
 }
 
-/* `from` may be unaligned. No NumPy type of the core is bfloat16, so that is never loaded. */
+/* `from` may be unaligned. */
 static inline Py_ALWAYS_INLINE Number load(Kind kind, const char *from)
 {
 #define LOAD(type, ...)                                                                            \
@@ -76,6 +83,7 @@ static inline Py_ALWAYS_INLINE Number load(Kind kind, const char *from)
     case K_I32: LOAD(int32_t, SIGNED, .i = v[0])
     case K_I64: LOAD(int64_t, SIGNED, .i = v[0])
     case K_F16: LOAD(uint16_t, REAL, .re = from_half(v[0]))
+    case K_BF16: LOAD(uint16_t, REAL, .re = bits_float((uint32_t)v[0] << 16))
     case K_F32: LOAD(float, REAL, .re = v[0])
     case K_F64: LOAD(double, REAL, .re = v[0])
     case K_C64: LOAD(float, COMPLEX, .re = v[0], .im = v[1])
@@ -87,6 +95,12 @@ static inline Py_ALWAYS_INLINE Number load(Kind kind, const char *from)
 static inline Py_ALWAYS_INLINE double real_part(Number n)
 {
     return n.form == SIGNED ? (double)n.i : n.form == UNSIGNED ? (double)n.u : n.re;
+}
+
+/* Rounds an integer once, as a cast of an array does. Through double it would round twice. */
+static inline Py_ALWAYS_INLINE float real_float(Number n)
+{
+    return n.form == SIGNED ? (float)n.i : n.form == UNSIGNED ? (float)n.u : (float)n.re;
 }
 
 /* Whether `n`, truncated, lies in [low, high]. */
@@ -122,11 +136,11 @@ static inline Py_ALWAYS_INLINE bool store(Kind kind, char *to, Number n)
     case K_I16: STORE_INTEGER(int16_t, INT16_MIN, INT16_MAX)
     case K_I32: STORE_INTEGER(int32_t, INT32_MIN, INT32_MAX)
     case K_I64: STORE_INTEGER(int64_t, INT64_MIN, INT64_MAX)
-    case K_F16: STORE(uint16_t, to_half((float)real_part(n)))
-    case K_BF16: STORE(uint16_t, to_bfloat16((float)real_part(n)))
-    case K_F32: STORE(float, (float)real_part(n))
+    case K_F16: STORE(uint16_t, to_half(real_float(n)))
+    case K_BF16: STORE(uint16_t, to_bfloat16(real_float(n)))
+    case K_F32: STORE(float, real_float(n))
     case K_F64: STORE(double, real_part(n))
-    case K_C64: STORE(float, (float)real_part(n), (float)n.im)
+    case K_C64: STORE(float, real_float(n), (float)n.im)
     case K_C128: STORE(double, real_part(n), n.im)
     default: return false;
     }

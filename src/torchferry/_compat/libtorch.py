@@ -1,0 +1,75 @@
+"""The functions of libtorch through which the C core reads a tensor.
+
+Each takes a few nanoseconds, where a call through Python takes fifty. DLPack's C exchange table
+would need most of those calls: it shows neither the size of the storage nor the lazy bits, and it
+counts as a write, which sets off copy on write. If anything here is missing, as in torch 2.9,
+Python copies tensors.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchferry._compat.names import optional
+
+# In the order of the fields of `Libtorch` in _native/tensors.c.
+_FUNCTIONS = (
+    # From torch's stable C ABI.
+    "aoti_torch_get_device_type",
+    "aoti_torch_get_layout",
+    "aoti_torch_get_dtype",
+    "aoti_torch_get_dim",
+    "aoti_torch_get_storage_offset",
+    "aoti_torch_get_storage_size",
+    "aoti_torch_get_sizes",
+    "aoti_torch_get_strides",
+    "torch_get_const_data_ptr",
+    # The stable ABI lacks these. A C++ name spells out its arguments, so it cannot change unseen.
+    "_ZN2at6native7is_conjERKNS_6TensorE",
+    "_ZN2at6native6is_negERKNS_6TensorE",
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+)
+
+_extension_path: str | None = optional("torch._C:__file__", None)
+_impl_address = optional("torch:Tensor._cdata", None)
+
+
+class Libtorch(NamedTuple):
+    """What the C core needs to call libtorch."""
+
+    functions: tuple[int, ...]
+    # Where a Python tensor keeps its at::Tensor, in bytes.
+    handle_offset: int
+    # The ABI's numbers for the CPU, for the strided layout and for each dtype.
+    cpu: int
+    strided: int
+    dtypes: tuple[int, ...]
+
+
+def find(dtype_names: Sequence[str]) -> Libtorch | None:
+    """The functions of the running torch, or None if it lacks any."""
+    offset = _handle_offset()
+    if offset is None or _extension_path is None:
+        return None
+    try:
+        library = ctypes.CDLL(_extension_path)  # a look-up searches its dependencies too
+        return Libtorch(
+            tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS),
+            offset,
+            library.aoti_torch_device_type_cpu(),
+            library.aoti_torch_layout_strided(),
+            tuple(library[f"aoti_torch_dtype_{name}"]() for name in dtype_names),
+        )
+    except (AttributeError, OSError):
+        return None
+
+
+def _handle_offset() -> int | None:
+    """An at::Tensor is one pointer, and is the first field of a Python tensor. This checks it."""
+    if _impl_address is None:
+        return None
+    tensor, offset = torch.empty(0, device="cpu"), object.__basicsize__
+    stored = ctypes.c_void_p.from_address(id(tensor) + offset).value
+    return offset if stored == _impl_address.__get__(tensor) else None

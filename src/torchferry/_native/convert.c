@@ -1,0 +1,250 @@
+/* to_numpy() and to_torch() of plain CPU tensors and arrays. Python converts any other leaf. */
+#include "native.h"
+
+/* Larger results are left to Python, where torch casts on several threads. */
+#define MAX_FAST_CAST_BYTES (1 << 25)
+#define MAX_SLOW_CAST_BYTES (1 << 15)
+
+typedef struct Conversion Conversion;
+
+/* Converts a plain leaf into *result, which the caller owns and which may stay NULL. */
+typedef Status (*PlainLeaf)(const Conversion *conversion, PyObject *leaf, PyObject **result);
+
+struct Conversion {
+    PlainLeaf convert_plain;
+    PyObject *dtype, *copy;
+    Casts casts;
+    PyObject *make_fallback;
+    PyObject *fallback; /* NULL until a leaf needs it, then the pair (convert, finish) */
+};
+
+static bool needs_copy(const Conversion *conversion, Kind kind)
+{
+    return conversion->copy == Py_True || conversion->casts.target[kind] != kind;
+}
+
+static Status made(PyObject *result) { return result ? DONE : FAILED; }
+
+/* Copies a view into a new array or tensor. Python keeps the order in memory of
+ * any view that is not contiguous. */
+static Status copy_leaf(const Conversion *conversion, View *view, bool as_tensor, PyObject **result)
+{
+    Kind kind = conversion->casts.target[view->kind];
+    int type = type_number_of(kind);
+    Py_ssize_t limit = is_fast_cast(view->kind, kind) ? MAX_FAST_CAST_BYTES : MAX_SLOW_CAST_BYTES;
+    npy_intp count = count_elements(view), shape[NPY_MAXDIMS];
+    Py_ssize_t size = kind_size(kind), from_size = kind_size(view->kind);
+    Status status = DECLINED;
+    char *to = NULL;
+    if (0 < count && count <= limit / size && view->ndim <= NPY_MAXDIMS && is_packed(view)) {
+        /* Allocating a tensor runs Python code. `view` is then of an array, whose memory stays. */
+        for (int d = 0; d < view->ndim; d++) shape[d] = view->shape[d];
+        if (as_tensor && (type == NPY_NOTYPE || count * size >= rt.pooled_bytes)) {
+            status = new_tensor(Py_None, kind, view->ndim, shape, result, &to);
+        } else if (type != NPY_NOTYPE) {
+            status = made(*result = PyArray_SimpleNew(view->ndim, shape, type));
+            if (status == DONE) to = PyArray_BYTES((PyArrayObject *)*result);
+        }
+    }
+    if (status == DONE) {
+        Output out = output_of(kind, count * size);
+        view->ndim = 1;
+        view->shape = &count;
+        view->strides = &from_size;
+        status = copy_view(&out, view, &size, to);
+    }
+    if (status == DONE && as_tensor && PyArray_CheckExact(*result)) {
+        Py_SETREF(*result, PyObject_CallOneArg(rt.from_numpy, *result));
+        status = made(*result);
+    }
+    return status;
+}
+
+/* Tensor.numpy() gives garbage and no error for a tensor that lacks memory. For a wrapper that
+ * outlived functionalize, NumPy has allocated memory of its own. */
+static Status check_array_of(PyObject *tensor, PyArrayObject *array)
+{
+    Kind kind = PyArray_CheckExact(array) ? kind_of_array(array) : K_NONE;
+    if (kind == K_NONE) return DECLINED;
+    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return PyArray_SIZE(array) ? DECLINED : DONE;
+    View view;
+    view_array(array, kind, &view);
+    return check_storage(tensor, &view);
+}
+
+/* Tensor.numpy() is left to refuse the rare tensors that inspect_tensor() has not. */
+static Status share_tensor(PyObject *tensor, bool tracked, PyObject **array)
+{
+    PyObject *args[] = {tensor, Py_True};
+    *array = PyObject_Vectorcall(rt.numpy_method, args, 1, tracked ? rt.force_keyword : NULL);
+    Status status = *array ? check_array_of(tensor, (PyArrayObject *)*array) : decline_if_refused();
+    if (status != DONE) Py_CLEAR(*array);
+    if (*array && tracked) PyArray_CLEARFLAGS((PyArrayObject *)*array, NPY_ARRAY_WRITEABLE);
+    return status;
+}
+
+/* Tensor.numpy() refuses bfloat16, so it is viewed as int16 first. */
+static Status share_bfloat16(PyObject *tensor, bool tracked, PyObject **array)
+{
+    PyObject *bits = PyObject_CallMethodOneArg(tensor, rt.s_view, rt.dtypes[K_I16]);
+    Status status = bits ? share_tensor(bits, tracked, array) : decline_if_refused();
+    Py_XDECREF(bits);
+    if (status != DONE) return status;
+    PyArray_Descr *dtype = (PyArray_Descr *)PyObject_GetItem(rt.numpy_dtypes, rt.dtypes[K_BF16]);
+    Py_SETREF(*array,
+              dtype ? PyArray_View((PyArrayObject *)*array, dtype, NULL) : NULL); /* steals */
+    return made(*array);
+}
+
+/* An array on the memory of an inspected tensor. It is read-only if autograd tracks that. */
+static Status share_as_array(PyObject *tensor, Kind kind, bool tracked, PyObject **array)
+{
+    if (PyList_GET_SIZE(rt.shared) > 0) {
+        *array = PyObject_CallOneArg(rt.shared_view, tensor);
+        if (*array != Py_None) return made(*array);
+        Py_CLEAR(*array);
+    }
+    return (kind == K_BF16 ? share_bfloat16 : share_tensor)(tensor, tracked, array);
+}
+
+/* The kind of an exact ndarray whose memory needs no check, else K_NONE. */
+static Kind kind_of_plain_array(PyObject *x)
+{
+    PyArrayObject *array = (PyArrayObject *)x;
+    return PyArray_CheckExact(x) && !may_be_mapped(array) ? kind_of_array(array) : K_NONE;
+}
+
+static Status numpy_leaf(const Conversion *conversion, PyObject *leaf, PyObject **result)
+{
+    View view;
+    Kind kind;
+    if (is_plain_tensor(leaf)) {
+        bool tracked;
+        Status status = inspect_tensor(leaf, &kind, &tracked);
+        if (status != DONE) return status;
+        if (!needs_copy(conversion, kind)) return share_as_array(leaf, kind, tracked, result);
+        status = view_tensor(leaf, &view, &tracked);
+        if (status != DONE) return status;
+    } else {
+        if ((kind = kind_of_plain_array(leaf)) == K_NONE) return DECLINED;
+        if (!needs_copy(conversion, kind)) return made(*result = Py_NewRef(leaf));
+        view_array((PyArrayObject *)leaf, kind, &view);
+    }
+    return copy_leaf(conversion, &view, false, result);
+}
+
+/* Repeats the commonest case of _rules/sharing.py. */
+static bool torch_can_share(PyArrayObject *array, Kind kind)
+{
+    /* np.ulonglong equals np.uint64, but torch.from_numpy knows only one of them. */
+    if (PyArray_TYPE(array) == NPY_ULONGLONG) return false;
+    Py_ssize_t size = kind_size(kind);
+    /* np.broadcast_arrays leaves the top flag on arrays that are writable only with a warning. */
+    if (PyArray_FLAGS(array) < 0) return false;
+    if (!PyArray_ISWRITEABLE(array) || (uintptr_t)PyArray_DATA(array) % size != 0) return false;
+    for (int d = 0; d < PyArray_NDIM(array); d++) {
+        if (PyArray_STRIDE(array, d) <= 0 || PyArray_STRIDE(array, d) % size != 0) return false;
+    }
+    return true;
+}
+
+static Status torch_leaf(const Conversion *conversion, PyObject *leaf, PyObject **result)
+{
+    Kind kind;
+    if (is_plain_tensor(leaf)) { /* Python makes any copy, which keeps its gradient */
+        bool tracked, has_options = conversion->dtype != Py_None || conversion->copy != Py_None;
+        Status status = has_options ? inspect_tensor(leaf, &kind, &tracked) : DONE;
+        if (status == DONE && has_options && needs_copy(conversion, kind)) status = DECLINED;
+        return status == DONE ? made(*result = Py_NewRef(leaf)) : status;
+    }
+    if ((kind = kind_of_plain_array(leaf)) == K_NONE) return DECLINED;
+    if (needs_copy(conversion, kind)) {
+        View view;
+        view_array((PyArrayObject *)leaf, kind, &view);
+        return copy_leaf(conversion, &view, true, result);
+    }
+    if (!torch_can_share((PyArrayObject *)leaf, kind)) return DECLINED;
+    return made(*result = PyObject_CallOneArg(rt.from_numpy, leaf));
+}
+
+/* Calls the function at `index` of the fallback pair. */
+static PyObject *call_fallback(Conversion *conversion, Py_ssize_t index, PyObject *argument)
+{
+    if (conversion->fallback == NULL) {
+        conversion->fallback = PyObject_CallFunctionObjArgs(
+            conversion->make_fallback, conversion->dtype, conversion->copy, NULL);
+    }
+    PyObject *function = conversion->fallback ? PyTuple_GetItem(conversion->fallback, index) : NULL;
+    return function ? PyObject_CallOneArg(function, argument) : NULL;
+}
+
+static PyObject *convert_leaf(PyObject *leaf, void *context)
+{
+    Conversion *conversion = context;
+    PyObject *result = NULL;
+    Status status = conversion->convert_plain(conversion, leaf, &result);
+    if (status != DONE) Py_CLEAR(result);
+    return status == DECLINED ? call_fallback(conversion, 0, leaf) : result;
+}
+
+/* A structure is never declined once its walk has begun, since a stream can be read only once. */
+static PyObject *convert(PlainLeaf convert_plain, PyObject *make_fallback, PyObject *const *args)
+{
+    PyObject *x = args[0], *result = NULL;
+    Conversion conversion = {convert_plain, args[1], args[2], .make_fallback = make_fallback};
+    if (conversion.copy != Py_None && conversion.copy != Py_True) Py_RETURN_NOTIMPLEMENTED;
+    if (!parse_casts(conversion.dtype, &conversion.casts)) Py_RETURN_NOTIMPLEMENTED;
+
+    /* A lone leaf has rules of its own, so only one inside a structure goes to the fallback. */
+    if (is_plain_tensor(x) || PyArray_Check(x)) {
+        Status status = convert_plain(&conversion, x, &result);
+        if (status != DONE) Py_CLEAR(result);
+        return status == DECLINED ? Py_NewRef(Py_NotImplemented) : result;
+    }
+    int container = is_container(x);
+    if (container <= 0) return container < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+    result = walk(x, convert_leaf, &conversion);
+    if (result && conversion.fallback) Py_SETREF(result, call_fallback(&conversion, 1, result));
+    Py_XDECREF(conversion.fallback);
+    return result;
+}
+
+FASTCALL(py_to_numpy)
+{
+    int blocked = check_call(nargs, 3) ? intercepted() : -1;
+    if (blocked == 0) blocked = in_forward_ad();
+    if (blocked != 0) return blocked < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+    return convert(numpy_leaf, rt.numpy_fallback, args);
+}
+
+FASTCALL(py_to_torch)
+{
+    int blocked = check_call(nargs, 3) ? intercepted() : -1;
+    if (blocked != 0) return blocked < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+    return convert(torch_leaf, rt.torch_fallback, args);
+}
+
+static Status append_untracked_view(PyObject *arrays, PyObject *tensor)
+{
+    Kind kind;
+    PyObject *array = NULL;
+    bool tracked;
+    Status status = is_plain_tensor(tensor) ? inspect_tensor(tensor, &kind, &tracked) : DECLINED;
+    if (status == DONE && (tracked || kind == K_BF16)) status = DECLINED;
+    if (status == DONE) status = share_tensor(tensor, false, &array);
+    if (status == DONE) PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
+    if (status == DONE && PyList_Append(arrays, array) < 0) status = FAILED;
+    Py_XDECREF(array);
+    return status;
+}
+
+PyObject *py_untracked_views(PyObject *module, PyObject *tensors)
+{
+    int blocked = !check_call(1, 1) ? -1 : !PyTuple_CheckExact(tensors) ? 1 : intercepted();
+    if (blocked == 0) blocked = PyList_GET_SIZE(rt.shared) > 0 ? 1 : in_forward_ad();
+    PyObject *arrays = blocked ? NULL : PyList_New(0);
+    for (Py_ssize_t i = 0; arrays && i < PyTuple_GET_SIZE(tensors); i++) {
+        if (append_untracked_view(arrays, PyTuple_GET_ITEM(tensors, i)) != DONE) Py_CLEAR(arrays);
+    }
+    return arrays || PyErr_Occurred() ? arrays : Py_NewRef(Py_None);
+}
