@@ -1,7 +1,10 @@
 """The C core under mutation, threads and signals, and over many calls."""
 
+import _thread
 import contextlib
+import functools
 import gc
+import mmap
 import signal
 import sys
 import threading
@@ -12,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchferry import collate, tensor, to_numpy, to_torch
+from torchferry import Pad, collate, tensor, to_numpy, to_torch
 
 
 class Meddler:
@@ -36,59 +39,72 @@ def test_an_element_may_change_its_list(dtype, change):
     assert tensor([row], dtype=dtype).tolist() == [list(range(1000))]
 
 
+class Rearm:
+    """Makes SIGINT pending when it is dropped. No Python code runs, which would handle it."""
+
+    __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.SIGINT))
+
+
 @contextlib.contextmanager
-def on_timer(handler):
-    """Call `handler` after each millisecond of CPU time."""
-    gc.disable()  # other libraries' collector callbacks would take the signals
-    previous = signal.signal(signal.SIGVTALRM, lambda *_: handler())
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+def inside_the_core(action):
+    """Call `action` once, from a signal handler, in the middle of one call of the C core.
+
+    A signal is always pending until then, so the handler runs at each check for signals. The
+    callers of the core have no loops: three checks at one instruction come from within a call.
+    """
+    places, done = [], []
+
+    def handler(number, frame):
+        places.append((frame.f_code.co_name, frame.f_lasti))
+        if places[-3:] == places[-1:] * 3 and places[-1][0] in ("tensor", "to_torch", "try_core"):
+            done.append(None)
+            action()
+        return None if done else Rearm()
+
+    previous = signal.signal(signal.SIGINT, handler)
     try:
+        Rearm()
         yield
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
-        gc.enable()
+        done.append(None)
+        signal.signal(signal.SIGINT, previous)
 
 
-needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no interval timers")
-
-
-@needs_timers
 @pytest.mark.parametrize(
     ("function", "make"),
     [
-        (tensor, lambda: [0.5] * 50_000_000),
-        (tensor, lambda: [[[0.5] * 10] * 3000] * 3000),
-        (tensor, lambda: [np.broadcast_to(np.uint8(1), 200_000_000)]),
-        (to_torch, lambda: [[] for _ in range(1_000_000)]),
+        (tensor, lambda: [0.5] * 5_000_000),
+        (tensor, lambda: [[[0.5] * 10] * 700] * 700),
+        (tensor, lambda: [np.broadcast_to(np.uint8(1), 70_000_000)]),
+        (tensor, lambda: [torch.ones(1000, dtype=torch.uint8)] * 50_000),
+        (to_torch, lambda: [[] for _ in range(20_000)]),
     ],
 )
-def test_signal_handlers_run_during_a_long_conversion(function, make):
-    data, calls = make(), []
+def test_ctrl_c_stops_a_long_conversion(function, make):
+    data = make()
 
     def interrupt():
-        # Signals that wait for the end of a C call are merged, so five prove that it looked.
-        calls.append(None)
-        if len(calls) == 5:
-            raise KeyboardInterrupt
+        raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), on_timer(interrupt):
+    with pytest.raises(KeyboardInterrupt), inside_the_core(interrupt):
         function(data)
 
 
-@needs_timers
 @pytest.mark.parametrize("options", [{}, {"pad": 7}, {"layout": torch.jagged}])
 def test_a_signal_handler_may_empty_the_lists(options):
-    rows = [[7.0] * 5_000_000 for _ in range(4)]
-
-    def empty():
-        for row in rows:
-            row.clear()
-
-    with on_timer(empty):
+    rows = [[7.0] * 2_000_000 for _ in range(4)]
+    with inside_the_core(lambda: [row.clear() for row in rows]):
         made = tensor(rows, **options)
-    assert not any(rows)
-    assert (made.values() if made.is_nested else made).eq(7).all()
+    assert (made.values() if made.is_nested else made).numel() == 0
+
+
+def test_a_signal_handler_may_free_a_tensor():
+    row = torch.ones(1000, dtype=torch.uint8)
+    with (
+        pytest.raises(ValueError, match="freed"),
+        inside_the_core(lambda: row.untyped_storage().resize_(0)),
+    ):
+        tensor([row] * 50_000)
 
 
 def test_other_threads_run_during_a_bulk_copy():
@@ -150,11 +166,18 @@ def calls_and_objects():
     )
     row, cycle = [number, 2**40, np.float32(1)], [array]
     cycle.append(cycle)
+    large, mapped = torch.ones(20_000).double(), np.frombuffer(mmap.mmap(-1, 160_000))
     tree = {key: [array, (ten, tracked, None, row)]}
     calls = [
         lambda: tensor([row, array]),
         lambda: tensor([[1], row], pad=number),
         lambda: collate([{key: array, "n": number}] * 2),
+        lambda: collate([{key: ten}, {key: row}], pad=Pad(0, mask=number, lengths="n")),
+        lambda: tensor([ten, tracked, sparse]),
+        lambda: tensor([large, mapped]),
+        lambda: to_numpy([ten, array, masked], dtype={"float32": "float64"}),
+        lambda: to_torch({key: array}, dtype=torch.float16),
+        lambda: to_torch(array * number, dtype="uint8"),
         lambda: to_numpy(tree),
         lambda: to_torch(tree),
         lambda: to_numpy([ten.bfloat16(), sparse, ten.to("cpu", torch.cfloat).conj()]),
@@ -175,6 +198,8 @@ def calls_and_objects():
         cycle,
         tree,
         masked,
+        large,
+        mapped,
         torch.float64,
     ]
 
