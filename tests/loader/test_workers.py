@@ -130,8 +130,10 @@ def test_a_worker_does_not_fault_its_samples_in_again_for_each_batch():
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
     samples = Numbered(320, {"image": 150_000})
-    counts = list(DataLoader(samples, 64, collate_fn=faults, num_workers=1))
-    assert np.median(np.diff(counts)) < 200  # of 2,344 pages
+    loader = DataLoader(
+        samples, 64, collate_fn=faults, num_workers=1, multiprocessing_context="fork"
+    )
+    assert np.median(np.diff(list(loader))) < 200  # of 2,344 pages
 
 
 def test_a_worker_keeps_few_of_the_batches_that_were_kept_and_dropped():
