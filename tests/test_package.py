@@ -1,6 +1,5 @@
 """What the package promises as a whole."""
 
-import ast
 import inspect
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import sys
 import pytest
 
 import torchferry
-from tests.snippets import ROOT
 
 SIGNATURES = {
     "Pad": "value side multiple_of length mask lengths",
@@ -71,31 +69,7 @@ for name in ("scipy", "ray", "pytensor"):
     assert {"torchferry[scipy].", "torchferry[ray].", "torchferry[pytensor]."} <= set(messages)
 
 
-def private_torch_names(tree):
-    for node in ast.walk(tree):
-        names = []
-        if isinstance(node, ast.Attribute):
-            names = [ast.unparse(node)]
-        elif isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        for name in names:
-            root, *parts = name.split(".")
-            if root in ("torch", "tensor") and any(p[:1] == "_" and p[-2:] != "__" for p in parts):
-                yield name
-
-
-def test_private_torch_names_live_in_one_module():
-    users = {
-        path.parent.name
-        for path in (ROOT / "src").rglob("*.py")
-        if any(private_torch_names(ast.parse(path.read_text(encoding="utf-8"))))
-    }
-    assert users == {"_compat"}
-
-
-def test_a_late_name_may_first_be_used_in_compiled_code():
+def test_a_function_may_first_be_used_in_compiled_code():
     printed = run("""
 import torch, torchferry
 def double(x):

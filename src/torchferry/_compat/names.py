@@ -1,7 +1,7 @@
 """Looks up private torch names so that a missing one breaks only its own feature."""
 
 import pkgutil
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -9,16 +9,13 @@ import torch
 class PrivateNames:
     """The private names that one feature needs, as attributes.
 
-    ``PrivateNames("tracing", state="torch._C._get_tracing_state").state`` is that function. All
+    ``PrivateNames("tracing", state="torch._C:_get_tracing_state").state`` is that function. All
     names are looked up at the first use of any, so a feature fails before it has done anything.
     """
-
-    instances: ClassVar[list["PrivateNames"]] = []
 
     def __init__(self, feature: str, **paths: str) -> None:
         self.feature = feature
         self.paths = paths
-        self.instances.append(self)
 
     def require(self) -> None:
         """Look up every name. Raises RuntimeError if this torch lacks one."""
@@ -40,12 +37,8 @@ class PrivateNames:
         return vars(self)[key]
 
 
-OPTIONAL: list[str] = []
-
-
 def optional(path: str, default: Any) -> Any:
     """The object at `path`, or `default` if torch lacks it. For names that can be done without."""
-    OPTIONAL.append(path)
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):

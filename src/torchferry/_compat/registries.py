@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from torch.utils.data import default_collate
+
 from torchferry._compat.names import optional
 
 
@@ -14,8 +16,7 @@ class PytreeEntry(Protocol):
 
 PYTREES: dict[type, PytreeEntry] = optional("torch.utils._pytree:SUPPORTED_NODES", {})
 
-_COLLATE_MODULE = "torch.utils.data._utils.collate"
-_COLLATE_FUNCTIONS = optional(f"{_COLLATE_MODULE}:default_collate_fn_map", {})
+_COLLATE_FUNCTIONS = optional("torch.utils.data._utils.collate:default_collate_fn_map", {})
 
 
 def collate_functions() -> list[tuple[type, Callable[[Sequence[object]], object]]]:
@@ -23,5 +24,5 @@ def collate_functions() -> list[tuple[type, Callable[[Sequence[object]], object]
     return [
         (types, functools.partial(function, collate_fn_map=_COLLATE_FUNCTIONS))
         for types, function in _COLLATE_FUNCTIONS.items()
-        if getattr(function, "__module__", None) != _COLLATE_MODULE
+        if getattr(function, "__module__", None) != default_collate.__module__
     ]

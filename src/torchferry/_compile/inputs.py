@@ -12,9 +12,12 @@ import torch
 from torchferry import _containers
 from torchferry._compat import dynamo, modes, registries
 from torchferry._containers import Node
+from torchferry._convert import tensor_casts
 from torchferry._errors import Attribute
 from torchferry._rules import dtypes, sharing, transforms
 from torchferry._rules.options import Options
+
+tensor_casts.prepare_for_vmap()  # now, since Dynamo cannot trace it
 
 
 class NoGraph:

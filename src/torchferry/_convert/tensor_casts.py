@@ -1,5 +1,6 @@
 """From a tensor to a tensor of another dtype, with its gradient and with no wrapped value."""
 
+import functools
 from itertools import count
 from typing import Any
 
@@ -29,6 +30,7 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Te
     try:
         plain = transforms.plain_values(tensor)
     except Refusal:  # under vmap or a tracer
+        prepare_for_vmap()
         return _cast_in_graph(tensor, dtype, options)
     result = tensors.copy_as(tensor, dtype)
     with transforms.suspended():
@@ -165,6 +167,12 @@ def _batched_cast(
     return _CHECKED_CAST(tensor, *options), in_dims[0]
 
 
+@functools.cache
+def prepare_for_vmap() -> None:
+    """Register the batching rule. That loads parts of torch.func, which plain casts do without."""
+    torch.library.register_vmap("torchferry::checked_cast", _batched_cast, lib=_LIBRARY)
+
+
 _LIBRARY = torch.library.Library("torchferry", "FRAGMENT")
 _LIBRARY.define(
     "checked_cast(Tensor tensor, ScalarType dtype, str function) -> Tensor",
@@ -172,5 +180,4 @@ _LIBRARY.define(
 )
 _LIBRARY.impl("checked_cast", _checked_cast, "CompositeExplicitAutograd")
 _LIBRARY.impl("checked_cast", _unchecked_cast, "Meta")
-torch.library.register_vmap("torchferry::checked_cast", _batched_cast, lib=_LIBRARY)
 _CHECKED_CAST = torch.ops.torchferry.checked_cast.default
