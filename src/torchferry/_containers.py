@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import numbers
 import sys
 import types
 from collections import OrderedDict, defaultdict
@@ -79,7 +80,7 @@ def open_node(x: Any) -> Node | None:
     if kind == "mapping":
         return _open_mapping(x)
     node = _open_dataclass(x)
-    return None if _offers_array(type(x)) and not _holds_arrays(node.children) else node
+    return None if _offers_array(type(x)) and not _is_record(x, node.children) else node
 
 
 def _is_subclass(cls: type, module: str, *names: str) -> bool:
@@ -95,6 +96,12 @@ def is_group(cls: type) -> bool:
 
 def _offers_array(cls: type) -> bool:
     return any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
+
+
+def _is_record(x: object, fields: Sequence[Any]) -> bool:
+    """Whether a dataclass with an array form is still a record, of arrays or of numbers alone."""
+    is_numbers = all(isinstance(field, (numbers.Number, np.generic)) for field in fields)
+    return (is_numbers and bool(fields) and not hasattr(x, "shape")) or _holds_arrays(fields)
 
 
 def _holds_arrays(children: Sequence[Any], levels: int = 8) -> bool:

@@ -87,3 +87,8 @@ def test_a_table_of_codes_and_numbers_is_a_matrix():
     assert_tensor(tensor(table, categories="codes"), [[1, 5], [0, 6]], torch.int64)
     with pytest.raises(ValueError, match=r'x\["size"\] cannot be shared.*is categorical'):
         to_torch(table, categories="codes", copy=False)
+
+
+def test_the_values_of_polars_categories_through_arrow():
+    column = pa.chunked_array(pl.Series(["b", None, "a"], dtype=pl.Categorical))
+    assert to_torch([column])[0].tolist() == ["b", None, "a"]

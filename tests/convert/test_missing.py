@@ -6,9 +6,10 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
+from scipy.sparse import coo_array
 
 from tests.convert.support import assert_tensor, objects
-from torchferry import to_numpy, to_torch
+from torchferry import tensor, to_numpy, to_torch
 
 ID = 2**53 + 1
 VALUES = [ID, None, 3, None]
@@ -139,3 +140,44 @@ def test_places_are_right_far_into_a_long_column(make):
     values[250_001] = 999
     with pytest.raises(OverflowError, match=r"x\[250001\] is 999"):
         to_torch(make(values, mask), fill_value=0, dtype="int8")
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([None], pa.string()),
+        pl.Series([None], dtype=pl.String),
+        pd.Series([None], dtype="string"),
+        pa.chunked_array(pl.Series([None], dtype=pl.Categorical)),
+    ],
+)
+def test_a_text_column_of_nothing_but_nulls_is_not_filled(column):
+    assert to_torch([column], fill_value=0)[0].dtype == object
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.array,
+        torch.tensor,
+        pd.Series,
+        pl.Series,
+        pa.array,
+        lambda values: pd.Series(values, dtype=object),
+        lambda values: pd.Series(values, dtype="Sparse[float]"),
+        lambda values: pa.chunked_array([values[:1], values[1:]]),
+        lambda values: coo_array(np.array(values)),
+    ],
+)
+@pytest.mark.parametrize("convert", [to_torch, tensor])
+def test_nan_is_missing_on_request_in_every_source(make, convert):
+    column = make([1.0, float("nan"), 3.0])
+    filled = convert(column, nan_is_missing=True, fill_value=-1, dtype="int8")
+    assert_tensor(filled.to_dense(), [1, -1, 3], torch.int8)
+    with pytest.raises(ValueError, match=r"1 missing value \(first at row 1\)"):
+        convert(column, nan_is_missing=True)
+
+
+def test_nan_is_a_missing_row_on_request():
+    column = pd.Series([[1, 2], float("nan")])
+    assert to_torch(column, nan_is_missing=True, fill_value=0).tolist() == [[1, 2], [0, 0]]

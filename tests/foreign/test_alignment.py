@@ -25,6 +25,14 @@ class Measured(np.ndarray):
         return self
 
 
+class Around:
+    def __init__(self, values, unit):
+        self._inner = u.Quantity(values, unit)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self._inner)
+
+
 WITH_UNIT = {
     "astropy": u.Quantity,
     "astropy column": lambda values, unit: Column(values, unit=unit),
@@ -32,7 +40,8 @@ WITH_UNIT = {
     "xarray attribute": lambda values, unit: xr.DataArray(values, attrs={"units": unit}),
     "xarray around pint": lambda values, unit: xr.DataArray(Quantity(np.array(values), unit)),
     "object array": lambda values, unit: objects(*u.Quantity(values, unit)),
-    "unknown": Measured,
+    "unknown subclass": Measured,
+    "unknown wrapper": Around,
 }
 
 
@@ -51,6 +60,7 @@ def test_units_must_agree(make, stack):
 def test_units_of_scalars_at_any_depth(make):
     km, m = make(1.0, "km"), make(1.0, "m")
     assert tensor([km, None, km], fill_value=0).tolist() == [1, 0, 1]
+    assert tensor([[km, km], None], fill_value=[0, 0]).tolist() == [[1, 1], [0, 0]]
     assert tensor([make(2.0, ""), 3.0]).tolist() == [2, 3]
     for data in [km, m], [km, 1.0], [[km], [m]], [[1.0], [km]], objects(km, m):
         with pytest.raises(ValueError, match="unit"):
@@ -101,6 +111,8 @@ def test_alignment_moves_missing_values_and_text_too():
     assert tensor(rows, fill_value=0).tolist() == [[1, 2], [3, 0]]
     rows = [pd.Series({"name": "x", "n": 1}), pd.Series({"n": 2, "name": "y"})]
     assert collate(rows).tolist() == [["x", 1], ["y", 2]]
+    rows = objects(pd.Series({"a": 1, "b": 2}), pd.Series({"b": 4, "a": 3}))
+    assert tensor(pd.Series(rows, ["x", "y"])).tolist() == [[1, 2], [3, 4]]
     with pytest.raises(ValueError, match="a label is repeated"):
         tensor([pd.Series([1, 2, 3], list("aab")), pd.Series([1, 2, 3], list("aba"))])
 
@@ -110,6 +122,7 @@ def test_alignment_moves_missing_values_and_text_too():
 def test_windows_of_one_series_stack_by_position(index, stack):
     series = pd.Series([1, 2, 3, 4], index)
     assert stack([series.iloc[i : i + 2] for i in range(3)]).tolist() == [[1, 2], [2, 3], [3, 4]]
+    assert stack([series.iloc[:0], pd.Series([], dtype=int)]).shape == (2, 0)
     with pytest.raises(ValueError, match="in another order"):
         stack([series, series.iloc[::-1]])
 

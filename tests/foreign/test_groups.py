@@ -74,6 +74,11 @@ def test_a_dataclass_that_holds_arrays_comes_back():
     assert_tensor(collate([x, x]).values[0], [[0, 1], [0, 1]], torch.int64)
 
 
+def test_a_dataclass_of_numbers_is_a_record():
+    batch = collate([Stored(1), Stored(2)])
+    assert (type(batch), batch.values.tolist()) == (Stored, [1, 2])
+
+
 @tensorclass
 class Step:
     reward: torch.Tensor

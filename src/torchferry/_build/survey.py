@@ -59,7 +59,7 @@ class Survey:
         if isinstance(x, (list, tuple)):
             element = list(x)
         elif not (x is None or type(x) in NUMBERS or isinstance(x, SYMBOLS)):
-            element = self._steps.read(self._aligned(x), self._options)
+            element = self._steps.read(self._aligned(x, len(ancestors)), self._options)
         if isinstance(element, list):
             return self._describe_row(element, self._steps.descend(ancestors, x))
         if isinstance(element, (torch.Tensor, Constant)):
@@ -71,12 +71,14 @@ class Survey:
         self._note_numbers([element], [type(element)])
         return Part(element, ())
 
-    def _aligned(self, x: object) -> object:
+    def _aligned(self, x: object, depth: int) -> object:
         """An array-like as a description that agrees with those before it. Else `x` itself."""
         if isinstance(x, (torch.Tensor, range)):
             self._alignment.check_unit(None)
             return x
-        return aligned(x, self._alignment, self._options) if self._steps.has_identities else x
+        if not self._steps.has_identities:
+            return x
+        return aligned(x, self._alignment.at_depth(depth), self._options)
 
     def _note(self, leaf: torch.Tensor | Constant) -> None:
         _add(self.dtypes, leaf.dtype)
@@ -99,7 +101,11 @@ class Survey:
                 + self._options.keep_advice(),
             )
         if not isinstance(value, NUMBERS):  # data of its own, such as a row
-            return self._visit(value, ancestors)
+            # It stands in for an item, so it is taken to be in the unit of the others.
+            alignment, self._alignment = self._alignment, Alignment()
+            part = self._visit(value, ancestors)
+            self._alignment = alignment
+            return part
         self.has_missing = True
         # A list has no dtype of its own, so the value takes part in promotion, as a NaN would.
         self._note_numbers([value], [type(value), *number_types([x])])

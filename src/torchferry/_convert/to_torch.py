@@ -13,7 +13,7 @@ from torchferry._convert import arrays, devices, sparse, tensor_casts, write
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal, each
 from torchferry._readers import ndarrays
-from torchferry._readers.source import Dense, OnDevice, Ragged, Source, Sparse, Table
+from torchferry._readers.source import MISSING, Dense, OnDevice, Ragged, Source, Sparse, Table
 from torchferry._rules import dtypes, fill, padding
 from torchferry._rules.options import Options
 from torchferry._rules.padding import Padded
@@ -65,7 +65,10 @@ def _source(source: Source, options: Options, transfer: Transfer | None) -> Any:
         convert = functools.partial(leaf, transfer=transfer)
         return padding.rebuild(node, each(convert, node.keys, by_column, node.children))
     if isinstance(source, Sparse):
-        return _deliver(sparse.scipy_to_torch(source.matrix, options), options, transfer)
+        matrix = source.matrix
+        if options.nan_is_missing and dtypes.number_kind(matrix.dtype) in ("f", "c"):
+            matrix = _sparse_without_nan(matrix, options)
+        return _deliver(sparse.scipy_to_torch(matrix, options), options, transfer)
     if isinstance(source, OnDevice):
         if source.reason:
             options.allow_copy(source.reason)
@@ -84,6 +87,27 @@ def _source(source: Source, options: Options, transfer: Transfer | None) -> Any:
         return _finish(rows, options, transfer, found)
     assert isinstance(found, Ragged)
     return each(lambda row: _source(row, options, transfer), count(), found.filled_rows())
+
+
+def _sparse_without_nan(matrix: Any, options: Options) -> Any:
+    """A SciPy sparse array with ``options.fill_value`` for each NaN."""
+    entries = matrix.tocoo(copy=True)
+    entries.sum_duplicates()
+    is_nan = np.isnan(entries.data)
+    if not is_nan.any():
+        return matrix
+    options.allow_copy(MISSING)
+    dtype = options.array_dtype(matrix.dtype)
+    if options.fill_value is None:
+        first = tuple(int(axis[is_nan.argmax()]) for axis in entries.coords)
+        raise fill.missing_values(int(is_nan.sum()), first, dtype, "fill_value" in options.keywords)
+    fill.check("fill_value", options.fill_value, dtype)
+    entries.data[is_nan] = options.fill_value
+    return (
+        entries.tobsr(matrix.blocksize)
+        if matrix.format == "bsr"
+        else entries.asformat(matrix.format)
+    )
 
 
 def _tensor(tensor: torch.Tensor, options: Options, transfer: Transfer | None) -> torch.Tensor:

@@ -114,7 +114,7 @@ def numbers(source: Dense | Ragged, options: Options) -> Dense | Ragged | None:
     """
     found: Dense | Ragged | None = source
     if isinstance(source, Dense) and source.array is not None:
-        if source.dtype.kind == "O":
+        if source.dtype.kind == "O" and source.may_hold_numbers:
             found = objects.read(source.array, options)
         elif not dtypes.number_kind(source.dtype):
             return None

@@ -15,12 +15,21 @@ _ALIGNED = "is aligned with the items before it"
 class Alignment:
     """The labels of the items of one stack so far. Later items are held to them."""
 
-    def __init__(self) -> None:
-        self._units: list[object] = []
+    def __init__(self, units: list[object] | None = None) -> None:
+        self._units: list[object] = [] if units is None else units  # empty, or the one unit
+        self._inner: Alignment | None = None
         self._dims: tuple[Hashable, ...] | None = None
         self._indexes: dict[int, Any] = {}  # by axis
         self._categories: list[object] | None = None
         self._columns: dict[Hashable, Alignment] | None = None
+
+    def at_depth(self, depth: int) -> "Alignment":
+        """The alignment of the items `depth` levels further in. All levels have one unit."""
+        if depth == 0:
+            return self
+        if self._inner is None:
+            self._inner = Alignment(self._units)
+        return self._inner.at_depth(depth - 1)
 
     def aligned(self, source: Dense | Ragged) -> Dense | Ragged:
         """The next item, with its axes and its elements in the order of the items before it."""
@@ -106,7 +115,7 @@ def _reordered(source: Dense, axis: int, index: Any, wanted: Any) -> Dense:
     sample lies in a longer series, so they may differ.
     """
     is_permutation = False
-    if len(index) == len(wanted) and index.is_unique and wanted.is_unique:
+    if len(index) == len(wanted) > 0 and index.is_unique and wanted.is_unique:
         is_permutation = bool(wanted[0] in index and wanted.isin(index).all())
     if not (_has_names(index) or _has_names(wanted)):
         if is_permutation:  # it may have been sorted or shuffled on purpose

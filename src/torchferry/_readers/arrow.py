@@ -1,28 +1,23 @@
 """Reader of Arrow arrays and tables, from pyarrow or through the Arrow C interface."""
 
 import dataclasses
-import functools
 import importlib
-import itertools
 import math
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from torchferry import _memory
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import arrow_codes, protocols
+from torchferry._readers import arrow_buffers, arrow_codes, arrow_types, protocols
+from torchferry._readers.arrow_types import pyarrow
 from torchferry._readers.source import (
     BLOCK,
-    MISSING,
     Block,
     Dense,
     Ragged,
     Source,
-    absent,
     as_codes,
     fresh,
     gathered,
@@ -49,7 +44,7 @@ def read(x: Any, options: Options) -> Source | None:
     if hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype):
         return protocols.read(x, options)
     x = _load(x)
-    pa = _pyarrow()
+    pa = pyarrow()
     if isinstance(x, (pa.Table, pa.RecordBatch)):
         names, columns = x.column_names, x.columns
     elif pa.types.is_struct(x.type):
@@ -77,7 +72,11 @@ def _load(x: Any) -> Any:
 
 def _plain_view(x: Any) -> Dense | None:
     """A view of the usual column, of numbers in one chunk with no nulls. None for any other."""
-    if x.null_count or getattr(x, "num_chunks", 1) != 1 or x.type.id not in _plain_dtypes():
+    if (
+        x.null_count
+        or getattr(x, "num_chunks", 1) != 1
+        or x.type.id not in arrow_types.plain_dtypes()
+    ):
         return None
     array = x.to_numpy()
     array.setflags(write=False)
@@ -91,103 +90,51 @@ def read_column(x: Any, keeps_null_rows: bool = False) -> Dense | Ragged:
     """
     if (plain := _plain_view(x)) is not None:
         return plain
-    chunks = x.chunks if isinstance(x, _pyarrow().ChunkedArray) else [x]
+    chunks = x.chunks if isinstance(x, pyarrow().ChunkedArray) else [x]
     chunks = [chunk for chunk in chunks if len(chunk)]
-    if _is_ragged_tensor(x.type):
+    if arrow_types.is_ragged_tensor(x.type):
         return _read_ragged_tensors(chunks, x.type)
-    dtype = _element_dtype(x.type)
+    dtype = arrow_types.element_dtype(x.type)
     if dtype is None:
         return _read_other(x)
-    is_typed = not _pyarrow().types.is_null(_element_type(x.type))
+    is_typed = not pyarrow().types.is_null(arrow_types.element_type(x.type))
     inner = _row_shape(chunks, x.type)
-    if inner is None or (keeps_null_rows and x.null_count and _is_list(x.type)):
-        return _read_ragged([_plain(chunk) for chunk in chunks], dtype, is_typed)
-    stored = _tensor_shape(x.type, inner)
+    if inner is None or (keeps_null_rows and x.null_count and arrow_types.is_list(x.type)):
+        return _read_ragged([arrow_buffers.decoded(chunk) for chunk in chunks], dtype, is_typed)
+    stored = arrow_types.tensor_shape(x.type, inner)
     if math.prod(inner) != math.prod(stored):  # null tensors are stored without elements
         inner = stored
-    axes = (0, *(axis + 1 for axis in _permutation(x.type) or range(len(stored))))
+    axes = (0, *(axis + 1 for axis in arrow_types.permutation(x.type) or range(len(stored))))
     shape = tuple((len(x), *stored)[axis] for axis in axes)
     if math.prod(shape) == 0:
         return Dense(shape, dtype, "", np.empty(shape, dtype), is_typed=is_typed)
-    flat = _view(chunks[0], dtype) if len(chunks) == 1 else f"lies in {len(chunks)} chunks"
+    flat = (
+        arrow_buffers.flat_view(chunks[0], dtype)
+        if len(chunks) == 1
+        else f"lies in {len(chunks)} chunks"
+    )
     if not isinstance(flat, str):
         return view(flat.reshape(len(x), *stored).transpose(axes))
 
     def blocks() -> Iterator[Block]:
         for chunk in chunks:
             if list(axes) == sorted(axes):
-                yield from _blocks(chunk, inner, dtype)
+                yield from arrow_buffers.blocks(chunk, inner, dtype)
                 continue
             for span in spans(len(chunk), max(1, BLOCK // math.prod(stored))):
-                block = gathered(_blocks(chunk[span], inner, dtype), (-1, *stored))
+                block = gathered(arrow_buffers.blocks(chunk[span], inner, dtype), (-1, *stored))
                 yield Block(*(np.transpose(part, axes) for part in block))  # type: ignore[arg-type]
 
     return in_blocks(shape, dtype, flat, blocks, is_typed)
 
 
-def _pyarrow() -> Any:
-    return sys.modules["pyarrow"]
-
-
-@functools.cache
-def _plain_dtypes() -> dict[int, np.dtype[Any]]:
-    """The dtype of each type that Arrow stores as NumPy does, by the id of the type."""
-    dtypes = map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
-    return {_pyarrow().from_numpy_dtype(dtype).id: dtype for dtype in dtypes}
-
-
-def _is_list(kind: Any) -> bool:
-    return hasattr(kind, "value_field")  # lists, large lists, fixed-size lists and list views
-
-
-def _is_encoded(kind: Any) -> bool:
-    types = _pyarrow().types
-    return bool(types.is_dictionary(kind) or types.is_run_end_encoded(kind))
-
-
-def _is_extension(kind: Any) -> bool:
-    return isinstance(kind, _pyarrow().BaseExtensionType)
-
-
-def _plain(array: Any) -> Any:
-    """`array` with no extension type or encoding on its outermost level."""
-    if _is_extension(array.type):
-        return _plain(array.storage)
-    if not _is_encoded(array.type):
-        return array
-    if _pyarrow().types.is_dictionary(array.type):
-        return _plain(array.dictionary.take(array.indices))
-    return _plain(importlib.import_module("pyarrow.compute").run_end_decode(array))
-
-
-def _element_type(kind: Any) -> Any:
-    return _element_type(kind.value_type) if _is_list(kind) else kind
-
-
-def _element_dtype(kind: Any) -> np.dtype[Any] | None:
-    """The dtype of the innermost elements, or None if they are not numbers."""
-    types = _pyarrow().types
-    if _is_extension(kind):
-        if kind.extension_name == "arrow.bool8":
-            return np.dtype(bool)
-        is_period = kind.extension_name == "pandas.period"  # dates, stored as integers
-        return None if is_period else _element_dtype(kind.storage_type)
-    if _is_list(kind) or _is_encoded(kind):
-        return _element_dtype(kind.value_type)
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_null(kind):
-        return np.dtype(np.float64)
-    return _plain_dtypes().get(kind.id)
-
-
 def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:
     """The shape that all rows which are not null have, or None if they differ."""
-    while _is_extension(kind) or _is_encoded(kind):
-        kind = kind.storage_type if _is_extension(kind) else kind.value_type
-    if not _is_list(kind):
+    while arrow_types.is_extension(kind) or arrow_types.is_encoded(kind):
+        kind = kind.storage_type if arrow_types.is_extension(kind) else kind.value_type
+    if not arrow_types.is_list(kind):
         return ()
-    chunks = [_plain(chunk) for chunk in chunks]
+    chunks = [arrow_buffers.decoded(chunk) for chunk in chunks]
     width = getattr(kind, "list_size", None)
     if width is None:
         widths: set[int] = set()
@@ -208,71 +155,9 @@ def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:
     return None if inner is None else (width, *inner)
 
 
-def _tensor_shape(kind: Any, inner: tuple[int, ...]) -> tuple[int, ...]:
-    """Arrow's and Ray's tensor types store each tensor as a flat list."""
-    shape = getattr(kind, "shape", None) if _is_extension(kind) else None
-    return inner if shape is None or None in shape else tuple(shape)
-
-
-def _permutation(kind: Any) -> list[int] | None:
-    """For each axis of the tensors of an Arrow tensor type, the stored axis that it is."""
-    # pyarrow shows that of a variable_shape_tensor only in the name of the type.
-    found = re.search(r"permutation=\[([\d, ]+)\]", str(kind)) if _is_extension(kind) else None
-    return [int(axis) for axis in found[1].split(",")] if found else None
-
-
-def _view(array: Any, dtype: np.dtype[Any]) -> np.ndarray | str:
-    """All the elements of `array` as one flat view, or the reason why there is none."""
-    if _is_encoded(array.type):
-        return "is stored in an encoding"
-    if array.null_count:
-        return MISSING
-    if _is_extension(array.type):
-        return "is stored as integers" if dtype.kind == "b" else _view(array.storage, dtype)
-    if _is_list(array.type):
-        return _view(array.flatten(), dtype)
-    return "stores booleans as single bits" if dtype.kind == "b" else _numbers(array, dtype)
-
-
-def _numbers(array: Any, dtype: np.dtype[Any]) -> np.ndarray:
-    # Arrow data is immutable, even where its buffer says that it may be written to.
-    memory = memoryview(array.buffers()[1]).toreadonly()
-    numbers = np.frombuffer(memory, dtype, len(array), array.offset * dtype.itemsize)
-    _memory.check_source(numbers)
-    return numbers
-
-
-def _bits(array: Any, buffer: int) -> np.ndarray:
-    first, skip = divmod(array.offset, 8)
-    count = (skip + len(array) + 7) // 8
-    packed = np.frombuffer(array.buffers()[buffer], np.uint8, count, first)
-    return np.unpackbits(packed, bitorder="little")[skip : skip + len(array)].view(np.bool_)
-
-
-def _blocks(chunk: Any, inner: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[Block]:
-    for span in spans(len(chunk), max(1, 4 * BLOCK // max(1, math.prod(inner)))):
-        array = _plain(chunk[span])
-        if array.null_count == len(array):
-            yield absent((len(array), *inner), dtype)
-        elif not inner:
-            missing = ~_bits(array, 0) if array.null_count else None
-            if _pyarrow().types.is_boolean(array.type):
-                yield Block(_bits(array, 1), missing)
-            else:
-                yield Block(
-                    _numbers(array, np.dtype("i1") if dtype.kind == "b" else dtype), missing
-                )
-        elif not array.null_count:
-            yield from _blocks(array.flatten(), inner[1:], dtype)
-        else:  # in runs of rows that are all null or all present
-            edges = [0, *(np.flatnonzero(np.diff(_bits(array, 0))) + 1).tolist(), len(array)]
-            for start, stop in itertools.pairwise(edges):
-                yield from _blocks(array[start:stop], inner, dtype)
-
-
 def _read_ragged(chunks: list[Any], dtype: np.dtype[Any], is_typed: bool) -> Ragged:
     lengths = np.concatenate([chunk.value_lengths().fill_null(-1).to_numpy() for chunk in chunks])
-    flat = read_column(_pyarrow().chunked_array([chunk.flatten() for chunk in chunks]))
+    flat = read_column(pyarrow().chunked_array([chunk.flatten() for chunk in chunks]))
     return Ragged(
         dtype,
         lambda: [row for chunk in chunks for row in _rows(chunk)],
@@ -299,25 +184,15 @@ def _rows(chunk: Any) -> Iterator[Dense | Ragged | None]:
         start += length
 
 
-def _is_ragged_tensor(kind: Any) -> bool:
-    """Whether `kind` is Arrow's or Ray's type for tensors of several shapes."""
-    return (
-        _is_extension(kind)
-        and _pyarrow().types.is_struct(kind.storage_type)
-        and [field.name for field in kind.storage_type] == ["data", "shape"]
-        and _element_dtype(kind.storage_type["data"].type) is not None
-    )
-
-
 def _read_ragged_tensors(chunks: list[Any], kind: Any) -> Ragged:
-    dtype = _element_dtype(kind.storage_type["data"].type)
+    dtype = arrow_types.element_dtype(kind.storage_type["data"].type)
     assert dtype is not None
     return Ragged(dtype, lambda: [row for chunk in chunks for row in _tensor_rows(chunk)])
 
 
 def _tensor_rows(chunk: Any) -> Iterator[Dense | None]:
     data, shapes = chunk.storage.flatten()
-    axes = _permutation(chunk.type)
+    axes = arrow_types.permutation(chunk.type)
     for row, shape in zip(_rows(data), shapes.to_pylist(), strict=True):
         if row is None or shape is None:
             yield None
@@ -330,15 +205,16 @@ def _tensor_rows(chunk: Any) -> Iterator[Dense | None]:
 
 def _read_other(x: Any) -> Dense:
     """Strings, dates, decimals and the like."""
-    pa = _pyarrow()
+    pa = pyarrow()
     reason = f"is Arrow data of type {x.type}"
     if isinstance(x, pa.ChunkedArray) and x.num_chunks == 1:
         x = x.chunk(0)
-    if _is_encoded(x.type) and isinstance(x, pa.Array):
-        return _read_other(_plain(x))
-    if _is_encoded(x.type):
-        return _read_other(pa.chunked_array(map(_plain, x.chunks), x.type.value_type))
-    if x.type.num_fields or _is_extension(x.type):
+    if arrow_types.is_encoded(x.type) and isinstance(x, pa.Array):
+        return _read_other(arrow_buffers.decoded(x))
+    if arrow_types.is_encoded(x.type):
+        chunks = x.chunks or [pa.nulls(0, x.type)]
+        return _read_other(pa.chunked_array(map(arrow_buffers.decoded, chunks)))
+    if x.type.num_fields or arrow_types.is_extension(x.type):
         # On its way to NumPy, pyarrow turns nested integers with nulls into floats.
         is_period = getattr(x.type, "extension_name", None) == "pandas.period"
         items = x.to_pandas() if is_period else x.to_pylist()
@@ -347,4 +223,5 @@ def _read_other(x: Any) -> Dense:
         array = x.to_numpy(zero_copy_only=False)
     except pa.ArrowException:  # such as times finer than Python's, which stay Arrow scalars
         return fresh(np.fromiter(x, object, len(x)), reason)
-    return fresh(array, reason) if array.flags.writeable else view(read_only(array))
+    source = fresh(array, reason) if array.flags.writeable else view(read_only(array))
+    return dataclasses.replace(source, may_hold_numbers=pa.types.is_decimal(x.type))

@@ -70,20 +70,20 @@ def mask_of(x: object, shape: tuple[int, ...]) -> np.ndarray | None:
 def _with_mask(array: np.ndarray, wrapper: object) -> np.ndarray:
     """`array` under its own mask, that of `wrapper`, or that of the array inside `wrapper`."""
     data = np.asarray(array)
-    holders = [array, wrapper]
-    if type(wrapper).__dictoffset__ and not isinstance(wrapper, np.ndarray):
-        holders += [
-            inner
-            for inner in vars(wrapper).values()
-            if isinstance(inner, np.ndarray)
-            and mask_of(inner, data.shape) is not None
-            and are_equal(np.asarray(inner), data)
-        ]
+    holders = [array, wrapper, *arrays_inside(wrapper, data)]
     masks = [mask for holder in holders if (mask := mask_of(holder, data.shape)) is not None]
     if not masks:
         return data
     is_single = array is wrapper or data.dtype.names is not None
     return np.ma.array(data, mask=masks[0] if is_single else functools.reduce(operator.or_, masks))
+
+
+def arrays_inside(wrapper: object, data: np.ndarray) -> list[np.ndarray]:
+    """The attributes of `wrapper` that are `data` in a subclass, such as a masked array."""
+    if isinstance(wrapper, np.ndarray) or not type(wrapper).__dictoffset__:
+        return []
+    arrays = [inner for inner in vars(wrapper).values() if isinstance(inner, np.ndarray)]
+    return [a for a in arrays if type(a) is not np.ndarray and are_equal(np.asarray(a), data)]
 
 
 def are_equal(a: np.ndarray, b: np.ndarray) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from torchferry import _memory
-from torchferry._readers import indexing
-from torchferry._readers.source import MISSING, Block, Dense, Table, fresh, in_blocks, view
+from torchferry._readers import indexing, labels
+from torchferry._readers.source import MISSING, Block, Dense, Labels, Table, fresh, in_blocks, view
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
 
@@ -35,16 +35,26 @@ def read_wrapped(x: object, stored: np.ndarray) -> Dense | Table:
     _memory.check_source(stored)
     if stored.dtype.names is not None:
         return _fields(x, stored)
-    is_number = dtypes.number_kind(stored.dtype)
-    if not is_number and stored.dtype.kind != "O" and x is stored:
-        return view(stored)  # it has no tensor form, so it keeps its class and its mask
+    if x is stored and not dtypes.number_kind(stored.dtype) and not _hides_objects(stored):
+        return view(stored)  # it may have no tensor form, and then keeps its class and its mask
     values = indexing.values(x, stored)
     source = elements(values)
+    if x is not stored:
+        inside = [stored, *indexing.arrays_inside(x, np.asarray(stored))]
+        units = [unit for unit in map(labels.unit_of, inside) if unit is not None]
+        source.labels = Labels(*units[:1])
     if x is np.ma.masked:
         return dataclasses.replace(source, is_typed=False)
     if source.array is None or not values.size or np.may_share_memory(values, stored):
         return source
-    return in_blocks(source.shape, source.dtype, "computes its values when indexed", source.blocks)
+    reason = "computes its values when indexed"
+    return dataclasses.replace(source, reason=reason, array=source.array.copy())
+
+
+def _hides_objects(array: np.ndarray) -> bool:
+    """Whether an array of objects has a mask or an indexing that NumPy knows nothing of."""
+    has_own_mask = not is_masked(array) and indexing.mask_of(array, array.shape) is not None
+    return array.dtype.kind == "O" and (has_own_mask or indexing.has_own_indexing(type(array)))
 
 
 def elements(array: np.ndarray) -> Dense:

@@ -1,5 +1,6 @@
 """Reader of pandas frames, series, indexes and extension arrays."""
 
+import dataclasses
 import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -43,11 +44,15 @@ def read(x: Any, options: Options) -> Source | None:
         source = view(np.asarray(x))
     else:
         source = _read_extension(getattr(x, "array", x), options)
-    if not isinstance(source, Dense) or source.reason or source.array is None:
+    if not isinstance(source, Dense) or source.array is None:
+        return source
+    if isinstance(getattr(x.dtype, "categories", x).dtype, pd.StringDtype):
+        source.may_hold_numbers = False
+    if source.reason:
         return source
     if isinstance(x, pd.Series) and dtypes.number_kind(source.dtype):
         return view(tied_to(source.array, _snapshot(x)))
-    return view(read_only(source.array))
+    return dataclasses.replace(source, array=read_only(source.array))
 
 
 def _frame_columns(frame: Any) -> list[tuple[Hashable, object]]:

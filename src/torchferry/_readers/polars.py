@@ -76,7 +76,8 @@ def _read_series(series: Any, options: Options) -> Source | None:
         # Its to_numpy would turn these integers into floats, and nested nulls into NaN.
         return fresh(np.fromiter(series.to_list(), object, len(series)), reason)
     array = series.to_numpy()
-    return fresh(array, reason) if array.flags.writeable else view(array)
+    source = fresh(array, reason) if array.flags.writeable else view(array)
+    return dataclasses.replace(source, may_hold_numbers=kind.is_numeric() or kind == pl.Object)
 
 
 def _codes(series: Any, element: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchferry._errors import Refusal, a_type
 from torchferry._readers import device_arrays, dlpack, ndarrays
-from torchferry._readers.source import Dense, OnDevice, Table, fresh, view
+from torchferry._readers.source import Dense, OnDevice, Table, view
 from torchferry._rules import dtypes, transforms
 from torchferry._rules.options import Options
 from torchferry._rules.sharing import read_only
@@ -103,7 +103,7 @@ def read_array_method(x: object) -> Dense | Table:
     is_private = is_sole_owner(holder)
     source = ndarrays.read_wrapped(x, holder[0])
     if is_private and isinstance(source, Dense) and source.array is not None:
-        return fresh(source.array, f"is {a_type(x)}, which gives a new array each time")
+        source.reason = f"is {a_type(x)}, which gives a new array each time"
     return source
 
 

@@ -64,6 +64,8 @@ class Dense(Leaf):
     is_typed: bool = True
     # None for a part of an array, such as a row, whose labels are those of the whole.
     labels: Labels | None = None
+    # False for objects of a type such as text, which they do not show if all are missing.
+    may_hold_numbers: bool = True
 
     def blocks(self) -> Iterator[Block]:
         if self.read_blocks is not None:
