@@ -14,6 +14,7 @@ nav:
       - Use Ray Data: ray.md
       - Run PyTensor and PyMC: pytensor.md
   - Reference:
+      - What each source gives: sources.md
       - When it copies: copies.md
       - Sharp edges and limits: sharp-edges.md
       - API: api.md
