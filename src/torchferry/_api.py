@@ -13,7 +13,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch.compiler import is_dynamo_compiling
 
-from torchferry._build import batches, nested
+from torchferry._build import batches, flat, nested
 from torchferry._build.eager import EAGER, Eager
 from torchferry._compat.modes import is_dynamo_waiting
 from torchferry._convert import to_numpy as numpy_path
@@ -386,6 +386,22 @@ def collate(
     {'tokens': tensor([[7, 8, 9],
             [5, 0, 0]]), 'label': tensor([1, 0])}
     """
+    is_compiled = is_dynamo_compiling() or is_dynamo_waiting()
+    if (
+        not (is_compiled or nan_is_missing)
+        and pad is dtypes is fill_value is None
+        and type(keep) is tuple
+        and not keep
+        and categories == "values"
+    ):
+        options = _COLLATE_DEFAULTS
+        if dtype is not None:
+            options = _collate_options({**_COLLATE_ARGUMENTS, "dtype": dtype})
+        try:
+            batch = flat.collate(samples, options)
+            return batches.collate(samples, options, EAGER) if batch is None else batch
+        except Refusal as refusal:
+            raise refusal.error("collate", "batch") from None
     arguments = {
         "pad": pad,
         "keep": keep,
@@ -395,16 +411,24 @@ def collate(
         "categories": categories,
         "nan_is_missing": nan_is_missing,
     }
-    if is_dynamo_compiling() or is_dynamo_waiting():
+    if is_compiled:
         from torchferry._compile import building
 
         return building.call(_collate, "collate", samples, arguments)
     return _collate(samples, arguments, EAGER)
 
 
-def _collate(samples: object, arguments: dict[str, Any], steps: Eager) -> Any:
+def _collate_options(arguments: dict[str, Any]) -> Options:
     # As in default_collate, a Python float is a float64.
-    options = parse("collate", arguments, real=torch.float64)
+    return parse("collate", arguments, real=torch.float64)
+
+
+_COLLATE_ARGUMENTS = dict.fromkeys(collate.__kwdefaults__ or ())
+_COLLATE_DEFAULTS = _collate_options(_COLLATE_ARGUMENTS)
+
+
+def _collate(samples: object, arguments: dict[str, Any], steps: Eager) -> Any:
+    options = _collate_options(arguments)
     try:
         return batches.collate(samples, options, steps)
     except Refusal as refusal:

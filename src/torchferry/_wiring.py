@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import torch
+
 from torchferry import _memory, _tree
 from torchferry._compat import libtorch, modes, wrappers
 from torchferry._containers import open_node
@@ -12,7 +14,8 @@ from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal
 from torchferry._memory import pool
 from torchferry._native import core as native
-from torchferry._rules import dtypes, padding
+from torchferry._readers import images
+from torchferry._rules import dtypes, padding, transforms
 from torchferry._rules.options import CPU, Options, parse
 from torchferry._rules.promotion import promote
 
@@ -44,11 +47,19 @@ def configure() -> None:
         dtype_names={name: dtypes.torch_dtype(name) for name in names},
         promotion=bytes(index[promote(a, b)] for a in native.DTYPES for b in native.DTYPES),
         width_for=padding.width_for,
+        allocators=_allocators(),
         pooled_empty=pool.empty,
         pooled_bytes=pool.empty.min_bytes,
+        pixels_of=images.pixels_of,
         numpy_fallback=_numpy_fallback,
         torch_fallback=_torch_fallback,
     )
+
+
+def _allocators() -> tuple[Callable[..., torch.Tensor], ...]:
+    """``new_empty`` needs no keywords, which take a sixth of the time of ``torch.empty``."""
+    with transforms.suspended():
+        return tuple(torch.empty(0, dtype=dtype, device=CPU).new_empty for dtype in native.DTYPES)
 
 
 def _options(defaults: Options, dtype: object, copy: bool | None) -> Options:

@@ -29,7 +29,7 @@ def split_quickly(column: Sequence[Any]) -> Node | None:
     """As `split`, for samples that plainly have one type and the same fields. Else None."""
     columns = native.columns(column)
     if columns is not None:
-        return open_node(columns)
+        return open_node(columns)  # a list for samples that are tuples, as in default_collate
     kind = kind_of(type(column[0]))
     if kind is None or len(set(map(type, column))) > 1:
         return None

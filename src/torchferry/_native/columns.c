@@ -1,4 +1,5 @@
-/* columns(): turns a list of dicts with the same keys into a dict of lists. */
+/* columns(): turns a list of dicts into a dict of lists, and a list of rows into a list of tuples.
+ */
 #include "native.h"
 
 /* With str keys only, no lookup runs Python code, so the borrowed references stay good. */
@@ -26,13 +27,10 @@ static bool all_str(PyObject *keys)
     return true;
 }
 
-PyObject *py_columns(PyObject *module, PyObject *samples)
+/* In both functions below, allocating can start the garbage collector, and so any Python code.
+ * All of it comes first, and `samples` is read again afterwards. */
+static PyObject *columns_of_dicts(PyObject *samples, Py_ssize_t rows)
 {
-    Py_ssize_t rows = is_row(samples) ? Py_SIZE(samples) : 0;
-    if (rows == 0 || !PyDict_CheckExact(PySequence_Fast_ITEMS(samples)[0])) Py_RETURN_NONE;
-
-    /* Allocating can start the garbage collector, and so any Python code. All of it comes
-     * first, and `samples` is looked at afresh afterwards. */
     PyObject *first = Py_NewRef(PySequence_Fast_ITEMS(samples)[0]);
     PyObject *keys = PyDict_Keys(first), *lists = NULL, *result = NULL;
     Py_DECREF(first);
@@ -56,4 +54,42 @@ done:
     Py_XDECREF(keys);
     Py_XDECREF(lists);
     return result;
+}
+
+static bool are_rows_alike(PyObject *samples, Py_ssize_t rows, Py_ssize_t width)
+{
+    PyObject **items = PySequence_Fast_ITEMS(samples);
+    bool alike = Py_SIZE(samples) == rows && is_row(items[0]);
+    for (Py_ssize_t row = 0; alike && row < rows; row++) {
+        alike = Py_TYPE(items[row]) == Py_TYPE(items[0]) && Py_SIZE(items[row]) == width;
+    }
+    return alike;
+}
+
+static PyObject *columns_of_rows(PyObject *samples, Py_ssize_t rows)
+{
+    Py_ssize_t width = Py_SIZE(PySequence_Fast_ITEMS(samples)[0]);
+    if (!are_rows_alike(samples, rows, width)) Py_RETURN_NONE;
+    PyObject *result = PyList_New(width);
+    for (Py_ssize_t k = 0; result && k < width; k++) {
+        PyObject *column = PyTuple_New(rows);
+        PyList_SET_ITEM(result, k, column);
+        if (column == NULL) Py_CLEAR(result);
+    }
+    if (result && !are_rows_alike(samples, rows, width)) Py_SETREF(result, Py_NewRef(Py_None));
+    for (Py_ssize_t row = 0; result && result != Py_None && row < rows; row++) {
+        PyObject **items = PySequence_Fast_ITEMS(PySequence_Fast_ITEMS(samples)[row]);
+        for (Py_ssize_t k = 0; k < width; k++) {
+            PyTuple_SET_ITEM(PyList_GET_ITEM(result, k), row, Py_NewRef(items[k]));
+        }
+    }
+    return result;
+}
+
+PyObject *py_columns(PyObject *module, PyObject *samples)
+{
+    Py_ssize_t rows = is_row(samples) ? Py_SIZE(samples) : 0;
+    PyObject *first = rows > 0 ? PySequence_Fast_ITEMS(samples)[0] : Py_None;
+    if (PyDict_CheckExact(first)) return columns_of_dicts(samples, rows);
+    return is_row(first) ? columns_of_rows(samples, rows) : Py_NewRef(Py_None);
 }

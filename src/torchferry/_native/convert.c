@@ -40,7 +40,10 @@ static Status copy_leaf(const Conversion *conversion, View *view, bool as_tensor
         /* Allocating a tensor runs Python code. `view` is then of an array, whose memory stays. */
         for (int d = 0; d < view->ndim; d++) shape[d] = view->shape[d];
         if (as_tensor && (type == NPY_NOTYPE || count * size >= rt.pooled_bytes)) {
-            status = new_tensor(Py_None, kind, view->ndim, shape, result, &to);
+            int seen = intercepted(); /* a mode could give a tensor with no memory */
+            status = seen < 0 ? FAILED
+                     : seen   ? DECLINED
+                              : new_tensor(Py_None, kind, view->ndim, shape, result, &to);
         } else if (type != NPY_NOTYPE) {
             status = made(*result = PyArray_SimpleNew(view->ndim, shape, type));
             if (status == DONE) to = PyArray_BYTES((PyArrayObject *)*result);
@@ -178,13 +181,29 @@ static PyObject *call_fallback(Conversion *conversion, Py_ssize_t index, PyObjec
     return function ? PyObject_CallOneArg(function, argument) : NULL;
 }
 
-static PyObject *convert_leaf(PyObject *leaf, void *context)
+static PyObject *convert_alone(const Conversion *conversion, PyObject *leaf)
 {
-    Conversion *conversion = context;
     PyObject *result = NULL;
     Status status = conversion->convert_plain(conversion, leaf, &result);
     if (status != DONE) Py_CLEAR(result);
-    return status == DECLINED ? call_fallback(conversion, 0, leaf) : result;
+    return status == DECLINED ? Py_NewRef(Py_NotImplemented) : result;
+}
+
+static PyObject *convert_leaf(PyObject *leaf, void *context)
+{
+    PyObject *result = convert_alone(context, leaf);
+    if (result == Py_NotImplemented) Py_SETREF(result, call_fallback(context, 0, leaf));
+    return result;
+}
+
+/* None unless `x` is an image. The steps of a reader would take longer than its pixels. */
+static PyObject *convert_image(const Conversion *conversion, PyObject *x)
+{
+    Conversion shared = *conversion;
+    shared.copy = Py_None; /* the pixels are a copy already */
+    PyObject *pixels = PyObject_CallOneArg(rt.pixels_of, x);
+    if (pixels && pixels != Py_None) Py_SETREF(pixels, convert_alone(&shared, pixels));
+    return pixels;
 }
 
 /* A structure is never declined once its walk has begun, since a stream can be read only once. */
@@ -196,10 +215,11 @@ static PyObject *convert(PlainLeaf convert_plain, PyObject *make_fallback, PyObj
     if (!parse_casts(conversion.dtype, &conversion.casts)) Py_RETURN_NOTIMPLEMENTED;
 
     /* A lone leaf has rules of its own, so only one inside a structure goes to the fallback. */
-    if (is_plain_tensor(x) || PyArray_Check(x)) {
-        Status status = convert_plain(&conversion, x, &result);
-        if (status != DONE) Py_CLEAR(result);
-        return status == DECLINED ? Py_NewRef(Py_NotImplemented) : result;
+    if (is_plain_tensor(x) || PyArray_Check(x)) return convert_alone(&conversion, x);
+    if (conversion.dtype == Py_None && !is_row(x) && !PyDict_CheckExact(x)) {
+        result = convert_image(&conversion, x);
+        if (result != Py_None) return result;
+        Py_DECREF(result);
     }
     int container = is_container(x);
     if (container <= 0) return container < 0 ? NULL : Py_NewRef(Py_NotImplemented);
@@ -217,11 +237,10 @@ FASTCALL(py_to_numpy)
     return convert(numpy_leaf, rt.numpy_fallback, args);
 }
 
+/* torch.from_numpy tells any mode or transform of its result, so none has to be ruled out. */
 FASTCALL(py_to_torch)
 {
-    int blocked = check_call(nargs, 3) ? intercepted() : -1;
-    if (blocked != 0) return blocked < 0 ? NULL : Py_NewRef(Py_NotImplemented);
-    return convert(torch_leaf, rt.torch_fallback, args);
+    return check_call(nargs, 3) ? convert(torch_leaf, rt.torch_fallback, args) : NULL;
 }
 
 static Status append_untracked_view(PyObject *arrays, PyObject *tensor)

@@ -28,8 +28,10 @@ def configure(
     dtype_names: dict[Any, torch.dtype],
     promotion: bytes,
     width_for: Callable[[Pad, int], int],
+    allocators: tuple[Callable[..., torch.Tensor], ...],
     pooled_empty: Callable[..., torch.Tensor],
     pooled_bytes: int,
+    pixels_of: Callable[[Any], NDArray[Any] | None],
     numpy_fallback: _Fallback,
     torch_fallback: _Fallback,
 ) -> None:
@@ -39,7 +41,8 @@ def configure(
     `shared_view` is asked about each tensor while the list `shared` is not empty.
     Without `libtorch`, the core copies no tensor.
     `promotion` is a square table of indices into DTYPES, with 255 for "none".
-    `pooled_empty` allocates results of `pooled_bytes` or more.
+    `allocators` make a CPU tensor of each of DTYPES from its sizes, and `pooled_empty` allocates
+    results of `pooled_bytes` or more. `pixels_of` gives a new array if its argument is an image.
     A fallback is called with dtype= and copy= at the first leaf that the core does not convert.
     It gives a function for such leaves, and one for the finished structure.
     """
@@ -68,8 +71,11 @@ def build(
 def can_allocate(size: float, /) -> bool:
     """Whether this process could have `size` more bytes."""
 
-def columns(samples: Sequence[Any], /) -> dict[str, list[Any]] | None:
-    """Dicts with the same str keys as one dict of lists. None for any other samples."""
+def columns(samples: Sequence[Any], /) -> Any:
+    """Dicts with the same str keys as a dict of lists, or rows of one length as a list of tuples.
+
+    The rows are all lists or all tuples. It is None for any other samples.
+    """
 
 def copy_pixels(export: object, out: NDArray[Any], /) -> bool:
     """Copy a Pillow image from the capsule of its Arrow array. `out` has its shape and dtype.

@@ -50,7 +50,7 @@ static Py_ssize_t fill_plain(const Job *job, PyObject **items, Py_ssize_t count,
     }
 }
 
-static Status fill_number(Job *job, PyObject *x, char *out)
+static Py_NO_INLINE Status fill_number(Job *job, PyObject *x, char *out)
 {
     Kind kind = kind_of_scalar_type(Py_TYPE(x));
     if (kind == job->out.kind) { /* copied as bits, which keeps the payload of a NaN */
@@ -113,7 +113,7 @@ static inline char *place_row(Job *job, int depth, Py_ssize_t length, char *out)
     return left ? out + spare : out;
 }
 
-static Status fill_row(Job *job, PyObject *row, int depth, char *out)
+static Py_NO_INLINE Status fill_row(Job *job, PyObject *row, int depth, char *out)
 {
     Py_ssize_t length = Py_SIZE(row);
     if (depth >= job->ndim || !length_suits(job, depth, length)) return DECLINED;
@@ -137,7 +137,8 @@ static Status fill_row(Job *job, PyObject *row, int depth, char *out)
     return status;
 }
 
-static inline Py_ALWAYS_INLINE Status fill_view(Job *job, const View *view, int depth, char *out)
+static inline Py_ALWAYS_INLINE Status fill_view(Job *job, const View *view, bool packed, int depth,
+                                                char *out)
 {
     if (depth + view->ndim != job->ndim) return DECLINED;
     bool gaps = false; /* between the view's rows in the output */
@@ -155,7 +156,7 @@ static inline Py_ALWAYS_INLINE Status fill_view(Job *job, const View *view, int 
     }
     if (gaps) {
         write_pad(&job->out, out, bytes);
-    } else if (view->kind == job->out.kind && 0 < bytes && bytes <= 4096 && is_packed(view)) {
+    } else if (view->kind == job->out.kind && 0 < bytes && bytes <= 4096 && packed) {
         memcpy(out, view->data, bytes);
         job->out.work += bytes / 8;
         return DONE;
@@ -170,7 +171,7 @@ static Py_NO_INLINE Status fill_array(Job *job, PyArrayObject *array, int depth,
     Py_INCREF(array); /* the check runs Python code, which may drop it from its row */
     Status status = PyArray_BASE(array) ? check_map(&job->maps, array) : DONE;
     view_array(array, kind_of_array(array), &view);
-    if (status == DONE) status = fill_view(job, &view, depth, out);
+    if (status == DONE) status = fill_view(job, &view, PyArray_IS_C_CONTIGUOUS(array), depth, out);
     Py_DECREF(array);
     return status;
 }
@@ -179,9 +180,10 @@ static Py_NO_INLINE Status fill_tensor(Job *job, PyObject *tensor, int depth, ch
 {
     View view;
     Status status = view_element(job, tensor, &view);
+    if (status != DONE) return status;
     /* Python copies a lone tensor in its own order, as clone() does. */
-    if (status == DONE && depth == 0 && !is_packed(&view)) status = DECLINED;
-    return status == DONE ? fill_view(job, &view, depth, out) : status;
+    bool packed = is_packed(&view);
+    return packed || depth > 0 ? fill_view(job, &view, packed, depth, out) : DECLINED;
 }
 
 static Status fill_item(Job *job, PyObject *x, int depth, char *out)

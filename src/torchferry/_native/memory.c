@@ -45,30 +45,38 @@ static void prefer_huge_pages(char *start, Py_ssize_t bytes)
 #endif
 }
 
-/* The allocator for `bytes`: the caller's, the pool's or torch's. Borrowed, or NULL on error. */
-static PyObject *choose_allocator(PyObject *empty, Py_ssize_t bytes)
+/* The least size that is allocated by `empty`, or by the pool if that is None. -1 on error. */
+static Py_ssize_t least_bytes(PyObject *empty)
 {
-    if (empty == Py_None) return bytes < rt.pooled_bytes ? rt.empty : rt.pooled_empty;
+    if (empty == Py_None || empty == rt.pooled_empty) return rt.pooled_bytes;
     PyObject *least = PyObject_GetAttr(empty, rt.s_min_bytes);
-    if (least == NULL && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
-    Py_ssize_t min_bytes = least ? PyLong_AsSsize_t(least) : 0;
+    if (least == NULL && !PyErr_ExceptionMatches(PyExc_AttributeError)) return -1;
+    if (least == NULL) PyErr_Clear();
+    Py_ssize_t bytes = least ? PyLong_AsSsize_t(least) : 0;
     Py_XDECREF(least);
-    return PyErr_Occurred() ? NULL : bytes < min_bytes ? rt.empty : empty;
+    return bytes;
 }
 
-/* Calls empty(*shape, dtype=dtype, device=cpu), the form that torch parses fastest. */
-static PyObject *call_allocator(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape)
+/* Calls empty(*shape, dtype=dtype, device=cpu), or new_empty(*shape) for a small tensor. */
+static PyObject *allocate(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape,
+                          Py_ssize_t bytes)
 {
+    Py_ssize_t least = least_bytes(empty);
+    if (least == -1 && PyErr_Occurred()) return NULL;
+    PyObject *function = bytes < least      ? PyTuple_GetItem(rt.allocators, kind)
+                         : empty == Py_None ? rt.pooled_empty
+                                            : empty;
     PyObject *args[MAX_DEPTH + 2], *tensor = NULL;
     int count = 0;
-    bool complete = true;
-    if (ndim == 0) complete = (args[count++] = PyTuple_New(0)) != NULL;
+    bool complete = function != NULL;
+    if (complete && ndim == 0) complete = (args[count++] = PyTuple_New(0)) != NULL;
     for (int d = 0; complete && d < ndim; d++) {
         complete = (args[count++] = PyLong_FromSsize_t(shape[d])) != NULL;
     }
     args[count] = rt.dtypes[kind];
     args[count + 1] = rt.cpu;
-    if (complete) tensor = PyObject_Vectorcall(empty, args, count, rt.empty_keywords);
+    PyObject *keywords = bytes < least ? NULL : rt.empty_keywords;
+    if (complete) tensor = PyObject_Vectorcall(function, args, count, keywords);
     while (count > 0) Py_XDECREF(args[--count]);
     return tensor;
 }
@@ -81,8 +89,7 @@ Status new_tensor(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape,
     static char nowhere; /* the address of a tensor with no elements */
     Py_ssize_t bytes = kind_size(kind);
     for (int d = ndim - 1; d >= 0; d--) bytes *= shape[d];
-    empty = choose_allocator(empty, bytes);
-    *tensor = empty ? call_allocator(empty, kind, ndim, shape) : NULL;
+    *tensor = allocate(empty, kind, ndim, shape, bytes);
     PyObject *address = *tensor ? PyObject_CallMethodNoArgs(*tensor, rt.s_data_ptr) : NULL;
     if (address == NULL) return FAILED;
     *data = bytes ? PyLong_AsVoidPtr(address) : &nowhere;

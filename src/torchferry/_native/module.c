@@ -42,7 +42,8 @@ static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs
                  TAKE_AS(dtype_names, PyDict_Type) && TAKE(forward_level) && TAKE(open_node) &&
                  TAKE(refusal_type) && TAKE(refuse_nesting) && TAKE(shared_view) &&
                  TAKE(check_source) && TAKE(numpy_dtypes) && TAKE(width_for) &&
-                 TAKE(pooled_empty) && TAKE(numpy_fallback) && TAKE(torch_fallback) &&
+                 TAKE_AS(allocators, PyTuple_Type) && TAKE(pooled_empty) && TAKE(pixels_of) &&
+                 TAKE(numpy_fallback) && TAKE(torch_fallback) &&
                  take(kwargs, "promotion", &PyBytes_Type, &promotion) &&
                  take(kwargs, "libtorch", &PyBaseObject_Type, &libtorch) &&
                  take(kwargs, "pooled_bytes", &PyLong_Type, &pooled_bytes) &&
@@ -70,12 +71,11 @@ static bool load_libraries(void)
     PyObject *torch = PyImport_ImportModule("torch");
     PyObject *nn = torch ? PyImport_ImportModule("torch.nn") : NULL;
     PyObject *numpy = nn ? PyImport_ImportModule("numpy") : NULL;
-    bool loaded = numpy && GET(memmap_type, numpy, "memmap") &&
-                  GET(parameter_type, nn, "Parameter") && GET(tensor_type, torch, "Tensor") &&
-                  GET(numpy_method, rt.tensor_type, "numpy") && GET(empty, torch, "empty") &&
-                  GET(from_numpy, torch, "from_numpy") &&
-                  GET(default_dtype, torch, "get_default_dtype") &&
-                  (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"));
+    bool loaded =
+        numpy && GET(memmap_type, numpy, "memmap") && GET(parameter_type, nn, "Parameter") &&
+        GET(tensor_type, torch, "Tensor") && GET(numpy_method, rt.tensor_type, "numpy") &&
+        GET(from_numpy, torch, "from_numpy") && GET(default_dtype, torch, "get_default_dtype") &&
+        (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"));
     FOR_EACH_KIND(GET_DTYPE)
     Py_XDECREF(numpy);
     Py_XDECREF(nn);

@@ -39,12 +39,9 @@ typedef enum { K_NONE = -1, FOR_EACH_KIND(KIND_ENUM) KIND_COUNT } Kind;
 
 static inline Py_ALWAYS_INLINE Py_ssize_t kind_size(Kind kind)
 {
-#define KIND_SIZE(kind, name, size)                                                                \
-    case kind: return size;
-    switch (kind) {
-        FOR_EACH_KIND(KIND_SIZE)
-    default: return 1;
-    }
+#define KIND_SIZE(kind, name, size) size,
+    static const signed char sizes[] = { 1 /* K_NONE */, FOR_EACH_KIND(KIND_SIZE) };
+    return sizes[kind + 1];
 }
 
 typedef enum {
@@ -57,7 +54,7 @@ typedef enum {
 
 /* Python objects that the core calls. They live as long as the process. */
 typedef struct {
-    PyObject *tensor_type, *parameter_type, *empty, *from_numpy, *numpy_method;
+    PyObject *tensor_type, *parameter_type, *from_numpy, *numpy_method;
     PyObject *default_dtype, *cpu, *memmap_type;
     PyObject *dtypes[KIND_COUNT];
     PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_lengths, *s_mask, *s_min_bytes,
@@ -65,8 +62,8 @@ typedef struct {
     PyObject *empty_keywords, *force_keyword;
     /* From configure(); the module's stub describes them. */
     PyObject *probes, *forward_level, *open_node, *refusal_type, *refuse_nesting, *shared,
-        *shared_view, *check_source, *numpy_dtypes, *dtype_names, *width_for, *pooled_empty,
-        *numpy_fallback, *torch_fallback;
+        *shared_view, *check_source, *numpy_dtypes, *dtype_names, *width_for, *allocators,
+        *pooled_empty, *pixels_of, *numpy_fallback, *torch_fallback;
     Py_ssize_t pooled_bytes;
     signed char promotion[KIND_COUNT][KIND_COUNT];
 } Runtime;
