@@ -47,6 +47,8 @@ SHAPES = {
     "log1p": lambda m, x: m.log1p(x),
     "expm1": lambda m, x: m.expm1(x),
     "runge": lambda m, x: 1 / (1 + (x + 0.2) ** 2),
+    "quartic": lambda m, x: x + x**2 + x**3 + x**4,
+    "wave on a slope": lambda m, x: 2 * x + m.sin(x + 0.5),
     "cancelling": lambda m, x: m.exp(x) - 1,
 }
 

@@ -176,6 +176,8 @@ class _Estimator:
         """The derivative along a line, and the side that each row took: 0 for both."""
         limits = self._limits(line.axis)
         found = search(functools.partial(line.probe, order, None), limits, order, self.goal, wanted)
+        if self.step is None:
+            found = self._at_a_small_scale(line, order, found, wanted & (line.axis.size == 0))
         sides = np.zeros_like(limits.start)
         # At the edge of the domain, only a step away from the edge can be long enough.
         cramped = wanted & found.left_domain & ~(found.best.level < self.goal * found.best.signal)
@@ -188,6 +190,34 @@ class _Estimator:
             found = _merged(found, better, other)
             sides = np.where(better.any(1, keepdims=True), sign, sides)
         return found, sides
+
+    def _at_a_small_scale(self, line: Line, order: int, found: Found, at_zero: Array) -> Found:
+        """Try far shorter steps at zero, where the input says nothing of the function's scale.
+
+        A polynomial fits at any step, and its highest term then rounds the rest away. With
+        t = x / 1e-20, that hides the slope of t + t**2 and the sine in t + sin(t).
+        """
+        probe = functools.partial(line.probe, order, None)
+        best, hidden = found.best, at_zero
+        while hidden.any():
+            hidden = hidden & (best.signal > best.magnitude / 2) & (best.step > 1e-30)
+            hidden &= best.error > 100 * self.goal * abs(best.value)
+            if hidden.any():
+                start = np.where(hidden, best.step, 0).max(1, keepdims=True) * 1e-9
+                other = search(
+                    probe, Limits(start, start, start * 1e6, start * 0), order, self.goal, hidden
+                )
+                best = other.best
+                hidden &= best.agrees_with(found.best) & (best.error < found.best.error)
+                found = _merged(found, hidden & (best.error < abs(best.value) / 10), other)
+        missed = at_zero & (found.best.missed > 0)
+        if not missed.any():
+            return found
+        limits = self._limits(line.axis)
+        limits = Limits(line.close, limits.floor, limits.start, limits.start * 0)
+        other = search(probe, limits, order, self.goal, missed)
+        # Without curvature, it was rounding that hid a term at the short step.
+        return _merged(found, missed & (other.best.level < 1e-3 * other.best.curvature), other)
 
     def _survey(self, axis: Axis) -> _AxisSurvey:
         if axis in self._surveys:
@@ -293,9 +323,9 @@ class _Estimator:
             np.logical_or, [s.is_rough for s in surveys], self._is_rough(found)
         )
         # A large constant term can round away a derivative of ordinary size.
-        scale = functools.reduce(np.multiply, [axis.unit for axis in axes])
-        swamped = best.shows(best.signal) & (best.level > 100 * tolerance * signal)
-        swamped &= best.error * scale > 1e-6
+        swamped = best.shows(best.signal) & (
+            best.level > np.maximum(100 * tolerance * signal, 1e-9)
+        )
         bad = poor & (noisy | rough | swamped)
         if bad.any():
             at = np.unravel_index(np.argmax(np.where(bad, best.error, -1)), bad.shape)

@@ -22,6 +22,7 @@ _GRID = 16
 _CENTRAL = (-16, -11, -5, 0, 5, 11, 16)
 _ONE_SIDED = (0, 2, 5, 8, 11, 14, 16)
 _MAX_RETRIES = 64
+_EPS = float(np.finfo(float).eps)
 
 
 @dataclasses.dataclass(eq=False)
@@ -134,8 +135,8 @@ class Line:
         self.near, self.axis, self.precision, self.noise = near, axis, precision, noise
         self._values: dict[tuple[bytes, bytes], Array] = {}
         # A feature far narrower than the step can leave every node unchanged, but not this point.
-        self._close = np.where(axis.size > 0, np.sqrt(axis.size) * np.sqrt(axis.resolution), 1e-22)
-        self._close_change = near.at([(axis, self._close)]) - near.centre
+        self.close = np.where(axis.size > 0, np.sqrt(axis.size) * np.sqrt(axis.resolution), 1e-22)
+        self._close_change = near.at([(axis, self.close)]) - near.centre
 
     def probe(self, order: int, side: Array | None, step: Array) -> Probe:
         """`side` is a column of signs for one-sided differences, or None for central ones."""
@@ -153,7 +154,7 @@ class Line:
         sizes = abs(terms)
         residual = np.maximum(sizes[-1], sizes[-2])
 
-        close, change = self._close, self._close_change
+        close, change = self.close, self._close_change
         far = step > self.axis.unit
         if far.any():
             # Values that are rounded coarsely can lie on a line by chance. One more point shows it.
@@ -163,13 +164,20 @@ class Line:
         slope, bend = _combine(to_powers[1:3], terms)
         missed = abs(change - (slope + bend * ratio) * ratio) / 2
         residual = np.where((abs(ratio) < 1e-3) & (missed > residual), missed, residual)
+        explained = np.maximum(rounding * abs(ratio), self.precision * abs(self.near.centre))
+        missed = np.where(
+            (change != 0) & (missed > 1e-7 * abs(change) + 100 * explained), missed, 0
+        )
 
         weights = math.factorial(order) * to_powers[order]
         value, gain = _estimate(weights[order:], terms[order:], rounding, [signed] * order)
+        value = np.where(abs(value) <= _EPS * magnitude * gain, 0, value)
         curvature = sizes[2:].max(0)
         spread = np.maximum(sizes[1], curvature)
         signal = spread if order == 1 else curvature
-        return _probe(step, value, gain, residual, rounding, magnitude, spread, curvature, signal)
+        return _probe(
+            step, value, gain, residual, rounding, magnitude, spread, curvature, signal, missed
+        )
 
 
 def mixed_probe(
@@ -208,8 +216,10 @@ def mixed_probe(
     value, gain = _estimate(to_powers[0], terms, rounding, [steps[axis] for axis in axes])
     signal = abs(terms).max(0)
     # Rounding divided by several short steps would be a large number where the answer is zero.
-    value = np.where(signal <= 2 * np.finfo(float).eps * magnitude, 0, value)
-    return _probe(scale, value, gain, abs(terms[-1]), rounding, magnitude, signal, signal, signal)
+    value = np.where(signal <= 2 * _EPS * magnitude, 0, value)
+    return _probe(
+        scale, value, gain, abs(terms[-1]), rounding, magnitude, signal, signal, signal, signal * 0
+    )
 
 
 @functools.cache

@@ -33,6 +33,7 @@ class Probe(NamedTuple):
     spread: Array  # the size of the terms of degree 1 and up
     curvature: Array  # of degree 2 and up
     signal: Array  # of the derivative's degree and up
+    missed: Array  # how far the fit is from a point very near the centre, if that is significant
 
     @property
     def level(self) -> Array:
@@ -94,7 +95,8 @@ def search(
     if unconfirmed.any():
         other = _Lengthening(short, limits, order, goal, unconfirmed, may_guess=False)
         other.run(probe, longer)
-        better = unconfirmed & other.best.shows(other.best.signal)
+        shown, guessed = (found.best.shows(found.best.signal) for found in (other, state))
+        better = unconfirmed & (shown | (~guessed & (other.best.value == 0)))
         state.best = state.best.replaced(better, other.best)
         state.low = np.where(better, other.low, state.low)
     return Found(state.best, first, state.left_domain, state.low)
@@ -190,7 +192,7 @@ class _Lengthening:
             8 * probe.spread / probe.step < best.spread / best.step
         )
         agrees = probe.agrees_with(best) & ~saturated
-        improves = agrees & (probe.error <= best.error) & (quiet | (residual < probe.spread / 10))
+        improves = agrees & (probe.error <= best.error) & (quiet | (residual < probe.signal / 10))
         reveals = (probe.level < self.goal * probe.spread) | (
             quiet & (probe.level < 1e-3 * probe.spread)
         )
