@@ -1,6 +1,6 @@
 """The PyTensor linker beside C, Numba, JAX and PyTensor's own torch linker.
 
-Name the parts to run, or none for all: models, peers, sample, large, first.
+Name the parts to run, or none for all: models, scan, peers, sample, large, first.
 Compiling takes minutes until the caches of the backends are warm.
 """
 
@@ -16,12 +16,13 @@ import numpy as np
 import pymc as pm
 from pytensor.compile.mode import Mode
 
-from benchmarks import pymc_models
+from benchmarks import blas, pymc_models
 from benchmarks.harness import Peer, Row, compare, report
 from torchferry.pytensor import mode
 
 COMPILED = mode(compile=True, fallback="raise")
 C = Mode("cvm", "fast_run")
+NUMBA = {"Numba": ("NUMBA", None)}
 
 
 def evaluator(model, backend):
@@ -46,18 +47,27 @@ def measure(work, model, peers):
 
 
 def models():
-    times = []
-    for name, build in pymc_models.CLASSIC.items():
-        target = None if name == "scan_growth" else 1 / 2
-        result = measure(f"logp + gradient, {name}", build(), {"C": (C, target)})
-        if target:
-            times.append((result["torchferry"], result["C"]))
-    ours, theirs = map(statistics.geometric_mean, zip(*times, strict=True))
-    report(Row("geometric mean, without Scan", "C", ours, theirs, 1 / 1.2))
+    times = [
+        measure(f"logp + gradient, {name}", build(), {"C": (C, 1 / 2)} | NUMBA)
+        for name, build in pymc_models.CLASSIC.items()
+        if name != "scan_growth"
+    ]
+    mean = {name: statistics.geometric_mean(row[name] for row in times) for name in times[0]}
+    for peer, target in (("C", 1 / 1.2), ("Numba", None)):
+        report(Row("geometric mean, without Scan", peer, mean["torchferry"], mean[peer], target))
+
+
+def scan():
+    scalar = {"C": (C, 3)} | NUMBA
+    other = {"C": (C, None)} | NUMBA
+    measure("Scan + gradient, growth, 200 steps", pymc_models.scan_growth(200), scalar)
+    measure("Scan + gradient, GARCH, 300 steps", pymc_models.garch(300), scalar)
+    measure("Scan + gradient, growth, 25 steps", pymc_models.scan_growth(), other)
+    measure("Scan + gradient, Kalman, 100 steps", pymc_models.kalman(), other)
 
 
 def peers():
-    others = {"Numba": ("NUMBA", None), "JAX": ("JAX", None)}
+    others = NUMBA | {"JAX": ("JAX", None)}
     upstream = {"PyTensor's torch linker": ("PYTORCH", 10)}
     measure("logp + gradient, eight_schools", pymc_models.eight_schools(), others | upstream)
     measure("logp + gradient, radon", pymc_models.radon(), others)
@@ -78,9 +88,11 @@ def sample():
             )
         return trace.posterior.attrs["sampling_time"]
 
-    rounds = [(seconds(COMPILED, mode()), seconds(C, C)) for _ in range(5)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    report(Row("pm.sample, eight_schools", "C", ours, theirs, 1 / 1.5))
+    backends = [(COMPILED, mode()), (C, C), ("NUMBA", C)]
+    rounds = [[seconds(*modes) for modes in backends] for _ in range(5)]
+    ours, c, numba = map(statistics.median, zip(*rounds, strict=True))
+    report(Row("pm.sample, eight_schools", "C", ours, c, 1 / 1.5))
+    report(Row("pm.sample, eight_schools", "Numba", ours, numba, None))
 
 
 def large():
@@ -91,7 +103,9 @@ def large():
 FIRST_RESULT = """
 import time, numpy as np, torchferry.pytensor
 from pytensor.compile.mode import Mode
+from benchmarks.blas import link_c_backend
 from benchmarks.pymc_models import eight_schools
+link_c_backend()
 model = eight_schools()
 point = {{"mu": np.array(0.0), "tau_log__": np.array(0.0), "z": np.zeros(8)}}
 start = time.perf_counter()
@@ -107,16 +121,18 @@ def first():
             command = [sys.executable, "-W", "ignore", "-c", FIRST_RESULT.format(backend)]
             return float(subprocess.check_output(command, env=os.environ | cold))
 
-    ours, theirs = seconds("'TORCHFERRY'"), seconds("Mode('cvm', 'fast_run')")
-    report(Row("first result, cold caches", "C", ours, theirs, 1))
+    ours, c, numba = map(seconds, ["'TORCHFERRY'", "Mode('cvm', 'fast_run')", "'NUMBA'"])
+    report(Row("first result, cold caches", "C", ours, c, 1))
+    report(Row("first result, cold caches", "Numba", ours, numba, None))
 
 
-PARTS = {part.__name__: part for part in (models, peers, sample, large, first)}
+PARTS = {part.__name__: part for part in (models, scan, peers, sample, large, first)}
 
 
 def main(names=()):
     warnings.simplefilter("ignore")
     logging.getLogger("pymc").setLevel(logging.ERROR)
+    blas.link_c_backend()
     for name in names or PARTS:
         PARTS[name]()
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import torch
 from pytensor import ifelse
+from pytensor.compile import MonitorMode
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
-from pytensor.compile.monitormode import MonitorMode
 from pytensor.raise_op import Assert
 from pytensor.scan.utils import until
 
@@ -82,6 +83,28 @@ def test_an_early_stop_costs_nothing_for_the_steps_not_taken():
         tracemalloc.stop()
     np.testing.assert_array_equal(result, 2.0 ** np.arange(1, 9))
     assert peak < len(doubles)
+
+
+@pytest.mark.parametrize("taps", [[-1], [-2, -1]])
+def test_an_early_stop_writes_no_rows_for_the_steps_not_taken(taps):
+    x = pt.dvector()
+    start = x if len(taps) == 1 else {"initial": pt.stack([x, x]), "taps": taps}
+    path = scan(lambda *p: (p[-1] * 2, until(p[-1][0] > 100)), None, [start], n_steps=10**6)
+    f = function([x], path, mode(compile=False))
+    with LargestWrite() as watcher:
+        (result,) = f(np.ones(3))
+    np.testing.assert_array_equal(result.T, [2.0 ** np.arange(1, 9)] * 3)
+    assert 0 < watcher.elements < 100
+
+
+class LargestWrite(torch.overrides.TorchFunctionMode):
+    elements = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and "empty" not in func.__name__:
+            self.elements = max(self.elements, result.numel())
+        return result
 
 
 @pytest.mark.filterwarnings("ignore:The `mode` argument")

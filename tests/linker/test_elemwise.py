@@ -10,7 +10,9 @@ import pytest
 from pytensor.compile.mode import Mode
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.xlogx import xlogx, xlogy0
 
+from tests.linker import test_special
 from tests.linker.oracle import check, function, normal, plain, table
 from torchferry.pytensor import mode
 
@@ -33,8 +35,7 @@ def sample(dtype):
 
 @pytest.mark.parametrize("name", UNARY)
 def test_unary_op_on_edge_values(name):
-    values = FLOATS[np.isfinite(FLOATS)] if name in ("tri_gamma", "i0", "i1") else FLOATS
-    check(getattr(pt, name), values, atol=1e-15 if name in ("gammaln", "erfcinv") else 1e-300)
+    check(getattr(pt, name), FLOATS, atol=1e-15 if name in ("gammaln", "erfcinv") else 1e-300)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64", "float32"])
@@ -88,6 +89,7 @@ CASES = {
         normal(3),
         normal(3, seed=1),
     ),
+    "xlogx": (lambda x, y: [xlogx(x), xlogy0(x, y)], [0, 0, 0.3, 2], [0, np.nan, 0, 5]),
     "logaddexp": (pt.logaddexp, normal(4), normal(4, seed=1)),
     "polygamma": (pt.polygamma, [0, 1, 2, 3, 2], [0.3, 2.5, 7, 0.1, -1.5]),
 }
@@ -115,6 +117,10 @@ SPECIAL = {
     "ive": grid([-2.5, -1, 0, 0.3, 1, 8, 70], [-3, *ARGUMENTS, 1e7]),
     "iv": grid([0, 0.3, 2], [0, *ARGUMENTS[:-1]]),
     "kve": grid([-2.5, 0, 0.3, 1, 8, 30], [-1, 0, *ARGUMENTS, 1e7]),
+    "jv": grid([-2.5, -1, 0, 0.3, 70], [-3, 0, *ARGUMENTS, np.inf]),
+    "hyp2f1": grid([-2, 0.5], [1.5], [-1, 3.2], [-40, 0, 0.7, 1, 2]),
+    "gammal": grid(SHAPES, [0, *ARGUMENTS]),
+    "gammau": grid(SHAPES, [0, *ARGUMENTS]),
     "owens_t": grid([-3, 0, 0.2, 1, 6, 15], [-20, -0.4, 0, 1, 1.3, np.inf]),
     "ndtri_exp": [np.array([-np.inf, -1e5, -800, -51, -3, -0.5, -1e-20, 0, 1])],
 }
@@ -171,7 +177,7 @@ def test_rewrites_for_stability_apply():
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_compiled_ops_on_edge_values(dtype):
-    names = [name for name in UNARY if name not in ("tri_gamma", "i0", "i1", "j0", "j1")]
+    names = [name for name in UNARY if name not in test_special.UNARY]
     compiled = Mode(plain(compile=True).linker, None)
     values = FLOATS.astype(dtype)
     # Values of ordinary size go first, so that it is not the linker's own trial that finds a fault.

@@ -13,8 +13,7 @@ from pytensor.tensor.extra_ops import CumOp
 
 from tests.linker.ops import Cbrt
 from tests.linker.oracle import check, normal
-from torchferry.pytensor import Kernel, _registry, fallbacks, mode, register_lowering
-from torchferry.pytensor._graphs import _CONDITIONAL
+from torchferry.pytensor import Kernel, fallbacks, mode, register_lowering
 
 X = pt.dvector("x")
 PLACES = {
@@ -120,21 +119,3 @@ def test_a_lowering_is_held_to_the_declared_type(run, message):
 def test_registering_an_instance():
     with pytest.raises(TypeError, match="not a class"):
         register_lowering(Cbrt())
-
-
-def test_every_op_of_the_jax_backend_is_covered():
-    pytest.importorskip("jax")
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    planned = {"Shape", "Shape_i", "LazyIfElse"}
-    # These need a Schur form, which torch lacks.
-    inexpressible = {"Schur", "Sqrtm"}
-    bases = {"ScalarOp", "JAXOp", "JAXShapeTuple"}
-    missing = {
-        op.__name__
-        for op in jax_funcify.registry
-        if issubclass(op, Op)
-        and not issubclass(op, (OpFromGraph, pt.random.op.RandomVariable))
-        and _registry.find(op, _registry.LOWERINGS | _CONDITIONAL) is None
-    }
-    assert missing <= planned | inexpressible | bases

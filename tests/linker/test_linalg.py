@@ -152,3 +152,18 @@ def test_products_with_a_sparse_matrix():
         B,
         V,
     )
+
+
+COMPLEX = TALL + 1j * normal(5, 3, seed=1)
+
+
+@pytest.mark.parametrize("backend", [plain(), mode(compile=False)], ids=["plain", "rewritten"])
+@pytest.mark.parametrize("a", [np.array([[1j]]), COMPLEX, np.stack([COMPLEX, 2j * COMPLEX])])
+def test_complex_factors_keep_their_imaginary_parts(a, backend):
+    x = pt.tensor(dtype="complex128", shape=[None] * a.ndim)
+    q, r = linalg.qr(x, "economic")
+    product, *factors = function([x], [q @ r, q, r], backend)(a)
+    np.testing.assert_allclose([product, np.matmul(*factors)], [a, a])
+    if a.ndim == 2:
+        w, v = function([x], linalg.eigh(x.T.conj() @ x), backend)(a)
+        np.testing.assert_allclose(v * w @ v.conj().T, a.conj().T @ a)

@@ -3,9 +3,11 @@
 import numpy as np
 import pytensor.tensor as pt
 import pytest
+import torch
 from scipy import special
 
-from tests.linker.oracle import function, plain
+from tests.linker.oracle import check, function, plain
+from torchferry.pytensor import mode
 
 # Around where exp, cosh, erfc, erfcx, gamma and i0 leave the range of float32 and of float64.
 OVERFLOW = [9, 9.3, 26.5, 27, 34, 35.1, 36, 88.5, 89, 91, 92, 127.5, 171.5, 172, 709, 710, 713, 715]
@@ -74,3 +76,22 @@ def test_compiled_functions_of_one_argument(dtype, length):
     results = np.concatenate([f(part) for part in values.reshape(-1, length)], axis=1)
     found = {name: errors(name, values, y) for name, y in zip(UNARY, results, strict=True)}
     assert {name: wrong for name, wrong in found.items() if wrong} == {}
+
+
+@pytest.mark.slow
+def test_functions_from_scipy_stay_inside_compiled_code():
+    f = check(
+        lambda v, x: pt.jv(v, x) * pt.hyp2f1(v, 1, 3, x / 9) + pt.betainc(v, 2, x / 9),
+        [0.5, 2.0],
+        [1.0, 7.0],
+        mode=plain(compile=True),
+    )
+    assert [len(segment.versions) for segment in f.vm.program.segments] == [1]
+
+
+@pytest.mark.parametrize("name", ["jv", "kve", "gammainc", "gammaincinv"])
+def test_torch_differentiates_by_the_parameter_too(name):
+    v, x = pt.dvectors("v", "x")
+    f = function([v, x], getattr(pt, name)(v, x), mode(False, compile=False))
+    values = torch.tensor([[0.7, 2.5], [0.2, 0.9]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda both: f(*both)[0], values)

@@ -12,7 +12,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.basic import Container, PerformLinker
 
 from torchferry import _errors
-from torchferry.pytensor import _graphs, _own_gradients
+from torchferry.pytensor import _graphs, _own_gradients, _scan_buffers
 from torchferry.pytensor._registry import Context
 from torchferry.pytensor._types import Cell, Node
 from torchferry.pytensor._vm import VM
@@ -65,7 +65,8 @@ class TorchLinker(PerformLinker):
     @property
     def required_rewrites(self) -> tuple[str, ...]:  # type: ignore[override]
         """The rewrites that every mode with this linker includes."""
-        return ("minimum_compile", *([] if self.coerce_to_numpy else [_own_gradients.REWRITE]))
+        protection = [] if self.coerce_to_numpy else [_own_gradients.REWRITE]
+        return ("minimum_compile", _scan_buffers.REWRITE, *protection)
 
     def __repr__(self) -> str:
         device = None if self.device is None else str(self.device)

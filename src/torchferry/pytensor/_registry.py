@@ -125,7 +125,7 @@ def _register(*keys: type | str) -> Callable[[Lowering], Lowering]:
 
 
 def qualified_name(op_type: type) -> str | None:
-    """A name such as ``"tensor.Cholesky"`` for an Op of PyTensor or PyMC.
+    """A name such as ``"tensor.Cholesky"`` for an Op of PyTensor, of PyMC or of our own.
 
     Classes move between modules from one PyTensor to the next, but keep their subpackage.
     Going by name also spares importing PyMC.
@@ -133,7 +133,7 @@ def qualified_name(op_type: type) -> str | None:
     package, *modules = op_type.__module__.split(".")
     if package == "pytensor" and modules:
         return f"{modules[0]}.{op_type.__name__}"
-    return f"pymc.{op_type.__name__}" if package == "pymc" else None
+    return f"{package}.{op_type.__name__}" if package in ("pymc", "torchferry") else None
 
 
 def find(op_type: type, table: Mapping[Any, T]) -> T | None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchferry.pytensor import _registry, _tensors
-from torchferry.pytensor._lowerings import casts
+from torchferry.pytensor._lowerings import casts, validation
 from torchferry.pytensor._lowerings.aliases import Function, TensorFunction
 from torchferry.pytensor._lowerings.elemwise import lower_scalar_op
 from torchferry.pytensor._registry import Context, Kernel, lowers
@@ -138,6 +138,9 @@ lowers("tensor.LogSoftmax")(_over_axes(torch.log_softmax))
 @lowers("tensor.SoftmaxGrad")
 def _softmax_grad(node: Node, context: Context) -> Function:
     axes = _axes(node)
-    return casts.in_output_dtype(
-        node, lambda dy, sm: dy * sm - (dy * sm).sum(axes, keepdim=True) * sm
-    )
+
+    def gradient(dy: torch.Tensor, sm: torch.Tensor) -> torch.Tensor:
+        validation.check_same_shape(dy, sm)
+        return dy * sm - (dy * sm).sum(axes, keepdim=True) * sm
+
+    return casts.in_output_dtype(node, gradient)

@@ -49,7 +49,7 @@ class NativeLoops:
         run = self._start(operands)
         if run is None:
             return None
-        copies = []
+        copies: list[tuple[Host, Host]] = []
         for output, parts in zip(to_numpy(outputs), run.output_parts(operands.steps), strict=True):
             ends = np.cumsum([len(part) for part in parts[:-1]], dtype=int)
             copies += zip(np.split(output, ends) if len(ends) else [output], parts, strict=True)

@@ -34,10 +34,11 @@ class TracedScan:
             self.layouts = [(x.shape, x.dtype) for x in outputs]
             return outputs
         self._calls.append(call := _Call(self, inputs))
-        *outputs, succeeded = _OP(call.key, [x for x in inputs if isinstance(x, torch.Tensor)])
+        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+        results: list[torch.Tensor] = _OP(call.key, tensors)
         # The eager run that follows a failed check raises the Scan's own error.
-        _checks.require(succeeded, RuntimeError)
-        return outputs
+        _checks.require(results.pop(), RuntimeError)
+        return results
 
 
 class _Call:

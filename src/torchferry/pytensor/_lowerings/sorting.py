@@ -31,6 +31,8 @@ def _searchsorted(node: Node, context: Context) -> Function | None:
     def search(
         x: torch.Tensor, v: torch.Tensor, sorter: torch.Tensor | None = None
     ) -> torch.Tensor:
+        if sorter is not None:
+            validation.check_same_shape(x, sorter)
         x, v = _tensors.cast(x, dtype), _tensors.cast(v, dtype).contiguous()
         x = x.contiguous() if sorter is None else x[check(sorter, len(x))]
         if not dtype.is_floating_point:

@@ -14,6 +14,7 @@ from torchferry.pytensor._lowerings.aliases import TensorFunction
 from torchferry.pytensor._lowerings.scalar import elementwise
 from torchferry.pytensor._registry import Context, Kernel, lowers
 from torchferry.pytensor._types import Node
+from torchferry.scipy import special as scipy_ops
 
 
 def _softplus(x: torch.Tensor) -> torch.Tensor:
@@ -26,6 +27,10 @@ def _log1mexp(x: torch.Tensor) -> torch.Tensor:
     far = x < -math.log(2)
     if_far = torch.log1p(-torch.exp(torch.where(far, x, -1)))
     return torch.where(far, if_far, torch.log(-torch.expm1(torch.where(far, -1, x))))
+
+
+def _xlogy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.xlogy(x, torch.where(x == 0, 1, y))
 
 
 def _gamma(x: torch.Tensor) -> torch.Tensor:
@@ -70,6 +75,8 @@ _FROM_TORCH: dict[str, TensorFunction] = {
     "scalar.Log1mexp": _log1mexp,
     "scalar.GammaLn": _gammaln,
     "scalar.Psi": torch.digamma,
+    "tensor.XlogX": lambda x: _xlogy(x, x),
+    "tensor.XlogY0": _xlogy,
     "pymc.I0e": special.i0e,
     "pymc.I1e": special.i1e,
 }
@@ -82,32 +89,27 @@ _FROM_TORCH_IN_FLOAT64: dict[str, TensorFunction] = {
     "scalar.I1": special.i1,
 }
 # torch lacks most of these. Its j0, j1, gammainc and gammaincc can be off in the eighth digit.
-_FROM_SCIPY = {
-    "scalar.BetaInc": "betainc",
-    "scalar.BetaIncInv": "betaincinv",
-    "scalar.GammaInc": "gammainc",
-    "scalar.GammaIncC": "gammaincc",
-    "scalar.GammaIncInv": "gammaincinv",
-    "scalar.GammaIncCInv": "gammainccinv",
-    "scalar.GammaL": "gammainc",
-    "scalar.GammaU": "gammaincc",
-    "scalar.Hyp2F1": "hyp2f1",
-    "scalar.Iv": "iv",
-    "scalar.Ive": "ive",
-    "scalar.J0": "j0",
-    "scalar.J1": "j1",
-    "scalar.Jv": "jv",
-    "scalar.Kve": "kve",
-    "scalar.NdtriExp": "ndtri_exp",
-    "scalar.Owens_t": "owens_t",
+_FROM_SCIPY: dict[str, TensorFunction] = {
+    "scalar.BetaInc": scipy_ops.betainc,
+    "scalar.BetaIncInv": scipy_ops.betaincinv,
+    "scalar.GammaInc": scipy_ops.gammainc,
+    "scalar.GammaIncC": scipy_ops.gammaincc,
+    "scalar.GammaIncInv": scipy_ops.gammaincinv,
+    "scalar.GammaIncCInv": numpy_op(scipy.special.gammainccinv),
+    "scalar.GammaL": lambda k, x: scipy_ops.gammainc(k, x) * _gamma(k),
+    "scalar.GammaU": lambda k, x: scipy_ops.gammaincc(k, x) * _gamma(k),
+    "scalar.Hyp2F1": scipy_ops.hyp2f1,
+    "scalar.Iv": scipy_ops.iv,
+    "scalar.Ive": scipy_ops.ive,
+    "scalar.J0": numpy_op(scipy.special.j0),
+    "scalar.J1": numpy_op(scipy.special.j1),
+    "scalar.Jv": scipy_ops.jv,
+    "scalar.Kve": scipy_ops.kve,
+    "scalar.NdtriExp": numpy_op(scipy.special.ndtri_exp),
+    "scalar.Owens_t": numpy_op(scipy.special.owens_t),
 }
-_TIMES_GAMMA = ("scalar.GammaL", "scalar.GammaU")
-
-
-@functools.cache
-def _scipy_op(name: str) -> TensorFunction:
-    op: TensorFunction = numpy_op(getattr(scipy.special, name))
-    return op
+# PyTensor has no derivative for some of their parameters, and `torchferry.scipy.special` has.
+_WITH_AUTOGRAD = ("BetaIncInv", "GammaIncInv", "Hyp2F1", "Iv", "Ive", "Jv", "Kve")
 
 
 def _lower(name: str, node: Node, context: Context) -> Kernel | None:
@@ -119,10 +121,9 @@ def _lower(name: str, node: Node, context: Context) -> Kernel | None:
     dtype = casts.supported(torch.float64, context.device)
     if name in _FROM_TORCH_IN_FLOAT64:
         return Kernel(elementwise(node, context, _FROM_TORCH_IN_FLOAT64[name], dtype))
-    op = _scipy_op(_FROM_SCIPY[name])
-    function = (lambda k, x: op(k, x) * _gamma(k)) if name in _TIMES_GAMMA else op
-    # PyTensor has derivatives for the parameters too, such as the shapes of betainc.
-    return Kernel(casts.casting(function, dtype), autograd=False)
+    if name.removeprefix("scalar.") in _WITH_AUTOGRAD:
+        return Kernel(elementwise(node, context, _FROM_SCIPY[name], dtype))
+    return Kernel(casts.casting(_FROM_SCIPY[name], dtype), autograd=False)
 
 
 for _name in (*_FROM_TORCH, *_FROM_TORCH_IN_FLOAT64, *_FROM_SCIPY):

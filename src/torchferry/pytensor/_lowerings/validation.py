@@ -19,6 +19,11 @@ def as_sizes(values: Iterable[SupportsInt]) -> list[int]:
     return sizes
 
 
+def check_same_shape(x: torch.Tensor, y: torch.Tensor) -> None:
+    if x.shape != y.shape:
+        raise ValueError(f"Shape mismatch: {tuple(x.shape)} and {tuple(y.shape)} must be equal.")
+
+
 def broadcast_to(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """`x` as NumPy would broadcast it for an assignment into `shape`."""
     while x.ndim > len(shape) and x.shape[0] == 1:
