@@ -12,6 +12,7 @@ nav:
       - Make a NumPy function an op: numpy-op.md
       - Use SciPy's solvers: scipy.md
       - Use Ray Data: ray.md
+      - Combine torch and PyMC: pymc.md
       - Run PyTensor and PyMC: pytensor.md
   - Reference:
       - What each source gives: sources.md

@@ -162,3 +162,63 @@ assert trace.posterior["a"].shape == (2, 5)
 def test_two_processes_after_threaded_work_do_not_hang(method, compile, pytestconfig):
     code = TWO_PROCESSES.format(method=method, compile=compile)
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300, cwd=pytestconfig.rootpath)
+
+
+WRAPPED_MODULE = """
+import pymc as pm, torch
+from torchferry.pytensor import wrap_torch
+
+torch.set_num_threads(2)
+torch.ones(1_000_000).exp().sum()
+layer = torch.nn.Linear(1, 1, bias=False)
+with pm.Model():
+    weight = pm.Normal("weight", shape=(1, 1))
+    mean = wrap_torch(layer)(pm.math.ones((4, 1)), params={{"weight": weight}})
+    pm.Normal("y", wrap_torch(lambda x: x.flatten())(mean), observed=[2.0, 3, 3, 4])
+    trace = pm.sample(
+        200, tune=100, chains=2, cores=2, mp_ctx={method!r}, random_seed=1, progressbar=False,
+        compute_convergence_checks=False, compile_kwargs={options},
+    )
+draws = trace.posterior["weight"].values
+assert abs(draws.mean() - 2.4) < 0.15 and abs(draws.var() - 0.2) < 0.08
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        pytest.param("fork", {}, marks=pytest.mark.slow),
+        pytest.param("spawn", {}, marks=pytest.mark.slow),
+        pytest.param("spawn", {"mode": "TORCHFERRY"}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_wrapped_module_samples_in_two_processes(method, options):
+    code = WRAPPED_MODULE.format(method=method, options=options)
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=600)
+
+
+@pytest.mark.slow
+def test_the_decoder_example_finds_the_posterior(tmp_path):
+    from examples import decoder_posterior
+
+    np.testing.assert_allclose(*decoder_posterior.main(tmp_path / "plot.png"), atol=0.1)
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_vmap_loops_over_an_ode(no_c):
+    times, seen = np.array([0.5, 1.0]), np.array([0.6, 0.4])
+    decay = pm.ode.DifferentialEquation(lambda y, t, p: -p[0] * y[0], times, n_states=1, n_theta=1)
+    with pm.Model() as model:
+        path = decay(y0=[1.0], theta=[pm.Flat("rate")])
+        pm.Potential("fit", -((path[:, 0] - seen) ** 2).sum())
+    logp = model.compile_logp(mode=mode(coerce_to_numpy=False))
+
+    def exact(rate):
+        return -(torch.exp(-rate * torch.tensor(times)) - torch.tensor(seen)).square().sum()
+
+    rates = torch.tensor([0.5, 1.0, 2.0], dtype=torch.float64)
+    for transform in (torch.vmap, lambda f: torch.vmap(torch.func.grad(f))):
+        found = transform(lambda rate: logp({"rate": rate}))(rates)
+        torch.testing.assert_close(found, transform(exact)(rates), rtol=0, atol=1e-6)
