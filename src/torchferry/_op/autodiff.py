@@ -9,9 +9,11 @@ import torch
 from torch.autograd import forward_ad
 
 from torchferry._compat import autograd, dispatcher, wrappers
+from torchferry._native import core as native
 from torchferry._op import batching, function, kernel, rules, signature, stored, structure
 from torchferry._op import definition as definitions
 from torchferry._op.call import Call, Mode, NumpyRule
+from torchferry._op.function import Array
 from torchferry._op.rules import Point, Vectors, conform, is_differentiable
 from torchferry._op.transpose import transpose
 
@@ -23,21 +25,25 @@ _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 def evaluate(call: Call, tensors: Tensors) -> Tensors:
     """The outputs of a call, with their derivatives attached."""
-    if dispatcher.is_needed(tensors):
+    views = None if dispatcher.is_profiling() else native.untracked_views(tuple(tensors))
+    if views is None and dispatcher.is_needed(tensors):
         return stored.dispatch(call, tensors)
-    return evaluate_directly(call, tensors)
+    return evaluate_directly(call, tensors, views)
 
 
-def evaluate_directly(call: Call, tensors: Tensors) -> Tensors:
+def evaluate_directly(call: Call, tensors: Tensors, views: list[Array] | None) -> Tensors:
     """`evaluate`, for a call that nothing but autograd observes.
 
     The dispatcher's two trips from C++ into Python take longer than most small functions.
+    `views` are arrays on the tensors, which the C core gives only outside forward mode.
     """
-    is_tracked = wrappers.forward_ad_level() >= 0
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            is_tracked = is_tracked or tensor.requires_grad
-    return node().apply(call, kernel.run, *tensors) if is_tracked else kernel.run(call, tensors)
+    is_tracked = views is None and wrappers.forward_ad_level() >= 0
+    for tensor in tensors:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            is_tracked = True
+    if is_tracked:
+        return node().apply(call, functools.partial(kernel.run, views=views), *tensors)
+    return kernel.run(call, tensors, views)
 
 
 def is_needed(tensors: Tensors) -> bool:

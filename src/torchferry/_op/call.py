@@ -73,6 +73,9 @@ class Call:
     def __post_init__(self) -> None:
         self.is_differenced = bool(self.wrt or self.along)
         self.is_derivative = self.is_differenced or self.rule is not None
+        # Only with a signature do the shapes and dtypes of the inputs settle a plan.
+        form = (self.args, self.rule, self.along) if self.definition.signature else ()
+        self.plans = self.definition.plans.setdefault(form, {})
         self._variants: dict[tuple[object, ...], Call] = {}
 
     def derive(self, **changes: Any) -> "Call":

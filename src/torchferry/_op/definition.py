@@ -64,7 +64,8 @@ class Definition:
         # Whether the kernel can call the function with its arrays as they are.
         self.takes_views = bool(self.signature) and not (self.writable or self.state)
         self.has_dynamic_sizes = False  # known once `out` has run
-        self.plans: dict[tuple[object, ...], Plan] = {}
+        # By the form of a call, then by the shapes and dtypes of its tensors.
+        self.plans: dict[object, dict[object, Plan]] = {}
         self.rule_defaults: dict[str, dict[str, object]] = {}
         # The inputs whose tangents the NumPy jvp rule is known to use.
         self.tangents_used: set[tuple[object, ...]] = set()

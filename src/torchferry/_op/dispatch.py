@@ -41,13 +41,12 @@ def invoke_on_tensors(call: Call, args: tuple[torch.Tensor, ...]) -> object:
 
     Otherwise NotImplemented.
     """
-    arrays = None if dispatcher.is_profiling() else native.untracked_views(args)
-    results: Tensors | None = None if arrays is None else kernel.run_on_views(call, arrays)
-    if results is None:
+    views = None if dispatcher.is_profiling() else native.untracked_views(args)
+    if views is None:
         if dispatcher.is_needed(args):
             return NotImplemented
         _require_dense(call, args)
-        results = autodiff.evaluate_directly(call, args)
+    results = autodiff.evaluate_directly(call, args, views)
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -41,43 +41,39 @@ _Index = tuple[int, ...]
 _Compute = Callable[[Sequence[Array]], list[Array]]
 
 
-def run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    definition = call.definition
-    arrays = _arrays(definition.name, tensors)
-    traits: tuple[object, ...] = (call.args, call.rule, call.along, torch.get_default_dtype())
-    on_cpu = True
-    for index, tensor in enumerate(tensors):
-        on_cpu = on_cpu and tensor.is_cpu
-        dtype = tensor.dtype
+def run(
+    call: Call, tensors: Sequence[torch.Tensor], views: list[Array] | None = None
+) -> list[torch.Tensor]:
+    """The outputs of `call`. `views` are read-only arrays on `tensors`, if they are at hand."""
+    if views is not None:
+        traits: tuple[object, ...] = (torch.get_default_dtype(),)
+        for view in views:
+            traits += view.shape, view.dtype
+        if plan := call.plans.get(traits):
+            return _run_planned(call, plan, views)
+    arrays = _arrays(call.definition.name, tensors) if views is None else views
+    dtypes = [tensor.dtype for tensor in tensors]
+    traits = (torch.get_default_dtype(),)
+    for index, dtype in enumerate(dtypes):
+        array = arrays[index]
         if dtype in _WIDER:
-            arrays[index] = arrays[index].astype(_WIDER[dtype])
-        arrays[index].setflags(write=False)
-        traits += arrays[index].shape, dtype
-    plan = definition.plans.get(traits)
-    if plan is None and definition.signature:
-        plan = _new_plan(call, traits, arrays, [tensor.dtype for tensor in tensors])
-    if plan is None:
-        results = _run_unplanned(call, arrays, [tensor.dtype for tensor in tensors])
-    else:
+            array = arrays[index] = array.astype(_WIDER[dtype])
+        array.setflags(write=False)
+        # No view has a dtype of torch, so one that needs widening finds no plan above.
+        traits += array.shape, dtype if dtype in _WIDER else array.dtype
+    if not call.definition.signature:
+        results = _run_unplanned(call, arrays, dtypes)
+    elif plan := call.plans.get(traits):
         results = _run_planned(call, plan, arrays)
-    if on_cpu:
+    else:
+        if len(call.plans) >= _MAX_PLANS:
+            call.plans.clear()
+        plan = call.plans[traits] = outputs.plan(call, [array.shape for array in arrays], dtypes)
+        results = _run_planned(call, plan, arrays)
+    if all(tensor.is_cpu for tensor in tensors):
         return results
-    device = outputs.result_device(definition.name, tensors)
+    device = outputs.result_device(call.definition.name, tensors)
     return [result.to(device) for result in results]
-
-
-def run_on_views(call: Call, arrays: list[Array]) -> list[torch.Tensor] | None:
-    """`run` for an op with a signature, given read-only views. None if they need widening."""
-    traits: tuple[object, ...] = (torch.get_default_dtype(),)
-    for array in arrays:
-        traits += array.shape, array.dtype
-    plan = call.definition.plans.get(traits)
-    if plan is None:
-        dtypes = [_dtypes.TO_TORCH[array.dtype] for array in arrays]
-        if any(dtype in _WIDER for dtype in dtypes):
-            return None
-        plan = _new_plan(call, traits, arrays, dtypes)
-    return _run_planned(call, plan, arrays)
 
 
 def _arrays(name: str, tensors: Sequence[torch.Tensor]) -> list[Array]:
@@ -88,16 +84,6 @@ def _arrays(name: str, tensors: Sequence[torch.Tensor]) -> list[Array]:
             raise error.__context__.error(name, "tensors") from None
         raise
     return arrays
-
-
-def _new_plan(
-    call: Call, traits: tuple[object, ...], arrays: list[Array], dtypes: Sequence[torch.dtype]
-) -> Plan:
-    plans = call.definition.plans
-    if len(plans) >= _MAX_PLANS:
-        plans.clear()
-    plan = plans[traits] = outputs.plan(call, [array.shape for array in arrays], dtypes)
-    return plan
 
 
 def _run_unplanned(
