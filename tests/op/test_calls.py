@@ -4,6 +4,8 @@ import dataclasses
 import enum
 import functools
 import inspect
+import pickle
+import sys
 import threading
 import traceback
 from collections import OrderedDict, UserDict, namedtuple
@@ -127,6 +129,41 @@ def test_inputs_are_read_only(signature):
     with pytest.raises(ValueError, match="read-only"):
         numpy_op(lambda a: np.negative(a, out=a), signature=signature)(x)
     assert x.tolist() == [1, 1]
+
+
+def needs_writable_memory(name):
+    if name == "numba":
+        return pytest.importorskip("numba").njit("float64[:](float64[:])")(lambda x: -x)
+    return lambda x: np.negative(x, out=x)
+
+
+@pytest.mark.parametrize("name", ["numba", "in place"])
+def test_writable_gives_private_copies(run, name):
+    function, x = needs_writable_memory(name), sample(0, 3)
+    with pytest.raises((TypeError, ValueError), match="writable=True"):
+        run(numpy_op(function), x)
+    op = numpy_op(function, writable=True, finite_differences=True)
+    assert_close((run(op, x), x), (-sample(0, 3), sample(0, 3)))
+    assert_close(torch.func.jacrev(op)(x), -torch.eye(3).double())
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("place", ["operand", "list", "dict", "keyword"])
+def test_compiled_call_leaves_an_array_read_only(place, step):
+    first = numpy_op(lambda x: x[0], signature="(n)->()")
+    nested = numpy_op(lambda d: d["x"][0], out=lambda d: d["x"].new_empty(()))
+    static = numpy_op(lambda x, w: x + w[0])
+    calls = {
+        "operand": lambda a: first(a),
+        "list": lambda a: first([a]),
+        "dict": lambda a: nested({"x": a}),
+        "keyword": lambda a: static(torch.zeros(()), w=a),
+    }
+    f = torch.compile(calls[place], backend="eager", fullgraph=step > 0)
+    for start in (1.0, 5.0):
+        array = np.arange(start, start + 3)[::step]
+        array.setflags(write=False)
+        assert (f(array).item(), array.flags.writeable) == (array[0], False)
 
 
 def test_outputs_alias_nothing():
@@ -341,6 +378,25 @@ def test_op_looks_like_its_function():
     assert repr(numpy_op(functools.partial(np.roll, shift=1))) == "<numpy_op roll>"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier Pythons evaluate annotations")
+def test_annotations_may_name_what_is_not_imported():
+    def scale(x: Missing, factor: Missing = 2.0) -> Missing:  # noqa: F821
+        return factor * x
+
+    def like(x: Missing) -> Missing:  # noqa: F821
+        return x
+
+    op = numpy_op(scale, out=like)
+
+    @op.register_vjp
+    def _(inputs: Missing, output, grad_output, factor):  # noqa: F821
+        return factor * grad_output
+
+    x = torch.ones(())
+    assert torch.func.grad(pickle.loads(pickle.dumps(op)))(x) == 2
+    assert compiled(lambda x: op(x, factor=3.0))(x) == 3
+
+
 def test_profiler_sees_the_op():
     with torch.autograd.profiler.profile() as profile:
         jv(1, torch.ones(2))
@@ -429,3 +485,22 @@ def test_a_list_is_one_operand(run):
 def test_a_ragged_list_is_refused_with_its_place():
     with pytest.raises(ValueError, match=r"add: argument 1\[1\] has shape \(2,\)"):
         numpy_op(np.add)(1, [[1], [2, 3]])
+
+
+def test_foreign_result_keeps_its_mask():
+    masked = pytest.importorskip("astropy.utils.masked").Masked
+    op = numpy_op(lambda x: masked(x, mask=x < 0))
+    assert op(torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(ValueError, match="output 0 has masked values"):
+        op(torch.tensor([1.0, -999.0]))
+
+
+def test_capsule_and_tensorclass_are_arguments():
+    assert numpy_op(lambda x: -x)(torch.ones(2).__dlpack__()).tolist() == [-1, -1]
+
+    @pytest.importorskip("tensordict").tensorclass
+    class Sample:
+        x: torch.Tensor
+
+    op = numpy_op(lambda data: -data["x"], out=lambda data: torch.empty(2))
+    assert op(Sample(torch.ones(2), batch_size=[2])).tolist() == [-1, -1]

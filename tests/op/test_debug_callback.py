@@ -25,6 +25,7 @@ TRANSFORMS = {
     "jacfwd": jacfwd,
     "functionalize": functionalize,
     "make_fx": lambda f: make_fx(f, tracing_mode="symbolic")(torch.zeros(2)),
+    "jit.trace": lambda f: torch.jit.trace(f, torch.zeros(2), check_trace=False),
     "export": lambda f: torch.export.export(Calls(f), (torch.zeros(2),)).module(),
     "export, decomposed": lambda f: (
         torch.export.export(Calls(f), (torch.zeros(2),)).run_decompositions().module()
@@ -35,7 +36,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_every_call_happens_once_and_in_order(transform):
     seen = []
@@ -51,6 +52,8 @@ def test_every_call_happens_once_and_in_order(transform):
         return (y * y).sum()
 
     run = TRANSFORMS[transform](f)
+    if transform == "jit.trace":  # which traces by running
+        seen.clear()
     for step in range(2):
         run(torch.tensor([1.0, 2.0]) + step)
     assert [value.tolist() for value in seen] == [

@@ -13,9 +13,11 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
+from torch._C import _dispatch_get_all_op_names
 from torch.testing import assert_close
 
 from tests.modules import Calls
@@ -243,9 +245,9 @@ def test_default_version_tells_functions_apart(one, other):
     assert version(one) == version(one) != version(other)
 
 
-@pytest.mark.parametrize("module", ["pickle", "cloudpickle"])
+@pytest.mark.parametrize("module", [pickle, cloudpickle])
 def test_pickling(module):
-    dumps = pytest.importorskip(module).dumps
+    dumps = module.dumps
     assert pickle.loads(dumps(jv)) is jv
     exp = numpy_op(lambda x: np.exp(x))
     exp.register_vjp(lambda x, y, g: g * exp(x[0]))
@@ -286,6 +288,20 @@ def test_op_that_no_graph_holds_is_freed():
     del data, op
     gc.collect()
     assert alive() is None
+
+
+def test_dropped_ops_leave_no_operator_behind():
+    def operators():
+        return sum(name.startswith("torchferry::") for name in _dispatch_get_all_op_names())
+
+    def use(numbers):
+        for number in numbers:
+            assert torch.vmap(scaler(2, name=f"dropped_{number}"))(ONE[None]) == 2
+
+    use(range(150))
+    before = operators()
+    use(range(150, 200))
+    assert operators() == before
 
 
 def test_threads_define_and_call_at_once():

@@ -270,6 +270,18 @@ def test_bad_rules_raise(options, rule, error, message):
         backward(op)(torch.ones(2))
 
 
+def test_torch_rule_cannot_take_the_state():
+    with pytest.raises(TypeError, match="only NumPy rules"):
+        counted_exp()[0].register_vjp(lambda x, y, g, state: g)
+
+
+def test_transposing_a_rule_on_a_huge_input_fails_at_once():
+    op = numpy_op(np.negative, signature="(n)->(n)")
+    op.register_jvp(lambda x, y, t: -t[0], numpy=True)
+    with pytest.raises(MemoryError, match="Add the missing rule"):
+        backward(op)(torch.ones(3_000_000))
+
+
 def test_check_op_accepts_numpy_rules():
     check_op(lu_solve, sample(0, 2, 2), sample(1, 2))
 

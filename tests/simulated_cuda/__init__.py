@@ -113,7 +113,7 @@ def _install():
         Stream=Stream,
         _exchange_device=_exchange_device,
         _lazy_init=lambda: None,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo needs two
         _sleep=lambda cycles: None,
         current_device=lambda: _backend.simulated_device(-1),
         current_stream=lambda device=None: Stream(number=_backend.simulated_stream(-1)),

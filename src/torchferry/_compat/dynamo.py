@@ -12,6 +12,7 @@ _torch = PrivateNames(
     "converting under torch.compile",
     graph_break="torch._dynamo:graph_break",
     skip_code="torch._dynamo.eval_frame:skip_code",
+    skip_frame="torch._dynamo.exc:SkipFrame",
     comptime="torch._dynamo.comptime:comptime",
     lazy_variable="torch._dynamo.variables:LazyVariableTracker",
     variable_builder="torch._dynamo.variables.builder:VariableBuilder",
@@ -38,7 +39,8 @@ def screened_input(x: Any, stand_in: Callable[[Any], torch.Tensor | None]) -> to
     """While Dynamo traces: a tensor input on the memory of `x`, if `stand_in` gives an example.
 
     `stand_in` sees the real ndarray, if `x` is an input that Dynamo has not read yet. The graph is
-    then tied to its exact type, which Dynamo's own guards confuse with subclasses.
+    then tied to its exact type, which Dynamo's own guards confuse with subclasses. If `stand_in`
+    raises ValueError, the caller's frame is not compiled.
     """
     tensor = None
     _comptime(_screen_input)  # which may set `tensor`
@@ -52,7 +54,11 @@ def _screen_input(context: Any) -> None:
     is_unread = issubclass(type(x), _torch.lazy_variable) and not x.is_realized()
     if is_unread and type(x.peek_value()) is np.ndarray:
         _torch.install_guard(x.source.make_guard(_torch.type_guard))
-        example = names["stand_in"].get_function()(x.peek_value())
+        try:
+            example = names["stand_in"].get_function()(x.peek_value())
+        except ValueError as error:
+            # At a graph break, Dynamo would read the array all the same.
+            raise _torch.skip_frame(str(error)) from None
         if example is not None and tracer.output.export:  # where an array can only be a constant
             store = _torch.store_constant
             names["tensor"] = store(tracer, example.clone, f"array_{id(x.peek_value())}", [], {})

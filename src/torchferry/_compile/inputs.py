@@ -72,8 +72,10 @@ def _example(array: np.ndarray) -> torch.Tensor | None:
     if sharing.is_writable(array) and not is_special:
         return None
     is_numpy_dtype = array.dtype in dtypes.TO_TORCH and array.dtype.kind in "biufc"
-    if not is_numpy_dtype or sharing.holdable(array) is not array:
-        return None
+    if not is_numpy_dtype or any(step < 0 or step % array.itemsize for step in array.strides):
+        if sharing.is_writable(array):
+            return None
+        raise ValueError("A graph cannot hold this read-only array. Convert it beforehand.")
     # Torch warns once of a tensor on read-only memory. The graph only copies this one.
     with transforms.suspended(), warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array)

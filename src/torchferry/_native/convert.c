@@ -243,27 +243,53 @@ FASTCALL(py_to_torch)
     return check_call(nargs, 3) ? convert(torch_leaf, rt.torch_fallback, args) : NULL;
 }
 
-static Status append_untracked_view(PyObject *arrays, PyObject *tensor)
+/* The inputs of a numpy_op, as they are gathered. A call with more sizes is left to Python. */
+#define MAX_TRAITS 128
+typedef struct {
+    npy_intp traits[MAX_TRAITS]; /* for each tensor: its kind, its ndim and its shape */
+    Py_ssize_t count;
+    bool requires_grad;
+} OpInputs;
+
+static Status view_op_input(OpInputs *inputs, PyObject *tensor, PyObject **result)
 {
     Kind kind;
-    PyObject *array = NULL;
     bool tracked;
     Status status = is_plain_tensor(tensor) ? inspect_tensor(tensor, &kind, &tracked) : DECLINED;
-    if (status == DONE && (tracked || kind == K_BF16)) status = DECLINED;
-    if (status == DONE) status = share_tensor(tensor, false, &array);
-    if (status == DONE) PyArray_CLEARFLAGS((PyArrayObject *)array, NPY_ARRAY_WRITEABLE);
-    if (status == DONE && PyList_Append(arrays, array) < 0) status = FAILED;
-    Py_XDECREF(array);
-    return status;
+    if (status == DONE && (kind == K_F16 || kind == K_BF16)) status = DECLINED; /* to be widened */
+    if (status == DONE) status = share_tensor(tensor, tracked, result);
+    if (status != DONE) return status;
+    PyArrayObject *array = (PyArrayObject *)*result;
+    int ndim = PyArray_NDIM(array);
+    if (inputs->count + 2 + ndim > MAX_TRAITS) return DECLINED;
+    PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE);
+    inputs->requires_grad |= tracked;
+    inputs->traits[inputs->count++] = kind;
+    inputs->traits[inputs->count++] = ndim;
+    for (int d = 0; d < ndim; d++) inputs->traits[inputs->count++] = PyArray_DIM(array, d);
+    return DONE;
 }
 
-PyObject *py_untracked_views(PyObject *module, PyObject *tensors)
+PyObject *py_view_op_inputs(PyObject *module, PyObject *tensors)
 {
     int blocked = !check_call(1, 1) ? -1 : !PyTuple_CheckExact(tensors) ? 1 : intercepted();
     if (blocked == 0) blocked = PyList_GET_SIZE(rt.shared) > 0 ? 1 : in_forward_ad();
-    PyObject *arrays = blocked ? NULL : PyList_New(0);
-    for (Py_ssize_t i = 0; arrays && i < PyTuple_GET_SIZE(tensors); i++) {
-        if (append_untracked_view(arrays, PyTuple_GET_ITEM(tensors, i)) != DONE) Py_CLEAR(arrays);
+    if (blocked != 0) return blocked < 0 ? NULL : Py_NewRef(Py_None);
+    OpInputs inputs;
+    inputs.count = inputs.requires_grad = 0;
+    PyObject *arrays = PyList_New(0), *traits = NULL, *result = NULL;
+    Status status = made(arrays);
+    for (Py_ssize_t i = 0; status == DONE && i < PyTuple_GET_SIZE(tensors); i++) {
+        PyObject *array = NULL;
+        status = view_op_input(&inputs, PyTuple_GET_ITEM(tensors, i), &array);
+        if (status == DONE && PyList_Append(arrays, array) < 0) status = FAILED;
+        Py_XDECREF(array);
     }
-    return arrays || PyErr_Occurred() ? arrays : Py_NewRef(Py_None);
+    if (status == DONE) {
+        traits = PyBytes_FromStringAndSize((char *)inputs.traits, inputs.count * sizeof(npy_intp));
+    }
+    if (traits) result = PyTuple_Pack(3, arrays, traits, inputs.requires_grad ? Py_True : Py_False);
+    Py_XDECREF(arrays);
+    Py_XDECREF(traits);
+    return status == DECLINED ? Py_NewRef(Py_None) : result;
 }

@@ -126,5 +126,8 @@ def to_numpy(x: Any, dtype: object, copy: object, /) -> Any:
 def to_torch(x: Any, dtype: object, copy: object, /) -> Any:
     """As `to_numpy`, in the other direction."""
 
-def untracked_views(tensors: tuple[Any, ...], /) -> list[np.ndarray[Any, Any]] | None:
-    """Read-only arrays on plain CPU tensors that no autograd, transform or mode sees, else None."""
+def view_op_inputs(tensors: tuple[Any, ...], /) -> tuple[list[np.ndarray], bytes, bool] | None:
+    """Read-only views of plain CPU tensors, a key of shapes and dtypes, and if any requires grad.
+
+    None under a transform, a mode or forward AD, and for a tensor that needs more than a view.
+    """

@@ -99,7 +99,7 @@ static PyMethodDef functions[] = {
     FUNCTION(run_loop, METH_VARARGS),
     FUNCTION(to_numpy, METH_FASTCALL),
     FUNCTION(to_torch, METH_FASTCALL),
-    FUNCTION(untracked_views, METH_O),
+    FUNCTION(view_op_inputs, METH_O),
     {NULL, NULL, 0, NULL},
 };
 

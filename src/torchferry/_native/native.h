@@ -228,7 +228,7 @@ FASTCALL(py_to_numpy);
 FASTCALL(py_to_torch);
 PyObject *py_can_allocate(PyObject *module, PyObject *bytes);
 PyObject *py_run_loop(PyObject *module, PyObject *args);
-PyObject *py_untracked_views(PyObject *module, PyObject *tensors);
+PyObject *py_view_op_inputs(PyObject *module, PyObject *tensors);
 PyObject *py_columns(PyObject *module, PyObject *samples);
 
 /* Whether a call may go ahead. If not, an exception is set. */

@@ -8,7 +8,21 @@ import math
 import numbers
 import types
 from collections.abc import Callable
-from typing import Any, Self, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Never,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    overload,
+)
 
 import numpy as np
 import numpy.typing as npt
@@ -18,14 +32,16 @@ from torchferry._compat import dispatcher
 from torchferry._errors import a_type
 from torchferry._op import arguments, dispatch, stored, structure
 from torchferry._op import definition as definitions
-from torchferry._op.call import RECEIVER, Call, Mode, takes_self
+from torchferry._op.call import RECEIVER, Call, Mode, parameters, takes_self
 from torchferry._op.definition import Definition, OnInaccurate
 from torchferry._op.signature import parse
 from torchferry._op.version import is_importable
 from torchferry._rules import dtypes as _dtypes
 
 _Function = Callable[..., Any]
-_Rule = TypeVar("_Rule", bound=_Function)
+_F = TypeVar("_F", bound=_Function)
+_Wrapped = TypeVar("_Wrapped", bound=_Function, covariant=True)
+_P = ParamSpec("_P")
 _DType = torch.dtype | npt.DTypeLike | None
 
 
@@ -41,7 +57,7 @@ def _rule_may_follow(method: _Function) -> _Function:
     return register
 
 
-class NumpyOp:
+class NumpyOp(Generic[_Wrapped]):
     """A NumPy function that takes and returns tensors. `numpy_op` makes one."""
 
     def __init__(self, definition: Definition) -> None:
@@ -56,6 +72,44 @@ class NumpyOp:
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = definition.name
 
+    # Type checkers see the function's parameters, except that anything may be passed by position:
+    # a tensor stands for an array. Functions such as torch.vmap see only the first overload that
+    # fits, so those with no keywords come first.
+    @overload
+    def __call__(self: "_Of[[Never]]", a: object, /) -> Any: ...
+    @overload
+    def __call__(self: "_Of[[Never, Never]]", a: object, b: object, /) -> Any: ...
+    @overload
+    def __call__(self: "_Of[[Never, Never, Never]]", a: object, b: object, c: object, /) -> Any: ...
+    @overload
+    def __call__(
+        self: "_Of[Concatenate[Never, Never, Never, Never, _P]]", /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+    @overload
+    def __call__(
+        self: "_Of[Concatenate[Never, _P]]", a: object, /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> Any: ...
+    @overload
+    def __call__(
+        self: "_Of[Concatenate[Never, Never, _P]]",
+        a: object,
+        b: object,
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> Any: ...
+    @overload
+    def __call__(
+        self: "_Of[Concatenate[Never, Never, Never, _P]]",
+        a: object,
+        b: object,
+        c: object,
+        /,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> Any: ...
+    @overload
+    def __call__(self: "_Of[_P]", /, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             from torchferry._compile import op as traced
@@ -72,9 +126,9 @@ class NumpyOp:
         return dispatch.invoke(call, splitter.tensors)
 
     @overload
-    def register_vjp(self, rule: _Rule, /, *, numpy: bool = False) -> _Rule: ...
+    def register_vjp(self, rule: _F, /, *, numpy: bool = False) -> _F: ...
     @overload
-    def register_vjp(self, /, *, numpy: bool = False) -> Callable[[_Rule], _Rule]: ...
+    def register_vjp(self, /, *, numpy: bool = False) -> Callable[[_F], _F]: ...
     @_rule_may_follow
     def register_vjp(self, rule: _Function, /, *, numpy: bool = False) -> _Function:
         """Set the rule for reverse mode. Forward mode follows from it.
@@ -102,9 +156,9 @@ class NumpyOp:
         return self._register("vjp", numpy, rule)
 
     @overload
-    def register_jvp(self, rule: _Rule, /, *, numpy: bool = False) -> _Rule: ...
+    def register_jvp(self, rule: _F, /, *, numpy: bool = False) -> _F: ...
     @overload
-    def register_jvp(self, /, *, numpy: bool = False) -> Callable[[_Rule], _Rule]: ...
+    def register_jvp(self, /, *, numpy: bool = False) -> Callable[[_F], _F]: ...
     @_rule_may_follow
     def register_jvp(self, rule: _Function, /, *, numpy: bool = False) -> _Function:
         """Set the rule for forward mode. Reverse mode follows from it.
@@ -133,6 +187,11 @@ class NumpyOp:
 
     def _register(self, mode: Mode, numpy: bool, rule: _Function) -> _Function:
         _require_callable(f"register_{mode}: the rule", rule)
+        if self._definition.state and not numpy and "state" in list(parameters(rule))[3:]:
+            raise TypeError(
+                f"register_{mode}: the rule takes state=, which only NumPy rules get. "
+                "Write it for arrays, and pass numpy=True."
+            )
         setattr(self._definition, mode, rule)
         setattr(self._definition, f"numpy_{mode}", bool(numpy))
         definitions.revise(self._definition)
@@ -186,6 +245,10 @@ class NumpyOp:
         definition.step, definition.noise = step and float(step), noise and float(noise)
         definitions.revise(definition)
 
+    if TYPE_CHECKING:  # `_Method` binds the instance.
+
+        def __get__(self, instance: object, owner: type | None = None) -> "NumpyOp[_Function]": ...
+
     def __repr__(self) -> str:
         return f"<numpy_op {self._definition.name}>"
 
@@ -219,10 +282,13 @@ class NumpyOp:
         return clone
 
 
-class _Method(NumpyOp):
+_Of = NumpyOp[Callable[_P, object]]
+
+
+class _Method(NumpyOp[_Wrapped]):
     """An op whose function takes ``self``. The instance is a static argument."""
 
-    def __get__(self, instance: object, owner: type | None = None) -> _Function:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, **{RECEIVER: instance})
 
 
@@ -248,10 +314,16 @@ class _Options(TypedDict, total=False):
     state: bool
 
 
+class _Decorator(Protocol):
+    def __call__(self, fn: _F, /) -> NumpyOp[_F]: ...
+
+
 @overload
-def numpy_op(fn: _Function, /, **options: Unpack[_Options]) -> NumpyOp: ...
+def numpy_op(fn: np.ufunc, /, **options: Unpack[_Options]) -> NumpyOp[_Function]: ...
 @overload
-def numpy_op(fn: None = None, /, **options: Unpack[_Options]) -> Callable[[_Function], NumpyOp]: ...
+def numpy_op(fn: _F, /, **options: Unpack[_Options]) -> NumpyOp[_F]: ...
+@overload
+def numpy_op(fn: None = None, /, **options: Unpack[_Options]) -> _Decorator: ...
 def numpy_op(
     fn: _Function | None = None,
     /,
@@ -266,7 +338,7 @@ def numpy_op(
     version: str | None = None,
     writable: bool = False,
     state: bool = False,
-) -> NumpyOp | Callable[[_Function], NumpyOp]:
+) -> NumpyOp[Any] | _Decorator:
     """Make a NumPy function into an op that works under autograd, torch.func, compile and export.
 
     Parameters
@@ -336,7 +408,7 @@ def numpy_op(
             f"numpy_op: dtype= has {len(declared)} entries for {len(parsed.outputs)} outputs."
         )
 
-    def define(function: _Function) -> NumpyOp:
+    def define(function: _Function) -> NumpyOp[Any]:
         _require_callable("numpy_op: the function", function)
         own = isinstance(function, np.ufunc) and parsed is None and out is None
         definition = Definition(

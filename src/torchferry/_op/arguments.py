@@ -1,4 +1,8 @@
-"""Turns the arguments of an op or a callback into layouts and tensors. Dynamo traces this."""
+"""Turns the arguments of an op or a callback into layouts and tensors. Dynamo traces this.
+
+Containers are tested with len(). To test their truth, Dynamo would read the arrays in them, and
+so make read-only ones writable.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -39,7 +43,7 @@ def _as_operand(splitter: Splitter, name: str, position: int, arg: object) -> to
     for kinds, dtype in NUMBER_DTYPES:
         if isinstance(arg, kinds):
             return torch.scalar_tensor(arg, dtype=dtype, device="cpu")  # type: ignore[arg-type]
-    if isinstance(arg, (list, tuple)) and arg:
+    if isinstance(arg, (list, tuple)) and len(arg) > 0:
         return splitter.rows_as_tensor(arg, {"function": name, "argument": f"argument {position}"})
     converted = None if isinstance(arg, (list, tuple)) else to_torch(arg)
     if not isinstance(converted, torch.Tensor):
@@ -51,7 +55,7 @@ def _as_operand(splitter: Splitter, name: str, position: int, arg: object) -> to
 
 
 def split_keywords(name: str, splitter: Splitter, kwargs: Mapping[str, object]) -> Layout:
-    if not kwargs:
+    if len(kwargs) == 0:
         return NO_KEYWORDS
     count = len(splitter.tensors)
     items = []

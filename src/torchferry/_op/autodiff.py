@@ -13,7 +13,6 @@ from torchferry._native import core as native
 from torchferry._op import batching, function, kernel, rules, signature, stored, structure
 from torchferry._op import definition as definitions
 from torchferry._op.call import Call, Mode, NumpyRule
-from torchferry._op.function import Array
 from torchferry._op.rules import Point, Vectors, conform, is_differentiable
 from torchferry._op.transpose import transpose
 
@@ -25,23 +24,22 @@ _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 def evaluate(call: Call, tensors: Tensors) -> Tensors:
     """The outputs of a call, with their derivatives attached."""
-    views = None if dispatcher.is_profiling() else native.untracked_views(tuple(tensors))
+    views = None if dispatcher.is_profiling() else native.view_op_inputs(tuple(tensors))
     if views is None and dispatcher.is_needed(tensors):
         return stored.dispatch(call, tensors)
     return evaluate_directly(call, tensors, views)
 
 
-def evaluate_directly(call: Call, tensors: Tensors, views: list[Array] | None) -> Tensors:
+def evaluate_directly(call: Call, tensors: Tensors, views: kernel.Views | None) -> Tensors:
     """`evaluate`, for a call that nothing but autograd observes.
 
     The dispatcher's two trips from C++ into Python take longer than most small functions.
-    `views` are arrays on the tensors, which the C core gives only outside forward mode.
     """
-    is_tracked = views is None and wrappers.forward_ad_level() >= 0
-    for tensor in tensors:
-        if tensor.requires_grad and torch.is_grad_enabled():
-            is_tracked = True
-    if is_tracked:
+    requires_grad = views[2] if views else any(tensor.requires_grad for tensor in tensors)
+    # The C core gives no views in forward mode.
+    if (requires_grad and torch.is_grad_enabled()) or (
+        not views and wrappers.forward_ad_level() >= 0
+    ):
         return node().apply(call, functools.partial(kernel.run, views=views), *tensors)
     return kernel.run(call, tensors, views)
 
@@ -87,6 +85,8 @@ def _forward(ctx: Any, call: Call, compute: Compute, *inputs: torch.Tensor) -> T
 def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
     call, count, end = ctx.site
     definition = call.definition
+    if end == count + 1 and (grad := grad_outputs[0]) is not None and _is_simple(call, grad):
+        return _simple_backward(ctx, call, grad)
     grads = {index: grad for index, grad in enumerate(grad_outputs) if grad is not None}
     results: list[torch.Tensor | None] = [None] * count
     wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
@@ -109,6 +109,40 @@ def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Sequence[torch.Te
         for index in wanted:
             results[index] = found[index] if index in found else _refuse(point, index, grads)
     return None, None, *results
+
+
+def _is_simple(call: Call, grad: torch.Tensor) -> bool:
+    """Whether one call of a torch rule, which nothing observes, is the whole backward pass."""
+    definition, signature = call.definition, call.definition.signature
+    return bool(
+        signature
+        and definition.vjp
+        and not (definition.numpy_vjp or definition.state or definition.finite_differences)
+        and not call.is_derivative
+        and (
+            (definition.vectorized and definition.is_elementwise)
+            or grad.ndim == len(signature.outputs[0])
+        )
+        and grad.is_cpu
+        and not (torch.is_autocast_enabled("cpu") or rules.may_be_differentiated())
+    )
+
+
+def _simple_backward(ctx: Any, call: Call, grad: torch.Tensor) -> Sequence[torch.Tensor | None]:
+    """`_backward` for the usual case. The general steps take as long as a small rule."""
+    saved = ctx.saved_tensors
+    inputs = saved[:-1]
+    returned = rules.bind(call, "vjp")(inputs, saved[-1], grad)
+    needed = ctx.needs_input_grad
+    results: list[torch.Tensor | None] = [None] * len(needed)
+    for index, found in enumerate(rules.gradients_in(call, len(inputs), returned)):
+        if not needed[2 + index]:
+            continue
+        if found is not None:
+            results[2 + index] = rules.as_gradient(call, index, found, inputs[index])
+        elif autograd.backward_will_reach(ctx.next_functions[index][0]):
+            raise rules.missing_derivative(call, index)
+    return tuple(results)
 
 
 def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Sequence[torch.Tensor | None]:

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from torchferry._compat import python
 from torchferry._op import structure
 from torchferry._op.definition import Definition
 from torchferry._op.signature import Shape, Signature
@@ -136,14 +136,8 @@ class Call:
 
 
 def parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
-    options: dict[str, Any] = {}
-    if sys.version_info >= (3, 14):
-        import annotationlib
-
-        # An annotation may name what is imported only for type checkers.
-        options["annotation_format"] = annotationlib.Format.FORWARDREF
     try:
-        return dict(inspect.signature(function, **options).parameters)
+        return dict(python.signature(function).parameters)
     except (TypeError, ValueError):  # compiled functions often have no signature
         return {}
 

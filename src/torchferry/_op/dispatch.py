@@ -41,12 +41,15 @@ def invoke_on_tensors(call: Call, args: tuple[torch.Tensor, ...]) -> object:
 
     Otherwise NotImplemented.
     """
-    views = None if dispatcher.is_profiling() else native.untracked_views(args)
+    views = None if dispatcher.is_profiling() else native.view_op_inputs(args)
     if views is None:
         if dispatcher.is_needed(args):
             return NotImplemented
         _require_dense(call, args)
-    results = autodiff.evaluate_directly(call, args, views)
+    if views and not (views[2] and torch.is_grad_enabled()):
+        results: Tensors = kernel.run(call, args, views)
+    else:
+        results = autodiff.evaluate_directly(call, args, views)
     return results[0] if len(results) == 1 else tuple(results)
 
 

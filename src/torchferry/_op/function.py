@@ -9,12 +9,16 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from torchferry import _readers
 from torchferry._api import to_numpy
+from torchferry._convert.arrays import as_array as dense_as_array
 from torchferry._errors import Refusal, a_type
 from torchferry._op import structure
 from torchferry._op.call import Call
 from torchferry._op.definition import Definition
 from torchferry._op.signature import Shape
+from torchferry._readers.source import Dense
+from torchferry._rules.options import Options
 
 Array = np.ndarray
 # States by the values that they were computed from. The Call keeps the ids in the key valid.
@@ -81,17 +85,31 @@ def split(call: Call, count: int, returned: object) -> list[Array]:
 
 def as_array(value: object, name: str, kind: str, index: int) -> Array:
     """The array for a result. The other arguments say which result it is."""
-    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise ValueError(
-            f"{name}: {kind} {index} has masked values, and a tensor cannot hold them. "
-            "Return array.filled(value)."
-        )
-    array = np.asarray(to_numpy(value) if isinstance(value, torch.Tensor) else value)
+    if isinstance(value, torch.Tensor):
+        value = to_numpy(value)
+    elif type(value) is not np.ndarray and not isinstance(value, (np.generic, int, float)):
+        value = _read(value, name, f"{kind} {index}")
+    array = np.asarray(value)
     if array.dtype.hasobject:
         raise TypeError(
             f"{name}: {kind} {index} is {a_type(value)} that does not hold numbers. Return arrays."
         )
     return array
+
+
+def _read(value: object, name: str, place: str) -> object:
+    """The values of a foreign array, as its own library gives them. Any other value is itself."""
+    options = Options(name)
+    try:
+        source = _readers.read(value, options)
+        if not isinstance(source, Dense):
+            return value
+        return dense_as_array(source, source.dtype, options)
+    except Refusal as refusal:
+        problem = refusal.problem
+        if "fill_value" in problem:  # which an op does not take
+            problem = "has masked values, and a tensor cannot hold them. Return them filled."
+        raise refusal.kind(f"{name}: {place} {problem}") from None
 
 
 def check(call: Call, loop: Shape, cores: Sequence[Shape], results: Sequence[Array]) -> None:

@@ -37,30 +37,21 @@ _WIDER = {
     if outputs.kind(dtype) >= 2 and dtype.to_real().itemsize < 4
 }
 
+# From the C core: read-only arrays, a key of their shapes and dtypes, and if any requires grad.
+Views = tuple[list[Array], bytes, bool]
 _Index = tuple[int, ...]
 _Compute = Callable[[Sequence[Array]], list[Array]]
 
 
 def run(
-    call: Call, tensors: Sequence[torch.Tensor], views: list[Array] | None = None
+    call: Call, tensors: Sequence[torch.Tensor], views: Views | None = None
 ) -> list[torch.Tensor]:
-    """The outputs of `call`. `views` are read-only arrays on `tensors`, if they are at hand."""
-    if views is not None:
-        traits: tuple[object, ...] = (torch.get_default_dtype(),)
-        for view in views:
-            traits += view.shape, view.dtype
-        if plan := call.plans.get(traits):
-            return _run_planned(call, plan, views)
-    arrays = _arrays(call.definition.name, tensors) if views is None else views
+    """The outputs of `call`. `views` save converting the tensors."""
+    if views and (plan := call.plans.get((views[1], torch.get_default_dtype()))):
+        return _run_planned(call, plan, views[0])
+    arrays = views[0] if views else _arrays(call.definition.name, tensors)
     dtypes = [tensor.dtype for tensor in tensors]
-    traits = (torch.get_default_dtype(),)
-    for index, dtype in enumerate(dtypes):
-        array = arrays[index]
-        if dtype in _WIDER:
-            array = arrays[index] = array.astype(_WIDER[dtype])
-        array.setflags(write=False)
-        # No view has a dtype of torch, so one that needs widening finds no plan above.
-        traits += array.shape, dtype if dtype in _WIDER else array.dtype
+    traits = views[1] if views else (*[a.shape for a in arrays], *dtypes), torch.get_default_dtype()
     if not call.definition.signature:
         results = _run_unplanned(call, arrays, dtypes)
     elif plan := call.plans.get(traits):
@@ -83,6 +74,10 @@ def _arrays(name: str, tensors: Sequence[torch.Tensor]) -> list[Array]:
         if isinstance(error.__context__, Refusal):
             raise error.__context__.error(name, "tensors") from None
         raise
+    for index, tensor in enumerate(tensors):
+        if tensor.dtype in _WIDER:
+            arrays[index] = arrays[index].astype(_WIDER[tensor.dtype])
+        arrays[index].setflags(write=False)
     return arrays
 
 

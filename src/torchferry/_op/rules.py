@@ -46,15 +46,24 @@ def apply_vjp(
     With them come the tensors that the rule took out of autograd.
     """
     call, inputs, outputs = point
-    watch = _Watch() if _may_be_differentiated() else None
+    watch = _Watch() if may_be_differentiated() else None
     returned = _run(point, "vjp", call.result(with_zeros(grads, outputs)), watch)
     found = gradients_in(call, len(inputs), returned)
-    results = {}
-    for index in wanted:
-        grad, like = found[index], inputs[index]
-        if grad is not None:
-            results[index] = conform(_checked(call, "vjp", index, grad, like), like)
+    results = {i: as_gradient(call, i, found[i], inputs[i]) for i in wanted if found[i] is not None}
     return results, watch.detached if watch else []
+
+
+def as_gradient(call: Call, index: int, grad: object, like: torch.Tensor) -> torch.Tensor:
+    """The gradient of the input `like`, from what a torch rule returned for it."""
+    if (
+        type(grad) is torch.Tensor
+        and grad.is_cpu
+        and like.is_cpu
+        and grad.dtype is like.dtype
+        and grad.shape == like.shape
+    ):
+        return grad
+    return conform(_checked(call, "vjp", index, grad, like), like)
 
 
 def apply_jvp(
@@ -166,7 +175,8 @@ def missing_derivative(call: Call, index: int, mode: Mode | None = None) -> NotI
     )
 
 
-def _may_be_differentiated() -> bool:
+def may_be_differentiated() -> bool:
+    """Whether anything could record the torch calls of a rule that runs now."""
     return torch.is_grad_enabled() or wrappers.forward_ad_level() >= 0 or modes.is_intercepted()
 
 

@@ -20,7 +20,9 @@ from torchferry._api import to_torch
 from torchferry._build.elements import SYMBOLS
 from torchferry._containers import kind_of, open_node
 from torchferry._errors import Attribute, Refusal, a_type
+from torchferry._readers.dlpack import is_capsule
 from torchferry._rules import dtypes
+from torchferry._tensordicts import is_tensordict
 
 # None, a bool, a number or a string; or a tuple of a tag and its parts.
 Layout = Any
@@ -74,8 +76,9 @@ class Splitter:
         return isinstance(x, (np.ndarray, np.generic))
 
     def array_as_tensor(self, x: Any) -> torch.Tensor | None:
-        """The tensor for `x` if it is a NumPy array or scalar of numbers, or else None."""
-        if not self.is_array(x) or x.dtype.newbyteorder("=") not in dtypes.TO_TORCH:
+        """The tensor for `x` if it is a NumPy array or scalar of numbers or a DLPack capsule."""
+        has_numbers = self.is_array(x) and x.dtype.newbyteorder("=") in dtypes.TO_TORCH
+        if not (has_numbers or is_capsule(x)):
             return None
         tensor: torch.Tensor = to_torch(x)
         return tensor
@@ -103,7 +106,8 @@ class Splitter:
         kind = self.kind_of(cls)
         if kind is None:
             return self.refer(x)
-        if kind == "namedtuple" or (dataclasses.is_dataclass(x) and not isinstance(x, Mapping)):
+        is_record = dataclasses.is_dataclass(x) and not isinstance(x, Mapping)
+        if kind == "namedtuple" or (is_record and (self.is_traced or not is_tensordict(cls))):
             names = x._fields if kind == "namedtuple" else self._field_names(x)
             fields = [(name, self.split(getattr(x, name), arrays, depth)) for name in names]
             return ("record", self.refer(cls), *fields)

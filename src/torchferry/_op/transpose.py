@@ -83,8 +83,19 @@ def _by_columns(
         if size == 0:
             return zero.expand(like.shape)
         if isinstance(size, int):
-            require_memory(size * size * like.itemsize)
+            _require_basis(size, like.itemsize)
         basis = unit * torch.eye(size, dtype=like.dtype, device=like.device)
         return map_rows(column, [basis.reshape(size, *like.shape)], [0])[0].reshape(like.shape)
 
     return component(1) + 1j * component(1j) if like.is_complex() else component(1)
+
+
+def _require_basis(size: int, itemsize: int) -> None:
+    try:
+        require_memory(size * size * itemsize)
+    except MemoryError:
+        raise MemoryError(
+            f"To give the other mode of differentiation, a numpy_op's only rule must run on {size} "
+            f"basis vectors, which take {size * size * itemsize / 1e9:,.0f} GB. Add the missing "
+            "rule with register_vjp or register_jvp."
+        ) from None
