@@ -11,6 +11,7 @@ nav:
       - Read values under transforms: transforms.md
       - Make a NumPy function an op: numpy-op.md
       - Use SciPy's solvers: scipy.md
+      - Train on tables: tables.md
       - Use Ray Data: ray.md
       - Combine torch and PyMC: pymc.md
       - Run PyTensor and PyMC: pytensor.md

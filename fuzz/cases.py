@@ -229,6 +229,23 @@ def check_gather(maker):
         assert not is_done or (is_inside and repr(out.tolist()) == repr(expected.tolist()))
 
 
+def check_locate(maker):
+    first_rows = np.cumsum([0, *(maker.below(4) for _ in range(1 + maker.below(6)))])
+    offsets = np.cumsum([0, *(maker.below(4) for _ in range(first_rows[-1]))])
+    rows = np.array(
+        [maker.below(int(first_rows[-1]) + 2) - 1 for _ in range(maker.below(4))], np.int64
+    )
+    try:
+        which, starts, lengths, longest = native.locate(rows, first_rows, offsets)
+    except IndexError:
+        assert rows.min() < 0 or rows.max() >= first_rows[-1]
+        return
+    assert (which == first_rows[1:].searchsorted(rows, "right")).all()
+    assert (starts == offsets[rows] - offsets[first_rows[which]]).all()
+    assert (lengths == np.diff(offsets)[rows]).all() and longest == lengths.max(initial=0)
+    assert (native.locate(rows, first_rows, None)[1] == rows - first_rows[which]).all()
+
+
 def check_image(maker):
     mode, size = maker.choice(MODES), (maker.below(12), maker.below(4))
     pixels = bytes(maker.below(256) for _ in range(len(Image.new(mode, size).tobytes())))
@@ -261,7 +278,7 @@ def check_walker(maker):
 
 
 CHECKS = [check_tensor, check_collate, check_padded_field, check_conversion] * 3
-CHECKS += [check_walker, check_walker, check_gather, check_image]
+CHECKS += [check_walker, check_walker, check_gather, check_locate, check_image]
 
 
 def check(data):

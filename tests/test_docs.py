@@ -5,11 +5,11 @@ import pytest
 from examples import digits
 from tests.snippets import ROOT, run_page
 
-# The Ray page runs in tests/ray_data, under the fixture that keeps Ray on loopback.
+# The pages that use Ray run in tests/ray_data, under the fixture that keeps Ray on loopback.
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name != "ray.md" and "```py" in page.read_text(encoding="utf-8")
+    if page.name not in ("ray.md", "tables.md") and "```py" in page.read_text(encoding="utf-8")
 ]
 
 

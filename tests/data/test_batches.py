@@ -93,6 +93,20 @@ def test_tables_are_batches():
     assert concat([frame, frame])["n"].tolist() == [1, 2, 1, 2]
 
 
+def test_units_must_agree_and_row_labels_need_not():
+    units = pytest.importorskip("astropy.units")
+    with pytest.raises(
+        ValueError, match="has the unit m, but the items before it have the unit km"
+    ):
+        concat([[1, 2] * units.km, [3] * units.m])
+    assert concat([pd.Series({"a": 1, "b": 2}), pd.Series({"b": 3, "a": 4})]).tolist() == [
+        1,
+        2,
+        3,
+        4,
+    ]
+
+
 def test_a_pad_adds_the_mask_that_the_batches_lack():
     batches = [{"x": torch.ones(1, 1)}, {"x": torch.ones(1, 2)}]
     whole = concat(batches, pad={"x": Pad(mask="mask", length=3)})

@@ -14,8 +14,9 @@ pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_manual_page():
-    assert run_page(ROOT / "docs" / "ray.md")
+@pytest.mark.parametrize("page", ["ray.md", "tables.md"])
+def test_the_manual_pages(page):
+    assert run_page(ROOT / "docs" / page)
 
 
 @pytest.mark.parametrize("name", ["iter_torch_batches", "map_batches"])

@@ -14,6 +14,7 @@ from torchferry._compat import modes
 from torchferry._errors import Refusal, each
 from torchferry._memory import pool
 from torchferry._memory.sources import Bytes, Span
+from torchferry._native import core as native
 from torchferry._readers.source import BLOCK, Block, Dense, Ragged, tiles
 from torchferry._rules import casts, dtypes, fill, sharing, sizes, transforms
 from torchferry._rules.options import CPU, Options
@@ -46,7 +47,9 @@ def allocate(
     shape: tuple[int, ...], dtype: np.dtype[Any], options: Options
 ) -> tuple[torch.Tensor, np.ndarray]:
     """An empty CPU tensor from the allocator of `options`, and an array to write it through."""
-    tensor = (options.empty or torch.empty)(shape, dtype=dtypes.TO_TORCH[dtype], device=CPU)
+    is_small = math.prod(shape) * dtype.itemsize < getattr(options.empty, "min_bytes", 0)
+    empty = torch.empty if is_small or options.empty is None else options.empty
+    tensor = empty(shape, dtype=dtypes.TO_TORCH[dtype], device=CPU)
     # After .numpy() the storage could never be resized, and so never be recycled.
     memory = Bytes(Span(tensor.data_ptr(), tensor.nbytes, tensor), readonly=False)
     return tensor, np.ndarray(shape, dtype, np.asarray(memory) if tensor.numel() else None)
@@ -141,9 +144,34 @@ def padded(source: Ragged, dtype: np.dtype[Any], options: Options) -> np.ndarray
     shape = padded_shape(source)
     sizes.check_size(shape, dtype.itemsize)
     out = np.empty(shape, dtype)
-    out[...] = scalar("pad", options.pad, dtype)
-    _write_rows(out, source, options)
+    pad = scalar("pad", options.pad, dtype)
+    if _gathered(out, source, pad, options):
+        _fill_missing_rows(out, source, options)
+    else:
+        out[...] = pad
+        _write_rows(out, source, options)
     return out
+
+
+def _gathered(out: np.ndarray, source: Ragged, pad: np.ndarray, options: Options) -> bool:
+    """Whether the C core has written and padded the rows, which it can if they lie end to end."""
+    if source.flat is None:
+        return False
+    flat = source.flat.array
+    try:
+        flat = dense(source.flat, out.dtype, options) if flat is None else flat
+    except Refusal:
+        return False  # its index counts across the rows, so `_write_rows` finds it again
+    lengths = np.ascontiguousarray(source.row_lengths(), np.int64)
+    return native.gather(out, (flat,), None, None, lengths, pad, False)
+
+
+def _fill_missing_rows(out: np.ndarray, source: Ragged, options: Options) -> None:
+    if (missing := np.flatnonzero(source.row_lengths() < 0)).size:
+        if options.fill_value is None:
+            can_fill = "fill_value" in options.keywords
+            raise fill.missing_values(missing.size, (int(missing[0]),), out.dtype, can_fill)
+        out[missing] = scalar("fill_value", options.fill_value, out.dtype)
 
 
 def _write_rows(out: np.ndarray, source: Dense | Ragged | None, options: Options) -> None:
@@ -153,13 +181,9 @@ def _write_rows(out: np.ndarray, source: Dense | Ragged | None, options: Options
         if _has_shape(source):
             out[tuple(map(slice, source.shape))] = _values(source, out.dtype, options)
         return
-    lengths = source.row_lengths()
-    if (missing := np.flatnonzero(lengths < 0)).size:
-        if options.fill_value is None:
-            can_fill = "fill_value" in options.keywords
-            raise fill.missing_values(missing.size, (int(missing[0]),), out.dtype, can_fill)
-        out[missing] = scalar("fill_value", options.fill_value, out.dtype)
+    _fill_missing_rows(out, source, options)
     if source.flat is not None:
+        lengths = source.row_lengths()
         is_real = np.arange(out.shape[1]) < lengths[:, None]
         part = out[(slice(len(lengths)), slice(None), *map(slice, source.flat.shape[1:]))]
         try:

@@ -102,6 +102,15 @@ def gather(
     all arrays have it, it holds no objects, and its size is that of one of DTYPES.
     """
 
+def locate(
+    rows: NDArray[np.int64], first_rows: NDArray[np.int64], offsets: NDArray[np.int64] | None, /
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None, int]:
+    """For `gather`: the chunk, the start and the length of each of `rows`, and the greatest length.
+
+    `first_rows` has the first row of each chunk, and then the number of rows. `offsets` has the
+    same for the entries of each row, counted over all chunks. Without it a row is one entry.
+    """
+
 def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
     """Described in `torchferry._tree`."""
 

@@ -124,6 +124,20 @@ static inline Status write_row(Rows *rows, Chunk *chunk, int64_t start, int64_t 
     return DONE;
 }
 
+/* Rows in random order are seldom in the cache, so those that come soon are asked for early.
+ * Nothing is checked yet, and a prefetch of a bad address does no harm. */
+static inline void prefetch_row(PyObject *chunks, int64_t index, int64_t start, int64_t length)
+{
+#ifdef __GNUC__
+    if (index < 0 || index >= PyTuple_GET_SIZE(chunks)) return;
+    PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(chunks, index);
+    if (!PyArray_CheckExact(array) || PyArray_NDIM(array) == 0) return;
+    uintptr_t stride = PyArray_STRIDE(array, 0), bytes = Py_MIN((uintptr_t)length * stride, 1024);
+    uintptr_t first = (uintptr_t)PyArray_BYTES(array) + (uintptr_t)start * stride;
+    for (uintptr_t at = 0; at < bytes; at += 64) __builtin_prefetch((void *)(first + at));
+#endif
+}
+
 FASTCALL(py_gather)
 {
     if (!check_call(nargs, 7)) return NULL;
@@ -144,6 +158,11 @@ FASTCALL(py_gather)
     for (Py_ssize_t i = 0; status == DONE && i < count; i++) {
         int64_t index = which ? which[i] : 0, length = lengths ? lengths[i] : rows.shape[0];
         length = Py_MAX(length, 0);
+        Py_ssize_t soon = i + 8;
+        if (starts && soon < count) {
+            prefetch_row(chunks, which ? which[soon] : 0, starts[soon],
+                         lengths ? lengths[soon] : rows.shape[0]);
+        }
         if (i == 0 || index != current) status = open_chunk(&rows, chunks, current = index, &chunk);
         if (status == DONE)
             status = write_row(&rows, &chunk, starts ? starts[i] : next, length, to);

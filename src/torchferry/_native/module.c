@@ -95,6 +95,7 @@ static PyMethodDef functions[] = {
     FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
     FUNCTION(copy_pixels, METH_FASTCALL),
     FUNCTION(gather, METH_FASTCALL),
+    FUNCTION(locate, METH_FASTCALL),
     FUNCTION(map_leaves, METH_FASTCALL),
     FUNCTION(run_loop, METH_VARARGS),
     FUNCTION(to_numpy, METH_FASTCALL),

@@ -223,6 +223,7 @@ int is_container(PyObject *x);
 FASTCALL(py_build);
 FASTCALL(py_copy_pixels);
 FASTCALL(py_gather);
+FASTCALL(py_locate);
 FASTCALL(py_map_leaves);
 FASTCALL(py_to_numpy);
 FASTCALL(py_to_torch);

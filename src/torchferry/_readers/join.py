@@ -4,8 +4,10 @@ The pieces may differ in dtype, in the shape of their rows and in their fields. 
 copied here.
 """
 
+import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -14,6 +16,7 @@ import numpy as np
 from torchferry import _readers
 from torchferry._errors import Refusal, each
 from torchferry._readers import rows
+from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import MISSING, Block, Dense, Ragged, Table, absent, in_blocks
 from torchferry._rules import dtypes, promotion
 from torchferry._rules.options import Options
@@ -114,6 +117,8 @@ def _join_others(
 
 
 def _join_numbers(sources: list[Numbers], options: Options) -> Numbers:
+    if len(sources) > 1:
+        sources = each(partial(_aligned, Alignment()), count(), sources)
     # An empty piece has no say, unless it is all there is.
     sources = [source for source in sources if _count(source)] or sources[:1]
     if len(sources) == 1 and sources[0].is_typed:
@@ -122,6 +127,15 @@ def _join_numbers(sources: list[Numbers], options: Options) -> Numbers:
         typed = [source for source in sources if source.is_typed]
         joined = _end_to_end(sources, _common_dtype(typed, options), bool(typed), options)
     return joined if options.pad is not None else _rectangular(joined, options)
+
+
+def _aligned(alignment: Alignment, source: Numbers) -> Numbers:
+    """`source` held to the unit and labels of the pieces before it, but not to their row labels."""
+    labels = source.labels
+    if labels is not None and labels.indexes:
+        labels = labels._replace(indexes=(None, *labels.indexes[1:]))
+        source = dataclasses.replace(source, labels=labels)
+    return alignment.aligned(source)
 
 
 def _common_dtype(sources: list[Numbers], options: Options) -> np.dtype[Any]:
