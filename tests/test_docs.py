@@ -13,7 +13,17 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# The README shows what plain PyTorch does, which includes these warnings.
+PLAIN_WARNINGS = pytest.mark.filterwarnings(
+    "ignore:The given NumPy array is not writable", "ignore:Converting a tensor with requires_grad"
+)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[PLAIN_WARNINGS] * (page.name == "README.md")) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_snippets(page):
     assert run_page(page) > 0
 
