@@ -4,14 +4,17 @@ strict: true
 nav:
   - Tour: index.md
   - From plain PyTorch: from-pytorch.md
+  - Alternatives: alternatives.md
   - How to:
       - Convert arrays and tensors: conversion.md
+      - Speed up a DataLoader: loaders.md
       - Build tensors and batches: building.md
+      - Train on tables: tables.md
       - Share read-only memory: read-only.md
       - Read values under transforms: transforms.md
       - Make a NumPy function an op: numpy-op.md
-      - Use SciPy's solvers: scipy.md
-      - Train on tables: tables.md
+      - Save and pickle ops: saving.md
+      - Use SciPy: scipy.md
       - Use Ray Data: ray.md
       - Combine torch and PyMC: pymc.md
       - Run PyTensor and PyMC: pytensor.md

@@ -54,7 +54,7 @@ def main():
         "numpy_op: jv of 8 elements",
         lambda: ours(order, x),
         {
-            "custom_op": Peer(lambda: custom(order, x), 1.5),
+            "custom_op": Peer(lambda: custom(order, x), 2.7),
             "jitted jax.pure_callback": Peer(
                 lambda: callback(jax_order, jax_x).block_until_ready(), 5
             ),
@@ -71,7 +71,7 @@ def main():
     compare(
         "numpy_op: forward and backward",
         lambda: torch.autograd.grad(ours(order, leaf), leaf, ones),
-        {"custom_op": Peer(lambda: torch.autograd.grad(custom(order, leaf), leaf, ones), 1)},
+        {"custom_op": Peer(lambda: torch.autograd.grad(custom(order, leaf), leaf, ones), 1.5)},
     )
 
 

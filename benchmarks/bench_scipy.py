@@ -1,14 +1,17 @@
-"""Objective.fun_and_jac against the glue that people write by hand."""
+"""Objective.fun_and_jac against the glue that people write by hand, and spsolve against SciPy."""
 
 import itertools
 
 import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
 import torch
 from torch import nn
 from torch.nn.utils import vector_to_parameters
 
 from benchmarks.harness import Peer, compare
-from torchferry.scipy import Objective
+from torchferry import to_torch
+from torchferry.scipy import Objective, spsolve
 
 
 def model_and_loss(tensors: int):
@@ -44,6 +47,28 @@ def check(ours, theirs):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
 
 
+def sparse_solve() -> None:
+    """Poisson's equation on a grid of 317 x 317."""
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(317, 317))
+    matrix = scipy.sparse.kronsum(line, line, format="csc")
+    side = np.ones(matrix.shape[0])
+    coo, b = to_torch(matrix.tocoo()).coalesce(), to_torch(side)
+
+    def forward_and_backward():
+        a = coo.clone().requires_grad_()  # a new matrix, so that no factors are reused
+        x = spsolve(a, b)
+        x.sum().backward()
+        return [x.detach()]
+
+    compare(
+        "spsolve and backward, 100,000 unknowns",
+        forward_and_backward,
+        {"SciPy's solve alone": Peer(lambda: [scipy.sparse.linalg.spsolve(matrix, side)], 1 / 1.5)},
+        check=check,
+        rounds=7,
+    )
+
+
 def main() -> None:
     for tensors, target in ((2, 1.0), (200, 1.3)):
         model, loss = model_and_loss(tensors)
@@ -56,6 +81,7 @@ def main() -> None:
             check=check,
             rounds=31,
         )
+    sparse_solve()
 
 
 if __name__ == "__main__":

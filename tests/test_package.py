@@ -14,7 +14,8 @@ SIGNATURES = {
     "collate": "samples / pad keep dtype dtypes fill_value categories nan_is_missing",
     "debug_callback": "fn / args kwargs",
     "numpy_function": "fn / coerce_to_numpy dtype device scalars",
-    "numpy_op": "fn / signature out dtype vectorized finite_differences workers name version",
+    "numpy_op": "fn / signature out dtype vectorized finite_differences workers name version "
+    "writable state",
     "tensor": "data / dtype device requires_grad pin_memory pad layout fill_value "
     "categories nan_is_missing",
     "to_numpy": "x / dtype copy",
@@ -58,15 +59,16 @@ print(*set(sys.modules) - modules)
 def test_an_integration_without_its_library_names_its_extra():
     messages = run("""
 import sys
-sys.modules.update(scipy=None, ray=None, pytensor=None)
+sys.modules.update(scipy=None, ray=None, pytensor=None, pymc=None)
 import torchferry
-for name in ("scipy", "ray", "pytensor"):
+for name in ("scipy", "ray", "pytensor", "pymc"):
     try:
         getattr(torchferry, name)
     except ImportError as error:
         print(error)
 """)
-    assert {"torchferry[scipy].", "torchferry[ray].", "torchferry[pytensor]."} <= set(messages)
+    extras = ("scipy", "ray", "pytensor", "pymc")
+    assert {f"torchferry[{extra}]." for extra in extras} <= set(messages)
 
 
 def test_a_function_may_first_be_used_in_compiled_code():

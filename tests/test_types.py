@@ -49,7 +49,7 @@ Pad(0, side="up")  # arg-type
     finite_differences=True,
     workers=2,
     name="scale",
-    version=1,
+    version="1",
     writable=True,
     state=False,
 )

@@ -23,7 +23,7 @@ __all__ = [
     "to_numpy",
     "to_torch",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _wiring.configure()
 
