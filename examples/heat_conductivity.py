@@ -49,7 +49,7 @@ def plot(truth, found):
     panels = [
         ("True log conductivity", truth, shared),
         ("Recovered", found, shared),
-        ("One experiment, and the sensors", temperatures(truth)[:, 6], {"cmap": "inferno"}),
+        ("Temperature and sensors", temperatures(truth)[:, 6], {"cmap": "inferno"}),
     ]
     for axes, (title, field, style) in zip(figure.subplots(1, 3), panels, strict=True):
         figure.colorbar(axes.imshow(to_numpy(field).reshape(SIZE, SIZE), **style))

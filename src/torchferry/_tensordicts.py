@@ -38,7 +38,8 @@ def _python_value(entry: Any) -> object:
     """What a non-tensor entry stands for: one value, or an object array with one for each row."""
     if _holds_tensors(entry) or not is_tensordict(type(entry)):
         return entry
-    return np.array(entry.tolist(), object) if isinstance(entry, Mapping) else entry.data
+    has_rows = isinstance(entry, Mapping)
+    return np.array(entry.tolist(), object) if has_rows else entry.data
 
 
 def _rebuild(x: Any, entries: dict[str, Any], old: list[Any], new: list[Any]) -> Any:

@@ -190,3 +190,10 @@ def test_on_a_device():
     spsolve((values, INDICES.cuda()), B.cuda()).sum().backward()
     torch.linalg.solve(dense(on_host), B).sum().backward()
     torch.testing.assert_close(values.grad, on_host.grad.cuda())
+
+
+def test_the_example_recovers_the_conductivity(tmp_path):
+    pytest.importorskip("matplotlib")
+    from examples import heat_conductivity
+
+    assert heat_conductivity.main(tmp_path / "plot.png") < 0.15

@@ -32,7 +32,7 @@ def collate(samples: Any, options: Options) -> Any:
         return None
     empty, dtype = hand_over.allocator(), options.dtype or options.casts or None
     for key, column in columns.items() if type(columns) is dict else enumerate(columns):
-        made = NotImplemented
+        made: object = NotImplemented
         if type(column[0]) in _LEAVES and not (custom and isinstance(column[0], custom)):
             made = native.build(column, dtype, None, None, False, empty, options.real, True)
         if made is None or made is NotImplemented:

@@ -102,8 +102,8 @@ def _masked_elements(source: Dense, options: Options, is_masked: bool = False) -
         return _elements(source, options)
     options.allow_cast(source.dtype, options.array_dtype(source.dtype))
     values = _elements(source, options._replace(fill_value=0))
-    mask = gathered(source.blocks(), source.shape).missing if source.reason else np.ma.nomask
-    return np.ma.array(values, mask=mask)
+    mask = gathered(source.blocks(), source.shape).missing if source.reason else None
+    return np.ma.array(values, mask=np.ma.nomask if mask is None else mask)
 
 
 def _cast_fields(array: np.ndarray, options: Options) -> np.ndarray:

@@ -19,9 +19,8 @@ static bool read_taps(PyObject *items, bool to_cell, Tap *taps)
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(items); i++) {
         PyArrayObject *cell, *rows;
         Py_ssize_t first;
-        if (!PyArg_ParseTuple(
-                PyTuple_GET_ITEM(items, i), "O!O!n", &PyArray_Type, &cell, &PyArray_Type, &rows,
-                &first)) {
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(items, i), "O!O!n", &PyArray_Type, &cell,
+                              &PyArray_Type, &rows, &first)) {
             return false;
         }
         Py_ssize_t count = PyArray_NDIM(rows) ? PyArray_DIM(rows, 0) : 0;
@@ -61,8 +60,8 @@ static bool check_calls(PyObject *calls)
 {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(calls); i++) {
         PyObject *function, *arguments;
-        if (!PyArg_ParseTuple(
-                PyTuple_GET_ITEM(calls, i), "OO!", &function, &PyTuple_Type, &arguments)) {
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(calls, i), "OO!", &function, &PyTuple_Type,
+                              &arguments)) {
             return false;
         }
     }
@@ -86,9 +85,8 @@ PyObject *py_run_loop(PyObject *module, PyObject *args)
     PyObject *calls, *loads, *stores;
     Py_ssize_t steps, taken = 0;
     char *valid, *stop;
-    if (!PyArg_ParseTuple(
-            args, "nO!O!O!O&O&", &steps, &PyTuple_Type, &calls, &PyTuple_Type, &loads,
-            &PyTuple_Type, &stores, read_flag, &valid, read_flag, &stop)) {
+    if (!PyArg_ParseTuple(args, "nO!O!O!O&O&", &steps, &PyTuple_Type, &calls, &PyTuple_Type, &loads,
+                          &PyTuple_Type, &stores, read_flag, &valid, read_flag, &stop)) {
         return NULL;
     }
     Py_ssize_t load_count = PyTuple_GET_SIZE(loads), count = load_count + PyTuple_GET_SIZE(stores);

@@ -83,10 +83,7 @@ static bool load_libraries(void)
     return loaded;
 }
 
-#define FUNCTION(name, flags)                                                                      \
-    {                                                                                              \
-#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL                                 \
-    }
+#define FUNCTION(name, flags) {#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL}
 
 static PyMethodDef functions[] = {
     FUNCTION(build, METH_FASTCALL),

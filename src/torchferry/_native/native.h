@@ -40,7 +40,7 @@ typedef enum { K_NONE = -1, FOR_EACH_KIND(KIND_ENUM) KIND_COUNT } Kind;
 static inline Py_ALWAYS_INLINE Py_ssize_t kind_size(Kind kind)
 {
 #define KIND_SIZE(kind, name, size) size,
-    static const signed char sizes[] = { 1 /* K_NONE */, FOR_EACH_KIND(KIND_SIZE) };
+    static const signed char sizes[] = {1 /* K_NONE */, FOR_EACH_KIND(KIND_SIZE)};
     return sizes[kind + 1];
 }
 

@@ -25,9 +25,9 @@ def owns(cls: type) -> bool:
 
 def read(x: Any, options: Options) -> Table:
     """The columns of a table, or the cells of a row, each as indexing by its name gives it."""
-    if isinstance(x, _classes("astropy.table", "Table")):
+    if issubclass(type(x), _classes("astropy.table", "Table")):
         return table(list(x.columns.items()))
-    if isinstance(x, _classes("astropy.table", "Row")):
+    if issubclass(type(x), _classes("astropy.table", "Row")):
         return table([(name, _cell(column, x.index)) for name, column in x.columns.items()])
     if isinstance(x, np.ndarray):
         _memory.check_source(x)
@@ -41,7 +41,7 @@ def _cell(column: Any, row: int) -> object:
     if not (isinstance(column, np.ndarray) and dtypes.number_kind(column.dtype)):
         return None if value is np.ma.masked else value
     if value is np.ma.masked:  # which has no dtype of its own
-        value = np.ma.masked_all((), column.dtype)
+        value = ndarrays.missing(column.dtype)
     source = ndarrays.read_wrapped(value, np.asanyarray(value))
     assert not isinstance(source, Table)
     source.labels = Labels(labels.unit_of(column))

@@ -50,7 +50,7 @@ def _cell(value: object, one: Any) -> object:
     if value is not None or one.ndim > 1 or one.fields:
         return value
     dtype = sys.modules["awkward"].to_numpy(one).dtype
-    return ndarrays.elements(np.ma.masked_all((), dtype)) if dtypes.number_kind(dtype) else None
+    return ndarrays.elements(ndarrays.missing(dtype)) if dtypes.number_kind(dtype) else None
 
 
 def _innermost(layout: Any) -> Any:
@@ -91,11 +91,12 @@ def _read_array(x: Any, keeps_null_rows: bool) -> Dense | Ragged:
         return _read_ragged(x, lengths, leaf)
     if not dtypes.number_kind(array.dtype):
         return fresh(array.copy(), _REASON)
-    source = ndarrays.elements(array)
-    if source.array is not None:
+    elements = ndarrays.elements(array)
+    source: Dense | Ragged = elements
+    if elements.array is not None:
         is_stored = leaf.is_numpy and (not array.size or np.may_share_memory(array, leaf.data))
         # Awkward arrays are immutable, though their buffers may be written to.
-        source = view(read_only(source.array)) if is_stored else derived(source, _REASON)
+        source = view(read_only(elements.array)) if is_stored else derived(elements, _REASON)
     return dataclasses.replace(source, is_typed=not leaf.is_unknown)
 
 

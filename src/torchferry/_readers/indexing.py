@@ -27,7 +27,7 @@ def values(x: object, stored: np.ndarray) -> np.ndarray:
     The result lies on the memory of `stored` unless indexing gives other values.
     """
     array = _with_mask(stored, x)
-    if not has_own_indexing(type(x)) or array.size == 0:
+    if not has_own_indexing(x) or array.size == 0:
         return array
     whole = item(x, ...)
     if isinstance(whole, np.ndarray) and whole.shape == array.shape:
@@ -39,9 +39,14 @@ def values(x: object, stored: np.ndarray) -> np.ndarray:
     return _element_by_element(x, array)
 
 
+def has_own_indexing(x: object) -> bool:
+    """Whether indexing `x` by position may give other values than it stores."""
+    cls: type = type(x)
+    return _defines_indexing(cls)
+
+
 @functools.lru_cache(maxsize=512)
-def has_own_indexing(cls: type) -> bool:
-    """Whether indexing an instance by position may give other values than it stores."""
+def _defines_indexing(cls: type) -> bool:
     owner = next((base for base in cls.__mro__ if "__getitem__" in vars(base)), None)
     if owner is None or hasattr(cls, "iloc"):  # the index of such a class takes labels
         return False

@@ -20,7 +20,7 @@ def of(x: Any) -> Labels:
         indexes = attribute(x, "indexes")
         by_dim = indexes if isinstance(indexes, Mapping) else {}
         return Labels(unit_of(x), dims, tuple(by_dim.get(dim) for dim in dims))
-    if isinstance(x, getattr(sys.modules.get("pandas"), "Series", ())):
+    if issubclass(type(x), getattr(sys.modules.get("pandas"), "Series", ())):
         return Labels(unit_of(x), indexes=(x.index,))
     return Labels(unit_of(x))
 

@@ -41,8 +41,8 @@ def read_wrapped(x: object, stored: np.ndarray) -> Dense | Table:
     source = elements(values)
     if x is not stored:
         inside = [stored, *indexing.arrays_inside(x, np.asarray(stored))]
-        units = [unit for unit in map(labels.unit_of, inside) if unit is not None]
-        source.labels = Labels(*units[:1])
+        units = (unit for unit in map(labels.unit_of, inside) if unit is not None)
+        source.labels = Labels(next(units, None))
     if x is np.ma.masked:
         return dataclasses.replace(source, is_typed=False)
     if source.array is None or not values.size or np.may_share_memory(values, stored):
@@ -54,7 +54,7 @@ def read_wrapped(x: object, stored: np.ndarray) -> Dense | Table:
 def _hides_objects(array: np.ndarray) -> bool:
     """Whether an array of objects has a mask or an indexing that NumPy knows nothing of."""
     has_own_mask = not is_masked(array) and indexing.mask_of(array, array.shape) is not None
-    return array.dtype.kind == "O" and (has_own_mask or indexing.has_own_indexing(type(array)))
+    return array.dtype.kind == "O" and (has_own_mask or indexing.has_own_indexing(array))
 
 
 def elements(array: np.ndarray) -> Dense:
@@ -68,6 +68,11 @@ def elements(array: np.ndarray) -> Dense:
     return in_blocks(values.shape, values.dtype, MISSING, lambda: iter([block]))
 
 
+def missing(dtype: np.dtype[Any]) -> np.ndarray:
+    """One masked element of `dtype`."""
+    return np.ma.array(np.zeros((), dtype), mask=True)
+
+
 def is_masked(x: object) -> bool:
     """Whether `x` is a masked array. An exact ndarray does not cause numpy.ma to load."""
     return type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray)
@@ -75,7 +80,7 @@ def is_masked(x: object) -> bool:
 
 def _fields(x: Any, stored: np.ndarray) -> Table:
     records = stored if x is stored else indexing.values(x, stored)
-    is_decoded = x is not stored and indexing.has_own_indexing(type(x))
+    is_decoded = x is not stored and indexing.has_own_indexing(x)
     is_whole = True  # whether `records` has the values of all the columns
     columns: dict[Any, object] = {}
     for name in stored.dtype.names or ():

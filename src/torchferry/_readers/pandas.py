@@ -40,6 +40,7 @@ def read(x: Any, options: Options) -> Source | None:
         return table(_frame_columns(x))
     if isinstance(x.dtype, pd.ArrowDtype):
         return arrow.read(getattr(x, "array", x).__arrow_array__(), options)
+    source: Source
     if isinstance(x.dtype, np.dtype):
         source = view(np.asarray(x))
     else:

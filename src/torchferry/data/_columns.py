@@ -231,7 +231,7 @@ def _own_value(item: Any) -> Any:
     if type(item) is not list or not item or isinstance(item[0], torch.Tensor):
         return item
     numbers = EAGER.try_core(item, _READING._replace(pad=None))
-    return list(item) if numbers is None else dtypes.view_as_array(numbers)
+    return dtypes.view_as_array(numbers) if isinstance(numbers, torch.Tensor) else list(item)
 
 
 class _Categories(_Column):

@@ -31,8 +31,10 @@ class ScanBuffer(Op):
 
     __props__ = ()
 
-    def make_node(self, initial: Var, stop: Var, *sizes: Var) -> Node:
-        return Apply(self, [initial, stop, *sizes], [AllocEmpty(initial.type.dtype)(*sizes).type()])
+    def make_node(self, *inputs: Var) -> Node:
+        initial, _stop, *sizes = inputs
+        (empty,) = AllocEmpty(initial.type.dtype).make_node(*sizes).outputs
+        return Apply(self, list(inputs), [empty.type()])
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Node) -> bool:
         return False
