@@ -60,6 +60,8 @@ def type_name(value: object) -> str:
 
 def a_type(value: object) -> str:
     """The type of `value` with its article, such as "an int"."""
+    if value is None:
+        return "None"
     name = type_name(value)
     return f"{'an' if name[0].lower() in 'aeiox' else 'a'} {name}"
 

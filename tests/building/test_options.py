@@ -142,7 +142,8 @@ def test_a_name_that_matches_nothing_is_refused(options):
 @pytest.mark.parametrize(
     ("pad", "error", "message"),
     [
-        (lambda: {"ids": None}, TypeError, "pad must be a number"),
+        (lambda: {"ids": None}, TypeError, "field 'ids': pad must be a number.* not None"),
+        (lambda: {"idz": 0}, ValueError, "'idz'"),
         (lambda: Pad(None), TypeError, "value must be a number"),
         (lambda: Pad(side="up"), ValueError, "side must be"),
         (lambda: Pad(multiple_of=0), ValueError, "at least 1"),

@@ -421,7 +421,7 @@ def test_exceptions_arrive_with_their_traceback(run, workers):
         (lambda x: x, {"dtype": "int64"}, TypeError, "float32.*torch.int64"),
         (lambda x: x * 1j, {}, TypeError, "complex64.*dtype="),
         (lambda x: [300, 1], {"dtype": "uint8"}, OverflowError, "300"),
-        (lambda x: None, {}, TypeError, "NoneType"),
+        (lambda x: None, {}, TypeError, "None"),
         (lambda x: ["a", "b"], {}, TypeError, "dtype"),
         (lambda x: np.ma.array(x, mask=[0, 1]), {}, ValueError, "masked"),
         (lambda x: (x, x, x), {"signature": "(n)->(n),(n)"}, ValueError, "3 items"),

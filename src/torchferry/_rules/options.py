@@ -127,7 +127,10 @@ class Options(NamedTuple):
         if "pad" not in self.keywords:
             return "Pad the rows first, for example with torchferry.tensor and its pad=."
         jagged = ", or layout=torch.jagged" if "layout" in self.keywords else ""
-        return f"Ragged rows of numbers need pad=, for example pad=0{jagged}.{self.keep_advice()}"
+        advice = f"Ragged rows of numbers need pad=, for example pad=0{jagged}."
+        if self.by_name and "pad" in self.by_name and self.pad is None:
+            advice = f"pad= names {list(_names_in(self.by_name['pad']))}. Add this field to it."
+        return advice + self.keep_advice()
 
     def keep_advice(self) -> str:
         """A sentence about ``keep=``, if this function has it."""
@@ -168,7 +171,8 @@ def _by_name(function: str, argument: str, values: Mapping[Hashable, object]) ->
         elif value is None and argument != "pad":
             parsed[name] = {}
         else:
-            parsed[name] = _Changes(_PARSERS[argument](function, value))
+            where = f"{function}, field {name!r}"
+            parsed[name] = _Changes(_PARSERS[argument](where, value))
     return parsed
 
 
