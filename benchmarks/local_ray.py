@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,9 @@ def local_ray(num_cpus: int = 2, store_megabytes: int = 200) -> Iterator[Cluster
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         for patch in loopback_patches(Path(scratch)):
             stack.enter_context(patch)
+        # Ray Train leaves a handler for Ctrl-C that would start a cluster with Ray's defaults.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.getsignal(number))
         cluster = Cluster()
         stack.callback(cluster.shutdown)
         stack.callback(ray.shutdown)

@@ -13,6 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A program that tests run. Importing it for doctests would load all of torch's OpInfo database.
+collect_ignore = ["readonly/sweep.py"]
+
 
 def pytest_collection_modifyitems(items):
     is_simulated = getattr(sys.modules.get("tests.simulated_cuda"), "IS_ACTIVE", False)

@@ -58,13 +58,13 @@ def scale(x: Any, *, factor: float = 2.0) -> Any:
 
 
 scale(t, factor=3.0)
-scale(t, facter=3.0)  # call-arg
+scale(t, facter=3.0)  # call-overload
 numpy_op(np.sin, vectorised=True)  # call-overload
 numpy_op(np.sin, workers="two")  # call-overload
 
 
 @numpy_function(scalars=True)
-def loss(x: Any, *, power: int = 2) -> Any:
+def loss(x: torch.Tensor, *, power: int = 2) -> torch.Tensor:
     return (x**power).sum()
 
 

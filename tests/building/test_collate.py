@@ -25,7 +25,6 @@ class Step:
     reward: float
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:This DataLoader will create")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_loader_with_workers_gives_the_default_batches(start):
     ours = DataLoader(SAMPLES, 4, collate_fn=collate, num_workers=1, multiprocessing_context=start)

@@ -36,6 +36,12 @@ def _batched_gradients(torchferry):
     torch.autograd.grad(op(x), x, torch.eye(2), is_grads_batched=True)
 
 
+def _sparse_gradient(torchferry):
+    values = torch.ones(1, requires_grad=True)
+    matrix = torch.sparse_coo_tensor([[0], [0]], values, check_invariants=True)
+    torchferry.scipy.spsolve(matrix, torch.ones(1)).backward()
+
+
 def _linked(torchferry, **options):
     import pytensor.tensor as pt
     from pytensor import function
@@ -69,6 +75,7 @@ CALLS = {
     "numpy_op with is_grads_batched=True": _batched_gradients,
     "derivatives of a numpy_op": lambda t: sine(t)(_one().requires_grad_()),
     "derivatives of a numpy_op under torch.func": lambda t: torch.func.grad(sine(t))(_one()[0]),
+    "derivatives of spsolve": _sparse_gradient,
     "debug_callback": lambda t: make_fx(lambda x: t.debug_callback(len, x))(_one()),
     "static arguments in compiled code": lambda t: _compiled(lambda x: t.debug_callback(len, x)),
     "compiling PyTensor graphs": lambda t: _linked(t, compile=True)(_one()),

@@ -46,7 +46,7 @@ def private_torch_names(tree):
     for node in ast.walk(tree):
         names = []
         if isinstance(node, ast.Attribute):
-            names = [ast.unparse(node)]
+            names = [ast.unparse(node).partition("(")[0]]
         elif isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

@@ -57,7 +57,6 @@ def convert_large_arrays():
         assert to_torch(np.ones(1_000_000)[::-1], dtype=dtype)[-1] == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_arrays_convert_in_a_process_forked_after_a_threaded_op():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 
+import torchferry
 from torchferry import Pad, collate, tensor, to_numpy, to_torch
 
 
@@ -55,10 +56,12 @@ def inside_the_core(action):
     places, done = [], []
 
     def handler(number, frame):
-        places.append((frame.f_code.co_name, frame.f_lasti))
-        if places[-3:] == places[-1:] * 3 and places[-1][0] in ("tensor", "to_torch", "try_core"):
-            done.append(None)
-            action()
+        # Other frames run in between, such as the callbacks of the garbage collector.
+        if frame.f_code.co_name in ("tensor", "to_torch", "try_core"):
+            places.append((frame.f_code.co_name, frame.f_lasti))
+            if places[-3:] == places[-1:] * 3:
+                done.append(None)
+                action()
         return None if done else Rearm()
 
     previous = signal.signal(signal.SIGINT, handler)
@@ -214,11 +217,16 @@ def test_nothing_leaks_on_good_and_bad_input(rounds):
                 with contextlib.suppress(ValueError, OverflowError):
                     call()
         gc.collect()
-        return [sys.getrefcount(x) for x in objects], tracemalloc.get_traced_memory()[0]
+        # Threads that other tests have left allocate too.
+        places = [__file__, *(f"{module.__path__[0]}/*" for module in (torchferry, torch, np))]
+        traces = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, place) for place in places]
+        )
+        return [sys.getrefcount(x) for x in objects], sum(trace.size for trace in traces.traces)
 
-    run(1)
     tracemalloc.start()
     try:
+        run(1)
         references, memory = run(100)
         references_after, memory_after = run(rounds)
     finally:

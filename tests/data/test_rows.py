@@ -326,7 +326,6 @@ def test_mapped_files_are_neither_loaded_nor_pickled(mapped):
     assert batch["strided"][:, 0].tolist() == [0, 1996]
 
 
-@pytest.mark.filterwarnings("ignore:.*(fork|will create)")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers(mapped, start):
     rows, order = Rows(mapped | {"t": torch.arange(2000)}), list(range(1999, 6, -7))

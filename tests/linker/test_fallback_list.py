@@ -50,7 +50,8 @@ def ops():
 def test_the_ops_with_no_lowering_are_the_documented_ones(ops):
     lacking = {op.__name__ for op in ops if _registry.find(op, _registry.LOWERINGS) is None}
     # The planner reads shapes itself, and the others are only base classes.
-    lacking -= {"Shape", "Shape_i", "ScalarOp", "AbstractRNGConstructor"}
+    lacking -= {"Shape", "Shape_i", "AbstractRNGConstructor", "SolveBase"}
+    lacking -= {"ScalarOp", "ScalarInnerGraphOp"}
     # The page also names Ops that only some versions of PyTensor have.
     assert lacking == documented("Always", 2) & {op.__name__ for op in ops}
 

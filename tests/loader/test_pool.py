@@ -128,7 +128,6 @@ def test_the_pool_can_be_turned_off(monkeypatch):
     assert buffer() is None
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_process_forked_while_a_thread_collates_can_collate():
     done = threading.Event()
 

@@ -24,8 +24,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from tests.loader.subjects import BATCH, SIZES, Numbered, edit, is_batch, load, segments, with_pid
 from torchferry import collate
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:This DataLoader will create")
-
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():

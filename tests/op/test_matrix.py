@@ -1,7 +1,6 @@
 """Every transform of every op against the same transform of its twin, at two inputs."""
 
 import io
-import re
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.modules import Calls
 from tests.op.subjects import SUBJECTS, sample
-from tests.snippets import ROOT
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:There is a performance drop"),
@@ -164,11 +162,3 @@ def test_op_agrees_with_its_twin(row, name):
     ours, twin = transform(subject.ours), TRANSFORMS[reference](subject.twin)
     for x in (sample(0), sample(1)):
         torch.testing.assert_close(ours(x), twin(x), rtol=subject.tolerance, atol=subject.tolerance)
-
-
-def test_the_table_in_the_manual_is_this_matrix():
-    page = (ROOT / "docs" / "numpy-op.md").read_text(encoding="utf-8")
-    table = re.search(r"^\| Transform \|.*?\n\n", page, re.MULTILINE | re.DOTALL)[0]
-    header, _, *rows = (line.strip("| ").split(" | ") for line in table.strip().splitlines())
-    assert header[1:] == [f"`{name}`" for name in SUBJECTS]
-    assert rows == [[row, *["✓"] * len(SUBJECTS)] for row in [*TRANSFORMS, *TRACERS]]

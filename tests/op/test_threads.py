@@ -13,7 +13,6 @@ from torchferry import numpy_op
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("place", ["out", "function"])
 def test_child_of_a_fork_calls_an_op_that_another_thread_is_in(place):
     inside, leave = threading.Event(), threading.Event()
@@ -41,7 +40,10 @@ def test_child_of_a_fork_calls_an_op_that_another_thread_is_in(place):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-def test_workers_stop_at_an_interrupt_or_an_error(error):
+def test_workers_stop_at_an_interrupt_or_an_error(error, request):
+    # A shell starts a background job with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     calls, failed = itertools.count(), threading.Event()
 
     def function(x):

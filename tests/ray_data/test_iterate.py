@@ -131,6 +131,7 @@ def test_batches_are_independent(shape):
 
 @needs_hook
 def test_large_batches_share_the_object_store_and_outlive_the_dataset():
+    torchferry.to_torch(np.frombuffer(bytes(8)), copy=False)  # builds the hook on a new machine
     dataset = tens((64, 4096), blocks=1)
     block = next(iter(dataset.iter_batches(batch_size=None)))["data"]
     shared, copied = (

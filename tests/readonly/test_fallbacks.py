@@ -108,7 +108,6 @@ def test_a_failed_build_is_repeated_only_on_request_or_after_a_day(cache, compil
         hook_build.library()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_process_forked_during_a_build_gets_its_outcome(cache, compiler, tmp_path):
     def convert():
         signal.alarm(60)

@@ -151,10 +151,13 @@ class _Estimator:
             self._judge(found, [], axes, wanted)
         else:
             found = self._search_mixed(axes, wanted)
-        unmoved = np.where(weight == 0, 0, np.nan)
+        best, unmoved = found.best, np.where(weight == 0, 0, np.nan)
+        # Values that are nothing but rounding, as in sin(x)**2 + cos(x)**2 - 1, have no slope.
+        is_rounding = (best.magnitude < 100 * best.level) & (best.level < _CANCELLED)
+        value = np.where(is_rounding & (abs(best.value) <= best.error), 0, best.value)
         estimate = (
-            np.where(wanted, found.best.value * weight, unmoved),
-            np.where(wanted, found.best.error * weight, unmoved),
+            np.where(wanted, value * weight, unmoved),
+            np.where(wanted, best.error * weight, unmoved),
         )
         if len(axes) > 1:
             self._estimates[key] = estimate
@@ -210,7 +213,9 @@ class _Estimator:
                 best = other.best
                 hidden &= best.agrees_with(found.best) & (best.error < found.best.error)
                 found = _merged(found, hidden & (best.error < abs(best.value) / 10), other)
-        missed = at_zero & (found.best.missed > 0)
+        # A search that found no signal ended at a huge step, so its first probe must tell.
+        best = found.best
+        missed = at_zero & (np.where(best.shows(best.signal), best.missed, found.first.missed) > 0)
         if not missed.any():
             return found
         limits = self._limits(line.axis)
