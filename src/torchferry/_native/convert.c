@@ -27,9 +27,8 @@ static Status made(PyObject *result) { return result ? DONE : FAILED; }
 
 /* Copies a view into a new array or tensor. Python keeps the order in memory of
  * any view that is not contiguous. */
-static Status copy_leaf(const Conversion *conversion, View *view, bool as_tensor, PyObject **result)
+static Status copy_leaf(View *view, Kind kind, bool as_tensor, PyObject **result)
 {
-    Kind kind = conversion->casts.target[view->kind];
     int type = type_number_of(kind);
     Py_ssize_t limit = is_fast_cast(view->kind, kind) ? MAX_FAST_CAST_BYTES : MAX_SLOW_CAST_BYTES;
     npy_intp count = count_elements(view), shape[NPY_MAXDIMS];
@@ -133,7 +132,7 @@ static Status numpy_leaf(const Conversion *conversion, PyObject *leaf, PyObject 
         if (!needs_copy(conversion, kind)) return made(*result = Py_NewRef(leaf));
         view_array((PyArrayObject *)leaf, kind, &view);
     }
-    return copy_leaf(conversion, &view, false, result);
+    return copy_leaf(&view, conversion->casts.target[view.kind], false, result);
 }
 
 /* Repeats the commonest case of _rules/sharing.py. */
@@ -164,7 +163,7 @@ static Status torch_leaf(const Conversion *conversion, PyObject *leaf, PyObject 
     if (needs_copy(conversion, kind)) {
         View view;
         view_array((PyArrayObject *)leaf, kind, &view);
-        return copy_leaf(conversion, &view, true, result);
+        return copy_leaf(&view, conversion->casts.target[view.kind], true, result);
     }
     if (!torch_can_share((PyArrayObject *)leaf, kind)) return DECLINED;
     return made(*result = PyObject_CallOneArg(rt.from_numpy, leaf));
@@ -245,6 +244,8 @@ FASTCALL(py_to_torch)
 
 /* The inputs of a numpy_op, as they are gathered. A call with more sizes is left to Python. */
 #define MAX_TRAITS 128
+/* Up to this size a copy takes less time than Tensor.numpy(). */
+#define MAX_COPIED_INPUT_BYTES 4096
 typedef struct {
     npy_intp traits[MAX_TRAITS]; /* for each tensor: its kind, its ndim and its shape */
     Py_ssize_t count;
@@ -257,7 +258,14 @@ static Status view_op_input(OpInputs *inputs, PyObject *tensor, PyObject **resul
     bool tracked;
     Status status = is_plain_tensor(tensor) ? inspect_tensor(tensor, &kind, &tracked) : DECLINED;
     if (status == DONE && (kind == K_F16 || kind == K_BF16)) status = DECLINED; /* to be widened */
-    if (status == DONE) status = share_tensor(tensor, tracked, result);
+    if (status != DONE) return status;
+    View view;
+    bool is_small = view_tensor(tensor, &view, &tracked) == DONE &&
+                    count_elements(&view) <= MAX_COPIED_INPUT_BYTES / kind_size(kind);
+    status = is_small ? copy_leaf(&view, kind, false, result) : DECLINED;
+    if (status == DECLINED && PyList_GET_SIZE(rt.shared) == 0) {
+        status = share_tensor(tensor, tracked, result);
+    }
     if (status != DONE) return status;
     PyArrayObject *array = (PyArrayObject *)*result;
     int ndim = PyArray_NDIM(array);
@@ -273,7 +281,7 @@ static Status view_op_input(OpInputs *inputs, PyObject *tensor, PyObject **resul
 PyObject *py_view_op_inputs(PyObject *module, PyObject *tensors)
 {
     int blocked = !check_call(1, 1) ? -1 : !PyTuple_CheckExact(tensors) ? 1 : intercepted();
-    if (blocked == 0) blocked = PyList_GET_SIZE(rt.shared) > 0 ? 1 : in_forward_ad();
+    if (blocked == 0) blocked = in_forward_ad();
     if (blocked != 0) return blocked < 0 ? NULL : Py_NewRef(Py_None);
     OpInputs inputs;
     inputs.count = inputs.requires_grad = 0;

@@ -136,7 +136,7 @@ def to_torch(x: Any, dtype: object, copy: object, /) -> Any:
     """As `to_numpy`, in the other direction."""
 
 def view_op_inputs(tensors: tuple[Any, ...], /) -> tuple[list[np.ndarray], bytes, bool] | None:
-    """Read-only views of plain CPU tensors, a key of shapes and dtypes, and if any requires grad.
+    """Read-only arrays of plain CPU tensors, a key of shapes and dtypes, and if any requires grad.
 
     None under a transform, a mode or forward AD, and for a tensor that needs more than a view.
     """

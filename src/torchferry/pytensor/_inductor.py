@@ -117,6 +117,8 @@ def _options(graph: torch.fx.GraphModule) -> dict[str, object]:
         # OpenMP's pool does not either, so the code reads the number of threads on each call.
         "cpp.dynamic_threads": parallel,
         "cpp.threads": -1 if parallel else 1,
+        # Models have short axes, on which masked vector loads are slower than a scalar loop.
+        "cpp.enable_loop_tail_vec": False,
         "size_asserts": False,
         "alignment_asserts": False,
         # Inductor's patterns are for neural networks, and take seconds to load.
