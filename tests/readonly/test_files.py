@@ -201,6 +201,18 @@ def test_an_old_kernel_gives_the_same_region(raw, access):
     assert (region.inode, region.path()) == (raw.stat().st_ino, str(raw))
 
 
+@pytest.mark.parametrize("is_written", [False, True])
+def test_old_and_new_kernels_find_a_written_page(raw, is_written):
+    array = np.frombuffer(mapped(raw, access=mmap.ACCESS_COPY), np.uint8)
+    assert array.any()  # brings the file's own pages in
+    if is_written:
+        array[-1] += 1
+    first = array.ctypes.data // mmap.PAGESIZE
+    pages = range(first, first + array.size // mmap.PAGESIZE)
+    assert linux.has_private_pages(array.ctypes.data, array.size) is is_written
+    assert linux.lists_private_pages(pages) is is_written
+
+
 @pytest.mark.parametrize("order", ["as opened", "afterwards", "shuffled"])
 def test_work_is_linear_in_the_number_of_live_maps(kernel, tmp_path, order):
     count = min(400, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)

@@ -54,7 +54,7 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
         (write_hook.NAME, lambda array: write_hook.load(build=False).share(array)),
         (file_map.NAME, file_map.share),
     ]
-    if sources.span_of(array).size >= _WORTH_MAPPING and file_map.is_stored_file(array):
+    if not sources.is_on_heap(array) and _is_worth_mapping(array):
         attempts.reverse()
     if build:
         attempts.append((write_hook.NAME, lambda array: write_hook.load().share(array)))
@@ -67,6 +67,10 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     _copied_without_hook = total
     listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     return f"no copy-on-write mechanism can share it ({listed})"
+
+
+def _is_worth_mapping(array: np.ndarray) -> bool:
+    return sources.span_of(array).size >= _WORTH_MAPPING and file_map.is_stored_file(array)
 
 
 def share_writable(array: np.ndarray) -> torch.Tensor:

@@ -28,6 +28,11 @@ _REGION_QUERY = struct.Struct("9Q4I2Q")
 _PROCMAP_QUERY = 0xC0686611
 _WRITABLE, _SHARED = 0x2, 0x8
 
+# Likewise for struct pm_scan_arg.
+_PAGE_QUERY = struct.Struct("12Q")
+_PAGEMAP_SCAN = 0xC0606610
+_IS_FILE, _IS_PRESENT, _IS_SWAPPED = 0x4, 0x8, 0x10
+
 _PAGES_PER_READ = 1 << 14
 _HUGE_PAGE = 2 << 20
 _LARGEST_HEAP_BLOCK = 31 << 20
@@ -139,14 +144,11 @@ class Region(NamedTuple):
 
 def region_at(address: int) -> Region:
     """The region that holds `address`. Raises OSError if there is none."""
-    import fcntl  # Windows has none.
-
     query = bytearray(_REGION_QUERY.pack(_REGION_QUERY.size, 0, address, *[0] * 12))
-    with open("/proc/self/maps", "rb", buffering=0) as maps:
-        try:
-            fcntl.ioctl(maps, _PROCMAP_QUERY, query)
-        except OSError:  # Before Linux 6.11 the file can only be read from its start.
-            return listed_region_at(address)
+    try:
+        _ioctl("/proc/self/maps", _PROCMAP_QUERY, query)
+    except OSError:  # Before Linux 6.11 the file can only be read from its start.
+        return listed_region_at(address)
     start, end, flags, _, offset, inode, major, minor = _REGION_QUERY.unpack(query)[3:11]
     writable, shared = bool(flags & _WRITABLE), bool(flags & _SHARED)
     return Region(start, end, writable, shared, offset, os.makedev(major, minor), inode)
@@ -168,6 +170,20 @@ def listed_region_at(address: int) -> Region:
 def has_private_pages(address: int, size: int) -> bool:
     """Whether this part of a private file mapping was ever written to."""
     pages = range(address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE + 1)
+    found = (ctypes.c_uint64 * 3)()
+    where = (pages.start * mmap.PAGESIZE, pages.stop * mmap.PAGESIZE, 0)
+    not_from_file = (_IS_FILE, _IS_FILE, _IS_PRESENT | _IS_SWAPPED, _IS_FILE)
+    query = _PAGE_QUERY.pack(
+        _PAGE_QUERY.size, 0, *where, ctypes.addressof(found), 1, 1, *not_from_file
+    )
+    try:
+        return _ioctl("/proc/self/pagemap", _PAGEMAP_SCAN, bytearray(query)) > 0
+    except OSError:  # Before Linux 6.7 the kernel cannot search.
+        return lists_private_pages(pages)
+
+
+def lists_private_pages(pages: range) -> bool:
+    """As `has_private_pages`, by reading the state of every page."""
     with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
         for page in pages[::_PAGES_PER_READ]:
             count = min(_PAGES_PER_READ, pages.stop - page)
@@ -193,6 +209,13 @@ def read_would_fault(address: int) -> bool:
 def shows_descriptors() -> bool:
     """Whether the user's other processes may open this one's descriptors through /proc."""
     return bool(_libc().prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1)
+
+
+def _ioctl(path: str, request: int, argument: bytearray) -> int:
+    import fcntl  # Windows has none.
+
+    with open(path, "rb", buffering=0) as file:
+        return fcntl.ioctl(file, request, argument)
 
 
 def _last_error() -> OSError:
