@@ -215,7 +215,7 @@ def _ioctl(path: str, request: int, argument: bytearray) -> int:
     import fcntl  # Windows has none.
 
     with open(path, "rb", buffering=0) as file:
-        return fcntl.ioctl(file, request, argument)
+        return int(fcntl.ioctl(file, request, argument))
 
 
 def _last_error() -> OSError:
