@@ -6,6 +6,10 @@ NATIVE := $(wildcard src/torchferry/_native/*.[ch])
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadgroup
 FUZZ_SECONDS ?= 1200
 
+# Compiling every module of every dependency takes minutes, so Python compiles those it imports.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test pytest lint test-slow test-matrix test-install bench fuzz docs
 
 demo: .venv/demo.stamp
@@ -37,7 +41,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks
 
 fuzz: .venv/dev.stamp
-	$(BIN)/pip install -q atheris
+	$(INSTALL) atheris
 	fuzz/run $(BIN)/python $(FUZZ_SECONDS)
 
 docs: .venv/dev.stamp
@@ -46,10 +50,10 @@ docs: .venv/dev.stamp
 # torch goes first and alone, so that no other package chooses its version.
 .venv/torch.stamp:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q $(TORCH)
+	$(INSTALL) $(TORCH)
 	touch $@
 
 # The stem is the name of an extra. Installing also compiles the C core.
 .venv/%.stamp: .venv/torch.stamp pyproject.toml setup.py $(NATIVE)
-	$(BIN)/pip install -q $(TORCH) -e '.[$*]'
+	$(INSTALL) $(TORCH) -e '.[$*]'
 	touch $@
