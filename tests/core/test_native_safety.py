@@ -217,6 +217,8 @@ def test_nothing_leaks_on_good_and_bad_input(rounds):
                 with contextlib.suppress(ValueError, OverflowError):
                     call()
         gc.collect()
+        # CPython's cache of attribute lookups keeps up to 4,096 names alive.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         # Threads that other tests have left allocate too.
         places = [__file__, *(f"{module.__path__[0]}/*" for module in (torchferry, torch, np))]
         traces = tracemalloc.take_snapshot().filter_traces(
