@@ -11,7 +11,6 @@ import platform
 import resource
 import select
 import signal
-import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -19,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from tests.loader.subjects import BATCH, SIZES, Numbered, edit, is_batch, load, segments, with_pid
 from torchferry import collate
@@ -362,17 +361,18 @@ def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory(obstacle)
         assert segments() == (set(), 0)
 
 
-def test_a_small_dev_shm_is_no_obstacle(request):
-    shrink = 'mount -t tmpfs -o size=256k tmpfs /dev/shm && exec "$@"'
-    in_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c", shrink, "sh"]
-    if subprocess.run(["env", *in_namespace, "true"], capture_output=True).returncode:
-        pytest.skip("this user cannot have a /dev/shm of its own")
-    script = """if True:
-        import shutil
-        from tests.loader.subjects import *
-        batches = list(load(Numbered(20), workers=2))
-        right = sum(is_batch(batch[name], n) for n, batch in enumerate(batches) for name in SIZES)
-        print(shutil.disk_usage("/dev/shm").total, right)
-    """
-    command = [*in_namespace, sys.executable, "-c", script]
-    assert subprocess.check_output(command, cwd=request.config.rootpath) == b"262144 60\n"
+@pytest.mark.parametrize(("collate_fn", "uses_it"), [(collate, False), (default_collate, True)])
+def test_batches_take_no_room_in_dev_shm_which_a_container_keeps_small(collate_fn, uses_it):
+    def mapped():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line for line in lines if "/dev/shm/" in line and "/dev/shm/sem." not in line}
+
+    gc.collect()
+    before, in_workers, in_main = mapped(), set(), set()
+    loader = load(Numbered(20), lambda samples: (collate_fn(samples), mapped()), workers=2)
+    for number, (batch, in_worker) in enumerate(loader):
+        assert all(is_batch(batch[name], number) for name in SIZES)
+        in_workers |= in_worker
+        in_main |= mapped()
+    assert number == 19
+    assert bool(in_workers - before) == bool(in_main - before) == uses_it
