@@ -1,6 +1,6 @@
 """torchferry.ray beside Ray's own iterators.
 
-Run: python -m benchmarks.bench_ray [scalars] [images] [tokens] [memory]
+Run: python -m benchmarks.bench_ray [memory] [scalars] [images] [tokens]
 """
 
 import functools
@@ -119,7 +119,8 @@ def memory():
 
 
 def main(names=()):
-    sections = {run.__name__: run for run in (scalars, images, tokens, memory)}
+    # Memory goes first, so that it does not count what the other sections leave allocated.
+    sections = {run.__name__: run for run in (memory, scalars, images, tokens)}
     with local_ray(store_megabytes=1024):
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = False
