@@ -1,19 +1,9 @@
 import importlib.util
-import warnings
 
 import pytest
 
 if importlib.util.find_spec("pytensor") is None:
     collect_ignore_glob = ["*.py"]
-else:
-    # PyTensor and ArviZ remark on their installation, once, as they load.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        import pytensor
-
-        assert isinstance(pytensor.config.blas__ldflags, str)
-        if importlib.util.find_spec("pymc"):
-            import pymc  # noqa: F401
 
 
 @pytest.fixture
