@@ -291,7 +291,7 @@ def test_a_misspelt_column_is_refused_but_a_spare_one_is_not(argument):
     ],
 )
 def test_bad_options_are_refused_at_once(options, kind):
-    with pytest.raises(kind, match=f"^Collate: .*{next(iter(options))}"):
+    with pytest.raises(kind, match=f"^Collate(, field 'x')?: .*{next(iter(options))}"):
         Collate(**options)
 
 
