@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -75,3 +76,8 @@ def edit(samples):
             "negative": (values * 1j).conj().imag,
         }
     return batch | {"added": "text"}
+
+
+def count_faults(samples):
+    collate(samples)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import io
+import multiprocessing
 import os
 import pickle
 import platform
@@ -20,7 +21,17 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from tests.loader.subjects import BATCH, SIZES, Numbered, edit, is_batch, load, segments, with_pid
+from tests.loader.subjects import (
+    BATCH,
+    SIZES,
+    Numbered,
+    count_faults,
+    edit,
+    is_batch,
+    load,
+    segments,
+    with_pid,
+)
 from torchferry import collate
 
 
@@ -122,13 +133,10 @@ def test_memory_is_recycled_when_a_worker_collates_many_times_for_each_batch():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a matter of glibc's malloc")
 def test_a_worker_does_not_fault_its_samples_in_again_for_each_batch():
-    def faults(samples):
-        collate(samples)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
+    # A forked worker would also fault on whatever free memory it inherits from this process.
     samples = Numbered(320, {"image": 150_000})
     loader = DataLoader(
-        samples, 64, collate_fn=faults, num_workers=1, multiprocessing_context="fork"
+        samples, 64, collate_fn=count_faults, num_workers=1, multiprocessing_context="spawn"
     )
     assert np.median(np.diff(list(loader))) < 200  # of 2,344 pages
 
@@ -289,8 +297,13 @@ def test_early_breaks_leave_nothing_behind_and_the_next_epoch_is_whole(start, pe
 def test_a_killed_worker_is_reported_and_its_batches_stay_valid(start):
     batches = iter(load(Numbered(10**9), with_pid, start, timeout=0))
     worker, first = next(batches)
+    (process,) = [child for child in multiprocessing.active_children() if child.pid == worker]
+    # torch's handler would raise at whatever line runs when the signal arrives.
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    process.kill()
+    process.join()
+    signal.signal(signal.SIGCHLD, handler)
     with pytest.raises(RuntimeError, match="DataLoader worker"):
-        os.kill(worker, signal.SIGKILL)
         for _batch in batches:
             pass
     assert all(is_batch(first[name], 0) for name in SIZES)
