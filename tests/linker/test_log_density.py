@@ -187,7 +187,7 @@ def test_constrained_draws(density):
 OUTSIDE = {
     "a scale below zero": lambda s: s,
     "the root of a negative number": lambda s: pt.sqrt(s),
-    "a singular matrix": lambda s: pt.linalg.inv(pt.eye(2) * (s + 1) * 0.5 + 0.0)[0, 1] + 1,
+    "a singular matrix": lambda s: 2 * pt.linalg.inv(1 + (s + 1) * np.diag([0, 1]))[1, 1],
     "eigenvalues of NaN": lambda s: pt.linalg.eigh(pt.ones((3, 3)) * pt.sqrt(s))[0][-1] / 3,
 }
 

@@ -201,6 +201,7 @@ def test_an_output_of_scalar_type_is_a_numpy_scalar():
     assert (type(result), result) == (np.float64, 3)
 
 
+@pytest.mark.skipif(not hasattr(pt, "default"), reason="this PyTensor has no Default Op")
 @pytest.mark.parametrize("coerce", [True, False])
 def test_none_selects_a_default(coerce):
     x = pt.dscalar("x")
