@@ -13,17 +13,22 @@ PAGES = [
 ]
 
 
-# The README shows what plain PyTorch does, which includes these warnings.
-PLAIN_WARNINGS = pytest.mark.filterwarnings(
-    "ignore:The given NumPy array is not writable", "ignore:Converting a tensor with requires_grad"
-)
+# The warnings that a page tells its reader to expect.
+WARNINGS = {
+    "README.md": [
+        "The given NumPy array is not writable",
+        "Converting a tensor with requires_grad",
+    ],
+    "pymc.md": ["Numba will use object mode"],
+}
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, marks=[PLAIN_WARNINGS] * (page.name == "README.md")) for page in PAGES],
-    ids=lambda page: page.name,
-)
+def case(page):
+    marks = [pytest.mark.filterwarnings(f"ignore:{text}") for text in WARNINGS.get(page.name, [])]
+    return pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES])
 def test_snippets(page):
     assert run_page(page) > 0
 
