@@ -13,8 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# A program that tests run. Importing it for doctests would load all of torch's OpInfo database.
-collect_ignore = ["readonly/sweep.py"]
+# Programs. Importing them for doctests would load torch's OpInfo database, or need PyTensor.
+collect_ignore = ["readonly/sweep.py", "released/write.py"]
 
 
 def pytest_collection_modifyitems(items):

@@ -227,6 +227,8 @@ def test_tensors_of_several_shapes_are_permuted():
     }
     schema = pa.schema([pa.field("t", pa.struct(fields), metadata=metadata)])
     kind = pa.ipc.read_schema(schema.serialize())[0].type
+    if not isinstance(kind, pa.BaseExtensionType):
+        pytest.skip("this Arrow has no type for tensors of several shapes")
     column = pa.ExtensionArray.from_storage(kind, pa.array(rows, pa.struct(fields)))
     first, second = to_torch([column], fill_value=0)[0]
     assert first.tolist() == stored.transpose(2, 0, 1).tolist()

@@ -223,6 +223,12 @@ def test_out_takes_and_gives_structures(run, pack, unpack):
     assert_close(tuple(unpack(result)), (torch.arange(3), torch.ones(2)))
 
 
+def test_a_named_tuple_may_be_a_result_alone(run):
+    op = numpy_op(lambda x: Pair(x - 1, x + 1), out=lambda x: Pair(x, x))
+    result = run(op, torch.ones(1))
+    assert (type(result), result.low.item(), result.high.item()) == (Pair, 0, 2)
+
+
 def test_other_mappings_keep_their_type():
     op = numpy_op(lambda d: UserDict(y=-d["x"]), out=lambda d: UserDict(y=d["x"]))
     result = op(UserDict(x=torch.ones(2)))

@@ -142,7 +142,7 @@ def test_equations_in_different_units_are_solved():
     [
         torch.ones(3, 3).to_sparse(),
         torch.zeros(3, 3).to_sparse(),
-        coo(VALUES * torch.nan),
+        dense(VALUES * torch.nan).to_sparse(),
         torch.tensor([[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.7, 0.8, 0.9]], dtype=float).to_sparse(),
         laplacian(3, ends=1.0) / 3,
     ],
@@ -170,9 +170,9 @@ def test_a_sparse_tensor_breaks_a_compiled_graph():
     ("a", "b", "message"),
     [
         (dense(VALUES), B, "to_sparse"),
-        (coo(VALUES), B[:2], "b has 2 rows"),
-        (coo(VALUES), coo(VALUES), "dense vector or matrix"),
-        (coo(VALUES), [1.0, 2.0, 3.0], "b is a list"),
+        (dense(VALUES).to_sparse(), B[:2], "b has 2 rows"),
+        (dense(VALUES).to_sparse(), B.to_sparse(), "dense vector or matrix"),
+        (dense(VALUES).to_sparse(), [1.0, 2.0, 3.0], "b is a list"),
         ((VALUES, *INDICES), B, r"\(values, \(rows, columns\)\)"),
         ((VALUES[1:], INDICES), B, "one length"),
         ((VALUES, INDICES + 1), B, "exceeds"),

@@ -3,8 +3,7 @@
 If the graph breaks anywhere in here, the whole call runs uncompiled.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -54,7 +53,7 @@ def call(definition: Definition, args: Sequence[object], kwargs: Mapping[str, ob
     # Dynamo guards on the revision, so a new op or a new rule gets a new graph.
     key, outputs = _record(definition.revision, positional, keywords, splitter)
     layout, objects = _result_layout(key, len(outputs))
-    return structure.join(layout, iter(outputs), objects, _named_tuple)
+    return structure.join(layout, iter(outputs), objects)
 
 
 def debug_callback(
@@ -70,10 +69,6 @@ def _record(
 ) -> tuple[str, list[torch.Tensor]]:
     operator, key = _intern(revision, args, kwargs, tuple(splitter.objects))
     return key, getattr(torch.ops.torchferry, operator).default(splitter.tensors, key)
-
-
-def _named_tuple(cls: Any, values: Iterable[object]) -> object:
-    return cls(*values)  # Dynamo cannot go around the constructor
 
 
 # Dynamo runs these as it traces, and puts their results in the graph.

@@ -55,8 +55,8 @@ def differentiate(
     Examples
     --------
     >>> cube = lambda arrays: [arrays[0] ** 3]
-    >>> differentiate(cube, [np.array(2.0)], [(0, False), (0, False)]).values[0].round(6)
-    np.float64(12.0)
+    >>> print(differentiate(cube, [np.array(2.0)], [(0, False), (0, False)]).values[0].round(6))
+    12.0
     """
     with np.errstate(all="ignore"):
         near = Neighbourhood(function, arrays, loop)

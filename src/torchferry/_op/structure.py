@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -129,19 +129,14 @@ def specialize(number: Any) -> float:
     return guard_scalar(number)
 
 
-def join(
-    layout: Layout,
-    leaves: Iterator[object],
-    objects: Sequence[object],
-    make_tuple: Callable[[Any, Iterable[object]], object] | None = None,
-) -> Any:
+def join(layout: Layout, leaves: Iterator[object], objects: Sequence[object]) -> Any:
     """The value that `layout` describes, with `leaves` in the places of its tensors.
 
-    `make_tuple` makes a named tuple from its class and values. By default no constructor runs.
+    Named tuples and dataclasses are made without running their constructors.
     """
 
     def build(part: Layout) -> Any:
-        return join(part, leaves, objects, make_tuple)
+        return join(part, leaves, objects)
 
     if not isinstance(layout, tuple):
         return layout
@@ -161,7 +156,7 @@ def join(
         return node.rebuild([build(part) for part in parts[1:]])
     fields = {name: build(part) for name, part in parts[1:]}
     if issubclass(kind, tuple):
-        return (tuple.__new__ if make_tuple is None else make_tuple)(kind, fields.values())
+        return tuple.__new__(kind, fields.values())
     record = object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(record, name, value)
