@@ -83,6 +83,12 @@ def check_op(
         raise AssertionError(summary + details) from next(iter(failures.values()))
 
 
+class _Results(structure.Splitter):
+    """Finds the tensors of an op's result in the same way with and without Dynamo."""
+
+    is_traced = True
+
+
 class _Case:
     """An op as a function from tensors to tensors, with two sets of inputs."""
 
@@ -98,7 +104,7 @@ class _Case:
         layout, objects = splitter.split(args, arrays_as_tensors=True), splitter.objects
 
         def flat(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            results = structure.Splitter()
+            results = _Results()
             results.split(op(*structure.join(layout, iter(tensors), objects), **kwargs), False)
             return tuple(results.tensors)
 

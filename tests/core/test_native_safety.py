@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import torchferry
+from tests.versions import needs_torch_2_10
 from torchferry import Pad, collate, tensor, to_numpy, to_torch
 
 
@@ -79,7 +80,9 @@ def inside_the_core(action):
         (tensor, lambda: [0.5] * 5_000_000),
         (tensor, lambda: [[[0.5] * 10] * 700] * 700),
         (tensor, lambda: [np.broadcast_to(np.uint8(1), 70_000_000)]),
-        (tensor, lambda: [torch.ones(1000, dtype=torch.uint8)] * 50_000),
+        pytest.param(
+            tensor, lambda: [torch.ones(1000, dtype=torch.uint8)] * 50_000, marks=needs_torch_2_10
+        ),
         (to_torch, lambda: [[] for _ in range(20_000)]),
     ],
 )
@@ -101,6 +104,7 @@ def test_a_signal_handler_may_empty_the_lists(options):
     assert (made.values() if made.is_nested else made).numel() == 0
 
 
+@needs_torch_2_10
 def test_a_signal_handler_may_free_a_tensor():
     row = torch.ones(1000, dtype=torch.uint8)
     with (

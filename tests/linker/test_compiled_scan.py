@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.linker.oracle import check, function, normal, plain, reference, table
 from tests.linker.test_control_flow import SCANS, recurrence, scan
+from tests.versions import needs_torch_2_10
 from torchferry import numpy_op
 from torchferry._native import core
 from torchferry.pytensor import mode
@@ -99,6 +100,7 @@ def whole():
     return [x, links], path[-3:] * 2, function([x, links], path[-3:] * 2, COMPILED)
 
 
+@needs_torch_2_10
 def test_a_scan_does_not_split_the_compiled_code_around_it(whole):
     inputs, output, f = whole
     cases = [[np.abs(normal(4, seed=i)), np.arange(i, i + 7) % 4] for i in range(5)]

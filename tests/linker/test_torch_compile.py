@@ -10,6 +10,7 @@ from pytensor.raise_op import Assert
 
 from tests.linker.ops import Cbrt, SmoothCbrt
 from tests.linker.oracle import table
+from tests.versions import needs_torch_2_10
 from torchferry.pytensor import mode, register_lowering, wrap_torch
 
 TENSORS = mode(coerce_to_numpy=False, compile=False)
@@ -19,6 +20,9 @@ X = pt.dvector("x")
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
+    # From torch 2.10, fullgraph=True sets this.
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.10"):
+        yield
 
 
 def compiled(fn, **options):
@@ -60,6 +64,7 @@ def test_value_and_gradient(case):
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@needs_torch_2_10
 def test_one_caller_tells_two_functions_apart(backend):
     fn = compiled(lambda f, x: f(x=x) + 1, backend=backend)
     for name in ("sin", "cos"):

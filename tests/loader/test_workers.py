@@ -39,6 +39,8 @@ from torchferry import collate
 def nothing_is_left_behind():
     yield
     gc.collect()
+    # torch 2.9 keeps a storage's attributes while this cache has a weak reference to it.
+    torch.multiprocessing.reductions.shared_cache.free_dead_references()
     assert segments() == (set(), 0)
 
 
@@ -272,6 +274,7 @@ def test_a_batch_on_a_queue_is_shared_with_the_process_that_gets_it():
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The argument .device. of Tensor")  # from torch 2.9's loader
 def test_batches_can_be_pinned():
     for number, batch in enumerate(load(Numbered(9), pin_memory=True)):
         assert all(batch[name].is_pinned() and is_batch(batch[name], number) for name in SIZES)

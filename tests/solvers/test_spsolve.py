@@ -7,6 +7,7 @@ import scipy.sparse.linalg
 import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
+from tests.versions import needs_torch_2_10
 from torchferry.scipy import spsolve
 from torchferry.testing import check_op
 
@@ -80,6 +81,7 @@ def test_transforms_of_the_right_side(layout, transform):
     torch.testing.assert_close(transform(lambda b: spsolve(a, b) ** 2)(b), expected)
 
 
+@needs_torch_2_10
 def test_nested_func_grad_through_a_constructor():
     def second(f):
         return grad(lambda v: grad(lambda v: f(v).sum())(v).square().sum())(VALUES)

@@ -130,7 +130,9 @@ class Assembly:
         if self._options.pad is not None and shape:
             missing = [(0, full - own) for full, own in zip(shape, tensor.shape, strict=True)]
             widths = [width for pair in missing[::-1] for width in pair]
-            if any(self._steps.is_symbol(width) or width for width in widths):
+            if any(not self._steps.is_symbol(size) and size == 0 for size in shape):
+                tensor = tensor.reshape(shape)  # torch 2.9 cannot pad to an empty shape
+            elif any(self._steps.is_symbol(width) or width for width in widths):
                 tensor = torch.constant_pad_nd(tensor, widths, self._options.pad)
         self._tensors.append(tensor)
 

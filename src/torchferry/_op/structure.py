@@ -106,8 +106,7 @@ class Splitter:
         kind = self.kind_of(cls)
         if kind is None:
             return self.refer(x)
-        is_record = dataclasses.is_dataclass(x) and not isinstance(x, Mapping)
-        if kind == "namedtuple" or (is_record and (self.is_traced or not is_tensordict(cls))):
+        if kind == "namedtuple" or self._is_record(x):
             names = x._fields if kind == "namedtuple" else self._field_names(x)
             fields = [(name, self.split(getattr(x, name), arrays, depth)) for name in names]
             return ("record", self.refer(cls), *fields)
@@ -115,6 +114,10 @@ class Splitter:
         assert node is not None
         empty = self.refer(node.rebuild([None] * len(node.children)))
         return ("node", empty, *[self.split(v, arrays, depth) for v in node.children])
+
+    def _is_record(self, x: object) -> bool:
+        is_dataclass = dataclasses.is_dataclass(x) and not isinstance(x, Mapping)
+        return is_dataclass and (self.is_traced or not is_tensordict(type(x)))
 
     def _field_names(self, x: Any) -> Sequence[str]:
         if not self.is_traced and hasattr(x, "__dict__"):

@@ -114,7 +114,10 @@ def arrange(
     origin = torch.arange(width, device=rows.device).expand(count, width)
     if pad.side == "left" and width:
         origin = (origin + lengths[:, None]) % width
-        rows = rows[torch.arange(count, device=rows.device)[:, None], origin]
+        places = origin + width * torch.arange(count, device=rows.device)[:, None]
+        # Only this form of indexing takes the wide unsigned dtypes on torch 2.9.
+        elements = rows[..., None].flatten(2).flatten(0, 1)
+        rows = elements.index_select(0, places.flatten()).view(rows.shape)
     siblings: dict[Hashable, torch.Tensor] = {}
     if pad.mask is not None:
         siblings[pad.mask] = origin < lengths[:, None]

@@ -2,6 +2,7 @@
 
 import weakref
 import zlib
+from collections.abc import Sized
 from typing import TypeAlias
 
 import numpy as np
@@ -106,7 +107,7 @@ def _matrix(a: object, size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
 
 
 def _triplet(a: _Triplet) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    if len(a) != 2 or not hasattr(a[1], "__len__") or len(a[1]) != 2:
+    if len(a) != 2 or not isinstance(a[1], (torch.Tensor, Sized)) or len(a[1]) != 2:
         raise TypeError("spsolve: a must be a sparse tensor, or (values, (rows, columns)).")
     values = _as_tensor(a[0], "values")
     rows, columns = _as_tensor(a[1][0], "rows"), _as_tensor(a[1][1], "columns")
