@@ -10,6 +10,8 @@ import scipy.linalg
 import scipy.optimize
 import scipy.special
 import torch
+from torch.func import grad, jvp, vjp
+from torch.testing import assert_close
 
 from torchferry import numpy_op
 
@@ -121,3 +123,16 @@ SUBJECTS = {
 def sample(seed, *shape, dtype=torch.float64):
     generator = torch.Generator().manual_seed(seed)
     return torch.rand(shape or (3, 3), dtype=dtype, generator=generator) + 0.1
+
+
+def assert_same_derivatives(ours, twin, left, right, dtypes):
+    """Compare both modes and a second derivative, on arguments of shapes `left` and `right`."""
+    point = sample(0, *left, dtype=dtypes[0]), sample(1, *right, dtype=dtypes[1])
+    tangents = sample(2, *left, dtype=dtypes[0]), sample(3, *right, dtype=dtypes[1])
+
+    def derivatives(f):
+        output, pull_back = vjp(f, *point)
+        gradient = grad(lambda a, b: f(a, b).sin().real.sum(), (0, 1))
+        return pull_back(output), jvp(f, point, tangents), jvp(gradient, point, tangents)
+
+    assert_close(derivatives(ours), derivatives(twin), rtol=1e-5, atol=1e-5)

@@ -5,10 +5,10 @@ import pytest
 import scipy.linalg
 import scipy.special
 import torch
-from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
-from tests.op.subjects import expm, frechet, jv, sample
+from tests.op.subjects import assert_same_derivatives, expm, frechet, jv, sample
 from torchferry import numpy_op, to_numpy, to_torch
 
 SOURCES = ["vjp", "jvp", "differences"]
@@ -76,16 +76,8 @@ def outer(source, vectorized):
     ],
 )
 def test_either_rule_gives_both_modes(source, make, vectorized, left, right, dtypes):
-    point = sample(0, *left, dtype=dtypes[0]), sample(1, *right, dtype=dtypes[1])
-    tangents = sample(2, *left, dtype=dtypes[0]), sample(3, *right, dtype=dtypes[1])
-
-    def derivatives(f):
-        output, pull_back = vjp(f, *point)
-        gradient = grad(lambda a, b: f(a, b).sin().real.sum(), (0, 1))
-        return pull_back(output), jvp(f, point, tangents), jvp(gradient, point, tangents)
-
     ours, twin = make(source, vectorized)
-    assert_close(derivatives(ours), derivatives(twin), rtol=1e-5, atol=1e-5)
+    assert_same_derivatives(ours, twin, left, right, dtypes)
 
 
 @pytest.mark.parametrize("source", SOURCES)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import scipy.special
 import torch
-from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tests.modules import Calls
-from tests.op.subjects import lu_solve, sample
+from tests.op.subjects import assert_same_derivatives, lu_solve, sample
 from torchferry import numpy_op, to_numpy, to_torch
 from torchferry.testing import check_op
 
@@ -77,16 +77,8 @@ def outer(modes, **options):
     ],
 )
 def test_either_rule_gives_both_modes(modes, make, options, left, right, dtypes):
-    point = sample(0, *left, dtype=dtypes[0]), sample(1, *right, dtype=dtypes[1])
-    tangents = sample(2, *left, dtype=dtypes[0]), sample(3, *right, dtype=dtypes[1])
-
-    def derivatives(f):
-        output, pull_back = vjp(f, *point)
-        gradient = grad(lambda a, b: f(a, b).sin().real.sum(), (0, 1))
-        return pull_back(output), jvp(f, point, tangents), jvp(gradient, point, tangents)
-
     ours, twin = make(modes, finite_differences=True, **options)
-    assert_close(derivatives(ours), derivatives(twin), rtol=1e-5, atol=1e-5)
+    assert_same_derivatives(ours, twin, left, right, dtypes)
 
 
 def counted_exp(modes=("vjp",), **options):
