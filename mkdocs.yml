@@ -40,5 +40,6 @@ plugins:
             docstring_options: { warnings: false }
             docstring_section_style: list
             heading_level: 3
+            show_overloads: false
             show_root_heading: true
             show_source: false
