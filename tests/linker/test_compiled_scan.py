@@ -13,7 +13,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.linker.oracle import check, function, normal, plain, reference, table
 from tests.linker.test_control_flow import SCANS, recurrence, scan
-from tests.versions import needs_torch_2_10
 from torchferry import numpy_op
 from torchferry._native import core
 from torchferry.pytensor import mode
@@ -100,9 +99,9 @@ def whole():
     return [x, links], path[-3:] * 2, function([x, links], path[-3:] * 2, COMPILED)
 
 
-@needs_torch_2_10
 def test_a_scan_does_not_split_the_compiled_code_around_it(whole):
     inputs, output, f = whole
+    f(np.ones(4), [0] * 7)  # compiles on equal initial values, which hide a mix-up of rows
     cases = [[np.abs(normal(4, seed=i)), np.arange(i, i + 7) % 4] for i in range(5)]
     for values, result in [(values, f(*values)) for values in cases]:
         np.testing.assert_allclose(result, reference(inputs, output, values), rtol=1e-12)

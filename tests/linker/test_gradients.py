@@ -278,3 +278,12 @@ def test_transforms():
         torch.testing.assert_close(transform(f)(x), transform(plain)(x))
     batch = torch.stack([x, -x])
     torch.testing.assert_close(torch.vmap(f)(batch), torch.vmap(plain)(batch))
+
+
+@pytest.mark.parametrize("index", [0, np.s_[:1], np.s_[::2]], ids=str)
+def test_a_write_clears_only_its_own_part_of_a_sliding_cotangent(index):
+    f, (x,) = linked(lambda x: x[index].set(0), P)
+    cotangent = torch.tensor(normal(5)).unfold(0, 3, 1)
+    expected = cotangent.contiguous()
+    expected[index] = 0
+    torch.testing.assert_close(torch.autograd.grad(f(x), x, cotangent)[0], expected)

@@ -5,12 +5,13 @@ import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
+import torch
 from pytensor.raise_op import Assert
 from pytensor.tensor import extra_ops, fft, signal
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import ProdWithoutZeros
 
-from tests.linker.oracle import PYTHON, check, function, normal, plain, symbols, table
+from tests.linker.oracle import PYTHON, check, function, normal, plain, reference, symbols, table
 from torchferry.pytensor import mode
 
 V, M, T = normal(6), normal(4, 5), normal(3, 4, 5)
@@ -219,6 +220,15 @@ def test_indexing_after_rewrites(name):
         return pytensor.grad((x[INDICES[name](*parts)] ** 3).sum(), x)
 
     check(build, T, -2, ROWS, MASK, mode=mode(compile=False, fallback="raise"))
+
+
+@pytest.mark.parametrize("rows", [torch.tensor(V).unfold(0, 3, 1), torch.tensor(V).expand(4, 6)])
+def test_a_write_reaches_one_element_of_rows_that_share_memory(rows):
+    x = pt.dmatrix()
+    parts = x[0], x[:1], x[1, 1:], x[:, -1], x[::-2], x[[0]]
+    outputs = [write(10.0) for part in parts for write in (part.set, part.inc)]
+    expected = reference([x], outputs, [rows.numpy().copy()])
+    np.testing.assert_array_equal(function([x], outputs, plain())(rows), expected)
 
 
 ERRORS = {

@@ -86,12 +86,27 @@ def _put_basic(
     entry, *rest = index
     if isinstance(entry, int):
         part = _put_basic(x.select(axis, entry), rest, y, how, axis)
-        return torch.select_scatter(x, part, axis, entry)
+        return _replaced(x, part.unsqueeze(axis), axis, entry, entry + 1, 1)
     assert isinstance(entry, slice)
     part = _put_basic(_sliced(x, axis, entry), rest, y, how, axis + 1)
     start, stop, step, downward = _ascending(entry, x.shape[axis])
-    part = part.flip(axis) if downward else part
-    return part if part.shape == x.shape else torch.slice_scatter(x, part, axis, start, stop, step)
+    return _replaced(x, part.flip(axis) if downward else part, axis, start, stop, step)
+
+
+def _replaced(
+    x: torch.Tensor, part: torch.Tensor, axis: int, start: int, stop: int, step: int
+) -> torch.Tensor:
+    """`x` with `part` in place of a slice.
+
+    Not by slice_scatter, whose result and gradient keep the strides that they are given. Elements
+    that share memory, in a sliding window or a broadcast, would then share the write.
+    """
+    if part.shape == x.shape:
+        return part
+    if step != 1:
+        return x.index_copy(axis, torch.arange(start, stop, step, device=x.device), part)
+    before, _, after = x.split([start, stop - start, x.shape[axis] - stop], axis)
+    return torch.cat([before, part, after], axis)
 
 
 def _scatter(x: torch.Tensor, index: Sequence[Entry], y: torch.Tensor, how: Write) -> torch.Tensor:
