@@ -263,11 +263,7 @@ class NumpyFunction:
         """A copy of the wrapped function, under a name by which pickle can find it."""
         fn = self.__wrapped__
         assert isinstance(fn, types.FunctionType)
-        twin = types.FunctionType(
-            fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__
-        )
-        functools.update_wrapper(twin, fn)
-        twin.__kwdefaults__ = fn.__kwdefaults__
+        twin = python.copy_function(fn)
         twin.__qualname__ = f"{self.__qualname__}._twin"
         return twin
 

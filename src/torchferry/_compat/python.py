@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import types
 from collections.abc import Callable
 
 
@@ -12,3 +13,22 @@ def signature(function: Callable[..., object]) -> inspect.Signature:
 
         return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
     return inspect.signature(function)
+
+
+def copy_function(function: types.FunctionType) -> types.FunctionType:
+    """A copy whose annotations can be read, even those imported only for type checkers."""
+    copy = types.FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    for name in ("__module__", "__name__", "__qualname__", "__doc__", "__kwdefaults__"):
+        setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        copy.__annotations__ = annotationlib.get_annotations(
+            function, format=annotationlib.Format.STRING
+        )
+    else:
+        copy.__annotations__ = function.__annotations__
+    return copy

@@ -259,8 +259,7 @@ class NumpyOp(Generic[_Wrapped]):
         return fields | {"version": definition.current_version()}
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        # A worker has a __main__ of its own.
-        if is_importable(self) and self.__module__ != "__main__":
+        if stored.has_shared_name(self):
             return self.__qualname__
         fields = {name: stored.portable(value) for name, value in self._fields().items()}
         return copyreg.__newobj__, (type(self),), fields  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torchferry._compat import dispatcher, modes
+from torchferry._compat import dispatcher, modes, python
 from torchferry._errors import type_name
 from torchferry._op import definition as definitions
 from torchferry._op.call import Call, NumpyRule
@@ -175,8 +175,15 @@ def _decode_object(name: str, tag: str, *parts: Any) -> object:
 _is_pickling_by_value = contextvars.ContextVar("is_pickling_by_value", default=False)
 
 
+def has_shared_name(x: object) -> bool:
+    """Whether another process finds `x` by its name. A worker has a __main__ of its own."""
+    return is_importable(x) and x.__module__ != "__main__"
+
+
 def portable(value: object) -> object:
     """`value`, or for a function a stand-in that any pickler turns over to cloudpickle."""
+    if isinstance(value, types.FunctionType) and not has_shared_name(value):
+        value = python.copy_function(value)  # cloudpickle reads the annotations
     is_function = isinstance(value, (types.FunctionType, functools.partial))
     return _ByValue(value) if is_function and not _is_pickling_by_value.get() else value
 
