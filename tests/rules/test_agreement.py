@@ -13,7 +13,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.versions import needs_torch_2_10
 from torchferry import Pad, allow_numpy, collate, numpy_op, tensor, to_numpy, to_torch
 from torchferry.ray import Collate
 
@@ -137,7 +136,6 @@ def test_a_cast_has_one_outcome(context, array, target):
 
 @pytest.mark.parametrize("name", TENSOR_CASTS)
 @pytest.mark.parametrize(("source", "target"), [("int64", "uint8"), ("float64", "int32")])
-@needs_torch_2_10
 def test_a_compiled_cast_has_the_same_outcome(name, source, target):
     cast = TENSOR_CASTS[name]
     call = in_context("compile", lambda t: cast(t, target))

@@ -51,6 +51,14 @@ def is_traced_or_transformed() -> bool:
     return bool(has_transforms() or has_dispatch_modes() or has_jit_tracer())
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which the Dynamo of torch 2.9 and 2.10 takes to be true.
+
+    `_compile` tells Dynamo to run this, and not to trace it.
+    """
+    return torch.compiler.is_exporting()
+
+
 def is_recording_graph() -> bool:
     """Whether jit.trace, make_fx or export records the torch calls of this thread."""
     if not is_intercepted():

@@ -18,6 +18,7 @@ from torchferry._rules import dtypes, sharing, transforms
 from torchferry._rules.options import Options
 
 tensor_casts.prepare_for_vmap()  # now, since Dynamo cannot trace it
+torch.compiler.assume_constant_result(modes.is_exporting)
 
 
 class NoGraph:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from torchferry._compat import modes, wrappers
 from torchferry._compat import tensors as compat_tensors
-from torchferry._compat import wrappers
 from torchferry._convert import subclasses
 from torchferry._errors import Refusal, each
 from torchferry._readers import tensors
@@ -136,7 +136,7 @@ def _cast_in_graph(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -
         return tensor.to(dtype)
     if not is_plain and not wrappers.is_tracer_stand_in(tensor):
         return tensor.to(dtype)  # a subclass would not know the operator
-    if not torch.compiler.is_exporting() or compat_tensors.assert_in_graph is None:
+    if not modes.is_exporting() or compat_tensors.assert_in_graph is None:
         checked: torch.Tensor = _CHECKED_CAST(tensor.detach(), dtype, options.function)
         return checked
     # An exported program may run where there is no Python, so it gets only torch's own operators.
