@@ -1,6 +1,5 @@
 """Compiled code and its guards. Each compilation takes seconds, so tests share them."""
 
-import contextlib
 import pickle
 import warnings
 
@@ -120,10 +119,11 @@ def test_autograd_and_vmap_run_compiled_code():
 
     for seed in range(3):
         x = torch.tensor(normal(2, 3, seed=seed), requires_grad=True)
-        with torch.profiler.profile() if seed == 2 else contextlib.nullcontext() as profile:
+        profile = torch.autograd.profiler.profile(enabled=seed == 2)
+        with profile:
             found = results(f, torch.vmap(f), x)
         torch.testing.assert_close(found, results(plain, plain, x))
-    assert "aten::sqrt" not in {event.name for event in profile.events()}
+    assert "aten::sqrt" not in {event.name for event in profile.function_events}
     with pytest.raises(AssertionError, match="too large"):
         torch.vmap(f)(x + torch.tensor([[0], [200]]))
     # Cotangents with no plain memory: a zero tensor, and a batch of torch's older vmap.

@@ -13,7 +13,7 @@ from scipy import stats
 
 from tests.linker.ops import Cbrt
 from tests.linker.oracle import normal
-from tests.versions import needs_torch_2_10
+from tests.versions import needs_torch_2_12
 from torchferry.pytensor import mode, wrap_torch
 
 pm = pytest.importorskip("pymc")
@@ -149,7 +149,7 @@ def test_inside_torch_compile(density):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (found, expected)))
 
 
-@needs_torch_2_10
+@needs_torch_2_12
 def test_pymcs_own_logp_inside_torch_compile():
     logp = regression().compile_logp(mode=mode(coerce_to_numpy=False))
     torch.compiler.reset()

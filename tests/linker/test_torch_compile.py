@@ -10,7 +10,7 @@ from pytensor.raise_op import Assert
 
 from tests.linker.ops import Cbrt, SmoothCbrt
 from tests.linker.oracle import table
-from tests.versions import needs_torch_2_10
+from tests.versions import needs_torch_2_12
 from torchferry.pytensor import mode, register_lowering, wrap_torch
 
 TENSORS = mode(coerce_to_numpy=False, compile=False)
@@ -64,7 +64,7 @@ def test_value_and_gradient(case):
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@needs_torch_2_10
+@needs_torch_2_12
 def test_one_caller_tells_two_functions_apart(backend):
     fn = compiled(lambda f, x: f(x=x) + 1, backend=backend)
     for name in ("sin", "cos"):

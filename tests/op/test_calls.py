@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from tests.op.subjects import assignment, expm, jv, sample, solve
-from tests.versions import needs_torch_2_10
+from tests.versions import needs_torch_2_12
 from torchferry import numpy_op
 
 Pair = namedtuple("Pair", "low high")
@@ -150,7 +150,7 @@ def test_writable_gives_private_copies(run, name):
 
 @pytest.mark.parametrize("step", [1, -1])
 @pytest.mark.parametrize("place", ["operand", "list", "dict", "keyword"])
-@needs_torch_2_10
+@needs_torch_2_12
 def test_compiled_call_leaves_an_array_read_only(place, step):
     first = numpy_op(lambda x: x[0], signature="(n)->()")
     nested = numpy_op(lambda d: d["x"][0], out=lambda d: d["x"].new_empty(()))

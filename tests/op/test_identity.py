@@ -162,6 +162,8 @@ STORED_CALL = (
     '"kwargs":["dict",["shift",["list",0.5,["object",0]]]],'
     '"objects":[["complex",0.0,1.0]],"batch":0,"wrt":[]}'
 )
+if sys.version_info >= (3, 14):  # what release 0.1 stores there, since the bytecode differs
+    STORED_CALL = STORED_CALL.replace("2824f81645fe25f9", "2859e46f85782bd7")
 STORED_CALL_IN_FORMAT_2 = (
     '{"format":2,"name":"stored.op","version":"79f69ebe5f840c64",'
     '"args":["tuple",["dict",["x",["tensor"]]],2],'
