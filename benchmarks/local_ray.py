@@ -6,6 +6,7 @@ import signal
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 import ray
@@ -19,6 +20,16 @@ NODE_OPTIONS = {
 }
 
 
+class _Cluster(Cluster):
+    # Only its atexit handler refers to a node that has stopped. Newer Pythons drop those handlers
+    # in a forked worker, where freeing the node's gRPC client crashes. So no node is ever freed.
+    _nodes: ClassVar[list[object]] = []
+
+    def add_node(self, **options: object) -> object:
+        self._nodes.append(super().add_node(**options))
+        return self._nodes[-1]
+
+
 @contextlib.contextmanager
 def local_ray(num_cpus: int = 2, store_megabytes: int = 200) -> Iterator[Cluster]:
     """Start a one-node cluster on loopback and connect to it. More nodes can be added."""
@@ -29,7 +40,7 @@ def local_ray(num_cpus: int = 2, store_megabytes: int = 200) -> Iterator[Cluster
         # Ray Train leaves a handler for Ctrl-C that would start a cluster with Ray's defaults.
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.getsignal(number))
-        cluster = Cluster()
+        cluster = _Cluster()
         stack.callback(cluster.shutdown)
         stack.callback(ray.shutdown)
         cluster.add_node(
