@@ -78,6 +78,13 @@ def test_compiled_functions_of_one_argument(dtype, length):
     assert {name: wrong for name, wrong in found.items() if wrong} == {}
 
 
+def test_compiled_inverse_hyperbolic_functions_of_huge_values():
+    x, values, names = pt.dvector(), long_vector("float64"), ["arccosh", "arcsinh"]
+    f = function([x], [build(name, x) for name in names], plain(compile=True))
+    f(np.full_like(values, 2))
+    assert [errors(name, values, y) for name, y in zip(names, f(values), strict=True)] == [[], []]
+
+
 @pytest.mark.slow
 def test_functions_from_scipy_stay_inside_compiled_code():
     f = check(

@@ -80,6 +80,21 @@ def _without_early_overflow(function: TensorFunction) -> TensorFunction:
     return run
 
 
+def _without_overflow_of_the_square(function: TensorFunction) -> TensorFunction:
+    """acosh or asinh. The vector code that Inductor calls squares x, and then gives infinity."""
+    edge = 1e9
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        if x.is_complex():
+            return function(x)
+        # Past the edge, both grow as log |x| does, to every digit.
+        far = x.abs() > edge
+        y = function(torch.where(far, x.sign() * edge, x))
+        return torch.where(far, y + x.sign() * torch.log(torch.where(far, x.abs() / edge, 1)), y)
+
+    return run
+
+
 # These wrap around alike in signed and unsigned integers, and cannot make a gradient NaN.
 _LINEAR: dict[str, TensorFunction] = {
     "Add": _folding(torch.add),
@@ -143,8 +158,8 @@ _NONLINEAR: dict[str, TensorFunction] = {
     "Cosh": _without_early_overflow(torch.cosh),
     "Sinh": _without_early_overflow(torch.sinh),
     "Tanh": torch.tanh,
-    "ArcCosh": torch.acosh,
-    "ArcSinh": torch.asinh,
+    "ArcCosh": _without_overflow_of_the_square(torch.acosh),
+    "ArcSinh": _without_overflow_of_the_square(torch.asinh),
     "ArcTanh": torch.atanh,
 }
 # torch has these for bool. It does other arithmetic on bool as uint8.
