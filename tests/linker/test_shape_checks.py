@@ -10,11 +10,10 @@ import pytest
 from pytensor.compile.mode import Mode
 from pytensor.tensor import fft, linalg, signal
 
-from tests.linker.oracle import function, plain, table
+from tests.linker.oracle import PYTHON, function, plain, table
 from torchferry.pytensor import mode
 
-# PyTensor 2 checks the broadcasting of an update only after this rewrite.
-C = Mode("cvm", None).including("local_AdvancedIncSubtensor_to_AdvancedIncSubtensor1")
+C = Mode("cvm", None)
 
 
 def gradient(build):
@@ -105,7 +104,7 @@ def agree(ours, theirs, values):
     return all(a.shape == b.shape and np.allclose(a, b, equal_nan=True) for a, b in pairs)
 
 
-def disagreements(build, operands):
+def disagreements(build, operands, reference):
     kinds, ndims = zip(*[(word[0], int(word[1])) for word in operands.split()], strict=True)
     dtypes = {"f": "float64", "i": "int64", "b": "bool"}
     inputs = [
@@ -113,7 +112,7 @@ def disagreements(build, operands):
     ]
     with warnings.catch_warnings(action="ignore"):
         outputs = build(*inputs)
-        ours, c = (function(inputs, outputs, m) for m in (plain(), C))
+        ours, c = (function(inputs, outputs, m) for m in (plain(), reference))
     found = []
     for shapes in shapes_to_try(ndims):
         values = list(map(operand, kinds, shapes))
@@ -126,10 +125,15 @@ def disagreements(build, operands):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", **table(OPS))
 def test_shapes_against_the_c_backend(case):
-    found = disagreements(*case)
+    # PyTensor 2 checks the broadcasting of an update only after a rewrite of this group.
+    reference = C.including("specialize") if case is OPS["add to rows"] else C
+    found = disagreements(*case, reference)
     if case in (OPS["solve"], OPS["solve a stack"]):
         # SciPy divides any right-hand side by a matrix of one element. We refuse the mismatch.
         found = [row for row in found if row[0][0][-2:] != (1, 1) or row[1] is not None]
+    if case is OPS["add to rows"]:
+        # PyTensor 2 refuses one row for one index, although nothing is broadcast.
+        found = [row for row in found if row != ([(2, 2), (1,), (1, 2)], [(2, 2)], None)]
     assert found == []
 
 
@@ -156,5 +160,16 @@ def test_shapes_that_torch_would_accept_are_refused(name, shapes):
     inputs = [pt.tensor(dtype=v.dtype.name, shape=[None] * v.ndim) for v in values]
     with warnings.catch_warnings(action="ignore"):
         f = function(inputs, build(*inputs), plain())
-    with pytest.raises(ValueError, match="mismatch|broadcasting"):
+    with pytest.raises(ValueError, match="mismatch|broadcasting|could not broadcast"):
         f(*values)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("softmax gradient", (2, 1)), ("softmax gradient", (1, 3)), ("permute", (2, 1))],
+)
+def test_undeclared_broadcasts_that_pytensor_accepts(name, shape):
+    inputs, values = pt.dmatrices("x", "y"), [operand("f", (2, 3)), operand("f", shape)]
+    with warnings.catch_warnings(action="ignore"):
+        ours, theirs = (function(inputs, OPS[name][0](*inputs), m) for m in (plain(), PYTHON))
+    np.testing.assert_allclose(ours(*values), theirs(*values), atol=1e-15, strict=True)

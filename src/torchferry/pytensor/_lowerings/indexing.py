@@ -164,7 +164,9 @@ def _permute_row_elements(node: Node, context: Context) -> Function:
     def permute(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
         shape = np.broadcast_shapes(x.shape, order.shape)
         for variable, value in zip(node.inputs, (x, order), strict=False):
-            validation.forbid_runtime_broadcast(variable, value, shape)
+            # Within a row, PyTensor indexes as NumPy does, so one index may fill the row.
+            length = shape[-1] if node.op.inverse else value.shape[-1]
+            validation.forbid_runtime_broadcast(variable, value, (*shape[:-1], length))
         x, order = torch.broadcast_tensors(casts.movable(x), check(order, x.shape[-1]))
         result: torch.Tensor = x.gather(-1, order.argsort(-1) if node.op.inverse else order)
         return result

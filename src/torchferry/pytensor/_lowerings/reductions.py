@@ -140,7 +140,7 @@ def _softmax_grad(node: Node, context: Context) -> Function:
     axes = _axes(node)
 
     def gradient(dy: torch.Tensor, sm: torch.Tensor) -> torch.Tensor:
-        validation.check_same_shape(dy, sm)
+        dy = validation.broadcast_to(dy, sm.shape)
         return dy * sm - (dy * sm).sum(axes, keepdim=True) * sm
 
     return casts.in_output_dtype(node, gradient)
