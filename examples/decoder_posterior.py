@@ -41,6 +41,7 @@ def sample(decoder, top_half, start):
         pm.Normal("seen", image[:SEEN], NOISE, observed=top_half)
         # The default backend works too. This mode compiles the decoder together with the model.
         options = {"nuts_sampler": "pymc", "compile_kwargs": {"mode": mode()}}
+        options["init"] = "adapt_diag"  # The default would move `start` at random.
         return pm.sample(500, tune=500, chains=2, random_seed=0, progressbar=False, **options)
 
 
