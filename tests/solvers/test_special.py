@@ -91,10 +91,7 @@ def test_the_table_is_complete():
     assert sorted(TABLE) == special.__all__
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(300, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", TABLE)
-def test_values_and_first_derivatives(name, count):
-    points = sample(name, count)
+def check_values_and_first_derivatives(name, points):
     inputs = leaves(*points.T)
     value = getattr(special, name)(*inputs)
     expected = np.array([exact(name, point) for point in points])
@@ -103,6 +100,28 @@ def test_values_and_first_derivatives(name, count):
         slopes = np.array([exact(name, point, index) for point in points])
         wrong = ~(abs(grad.numpy() - slopes) <= 1e-6 * abs(slopes) + 1e-9 * abs(expected) + 1e-290)
         assert not wrong.any(), (index, points[wrong], grad[wrong], slopes[wrong])
+
+
+def is_noisy_in_scipy(points):
+    a, b, _, x = points.T
+    return ((b - a) % 1 == 0) & (x < -2)
+
+
+@pytest.mark.parametrize("count", [6, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", TABLE)
+def test_values_and_first_derivatives(name, count):
+    points = sample(name, count)
+    if name == "hyp2f1":
+        points = points[~is_noisy_in_scipy(points)]
+    check_values_and_first_derivatives(name, points)
+
+
+@pytest.mark.filterwarnings("ignore:.*a derivative of order 1 by finite differences")
+def test_hyp2f1_is_as_accurate_where_it_may_warn():
+    points = sample("hyp2f1", 300)
+    noisy = points[is_noisy_in_scipy(points)]
+    assert len(noisy) > 0
+    check_values_and_first_derivatives("hyp2f1", noisy)
 
 
 @pytest.mark.parametrize("name", TABLE)
