@@ -168,8 +168,8 @@ def test_shapes_that_torch_would_accept_are_refused(name, shapes):
     ("name", "shape"),
     [("softmax gradient", (2, 1)), ("softmax gradient", (1, 3)), ("permute", (2, 1))],
 )
-def test_undeclared_broadcasts_that_pytensor_accepts(name, shape):
+def test_undeclared_broadcasts_that_pytensor_2_accepts(name, shape):
     inputs, values = pt.dmatrices("x", "y"), [operand("f", (2, 3)), operand("f", shape)]
     with warnings.catch_warnings(action="ignore"):
         ours, theirs = (function(inputs, OPS[name][0](*inputs), m) for m in (plain(), PYTHON))
-    np.testing.assert_allclose(ours(*values), theirs(*values), atol=1e-15, strict=True)
+    assert agree(outcome(ours, values), outcome(theirs, values), values)
