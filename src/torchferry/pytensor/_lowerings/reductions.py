@@ -140,7 +140,7 @@ def _softmax_grad(node: Node, context: Context) -> Function:
     axes = _axes(node)
 
     def gradient(dy: torch.Tensor, sm: torch.Tensor) -> torch.Tensor:
-        dy = validation.broadcast_to(dy, sm.shape)
-        return dy * sm - (dy * sm).sum(axes, keepdim=True) * sm
+        weighted = validation.broadcast_to(dy, sm.shape) * sm
+        return weighted - weighted.sum(axes, keepdim=True) * sm
 
     return casts.in_output_dtype(node, gradient)

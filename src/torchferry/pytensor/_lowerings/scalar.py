@@ -88,9 +88,10 @@ def _without_overflow_of_the_square(function: TensorFunction) -> TensorFunction:
         if x.is_complex():
             return function(x)
         # Past the edge, both grow as log |x| does, to every digit.
-        far = x.abs() > edge
-        y = function(torch.where(far, x.sign() * edge, x))
-        return torch.where(far, y + x.sign() * torch.log(torch.where(far, x.abs() / edge, 1)), y)
+        size, sign = x.abs(), x.sign()
+        far = size > edge
+        y = function(torch.where(far, sign * edge, x))
+        return torch.where(far, y + sign * torch.log(torch.where(far, size / edge, 1)), y)
 
     return run
 
