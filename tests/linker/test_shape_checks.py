@@ -14,6 +14,8 @@ from tests.linker.oracle import PYTHON, function, plain, table
 from torchferry.pytensor import mode
 
 C = Mode("cvm", None)
+# PyTensor 3 builds the gradient of softmax from elementwise Ops, which broadcast less.
+USES_SOFTMAX_GRAD = pytensor.__version__.startswith("2.")
 
 
 def gradient(build):
@@ -160,7 +162,10 @@ def test_shapes_that_torch_would_accept_are_refused(name, shapes):
     inputs = [pt.tensor(dtype=v.dtype.name, shape=[None] * v.ndim) for v in values]
     with warnings.catch_warnings(action="ignore"):
         f = function(inputs, build(*inputs), plain())
-    with pytest.raises(ValueError, match="mismatch|broadcasting|could not broadcast"):
+    message = "mismatch|broadcasting"
+    if name == "softmax gradient" and USES_SOFTMAX_GRAD:
+        message = r"could not broadcast shape \(2, 2\) into \(2, 1\)"
+    with pytest.raises(ValueError, match=message):
         f(*values)
 
 
@@ -172,4 +177,9 @@ def test_undeclared_broadcasts_that_pytensor_2_accepts(name, shape):
     inputs, values = pt.dmatrices("x", "y"), [operand("f", (2, 3)), operand("f", shape)]
     with warnings.catch_warnings(action="ignore"):
         ours, theirs = (function(inputs, OPS[name][0](*inputs), m) for m in (plain(), PYTHON))
-    assert agree(outcome(ours, values), outcome(theirs, values), values)
+    if name == "softmax gradient" and not USES_SOFTMAX_GRAD:
+        for f in (ours, theirs):
+            with pytest.raises(ValueError, match="Runtime broadcasting not allowed"):
+                f(*values)
+    else:
+        np.testing.assert_allclose(ours(*values), theirs(*values), atol=1e-15, strict=True)
