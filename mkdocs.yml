@@ -13,6 +13,7 @@ nav:
       - Share read-only memory: read-only.md
       - Read values under transforms: transforms.md
       - Make a NumPy function an op: numpy-op.md
+      - Differentiate numerically: finite-differences.md
       - Save and pickle ops: saving.md
       - Use SciPy: scipy.md
       - Use Ray Data: ray.md

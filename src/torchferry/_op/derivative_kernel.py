@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from torchferry._op import finite_differences, function, rules
+from torchferry._finite_differences import derivatives as finite_differences
+from torchferry._op import function, rules
 from torchferry._op.call import Call
 from torchferry._op.function import Array
 from torchferry._op.outputs import Plan

@@ -19,10 +19,10 @@ import torch
 
 from torchferry._api import to_numpy
 from torchferry._errors import Refusal
+from torchferry._finite_differences.derivatives import require_memory
 from torchferry._op import function, outputs
 from torchferry._op.call import NO_KEYWORDS, Call
 from torchferry._op.derivative_kernel import DerivativeKernel
-from torchferry._op.finite_differences import require_memory
 from torchferry._op.function import Array
 from torchferry._op.outputs import Plan
 from torchferry._op.signature import Shape

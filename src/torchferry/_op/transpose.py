@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 
 from torchferry._compat import levels
+from torchferry._finite_differences.derivatives import require_memory
 from torchferry._op.batching import map_rows
-from torchferry._op.finite_differences import require_memory
 from torchferry._op.rules import Vectors
 
 Linear = Callable[[Vectors], Vectors]

@@ -8,7 +8,7 @@ import pytest
 from scipy.integrate import solve_ivp
 from scipy.special import gammainc
 
-from torchferry._op.finite_differences import differentiate
+from torchferry._finite_differences.derivatives import differentiate
 
 X, Y = (0, False), (1, False)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchferry._op.step_search import Array, Probe
+from torchferry._finite_differences.step_search import Array, Probe
 
 Function = Callable[[Sequence[Array]], list[Array]]
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchferry._op.stencils import Axis, Function, Line, Neighbourhood, mixed_probe
-from torchferry._op.step_search import Array, Found, Limits, Probe, search
+from torchferry._finite_differences.stencils import Axis, Function, Line, Neighbourhood, mixed_probe
+from torchferry._finite_differences.step_search import Array, Found, Limits, Probe, search
 
 __all__ = ["Derivative", "Direction", "Function", "Partial", "differentiate", "require_memory"]
 

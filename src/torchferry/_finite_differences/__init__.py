@@ -1,0 +1,1 @@
+"""Numerical derivatives with an estimate of their error. This package needs NumPy alone."""
