@@ -30,13 +30,13 @@ import torch
 
 from torchferry._compat import dispatcher
 from torchferry._errors import a_type
-from torchferry._op import arguments, dispatch, stored, structure
+from torchferry._op import arguments, dispatch, structure
 from torchferry._op import definition as definitions
 from torchferry._op.call import RECEIVER, Call, Mode, parameters, takes_self
 from torchferry._op.definition import Definition, OnInaccurate
 from torchferry._op.signature import parse
-from torchferry._op.version import is_importable
 from torchferry._rules import dtypes as _dtypes
+from torchferry._rules import pickling
 
 _Function = Callable[..., Any]
 _F = TypeVar("_F", bound=_Function)
@@ -259,9 +259,9 @@ class NumpyOp(Generic[_Wrapped]):
         return fields | {"version": definition.current_version()}
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        if stored.has_shared_name(self):
+        if pickling.has_shared_name(self):
             return self.__qualname__
-        fields = {name: stored.portable(value) for name, value in self._fields().items()}
+        fields = {name: pickling.portable(value) for name, value in self._fields().items()}
         return copyreg.__newobj__, (type(self),), fields  # type: ignore[attr-defined]
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -292,7 +292,7 @@ class _Method(NumpyOp[_Wrapped]):
 
 
 def _is_plain_function(x: object) -> bool:
-    return isinstance(x, (np.ufunc, types.FunctionType)) or is_importable(x)
+    return isinstance(x, (np.ufunc, types.FunctionType)) or pickling.is_importable(x)
 
 
 def _require_callable(what: str, value: object) -> None:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchferry._op import stored
 from torchferry._op.call import Call
 from torchferry._op.rules import Point, Vectors, conform
+from torchferry._rules import vmap
 
 SliceRule = Callable[[Point, Vectors], Vectors]
 
@@ -54,11 +55,11 @@ def per_slice(
     if isinstance(size, int) and size == 0:
         return {index: torch.zeros_like(likes[index]) for index in targets}
 
-    def rows(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, int | None]:
+    def rows(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, bool]:
         core = tensor.shape[count:]
         if all(isinstance(n, int) and n == 1 for n in tensor.shape[:count]) and size != 1:
-            return tensor.reshape(core), None
-        return tensor.expand((*loop, *core)).reshape((size, *core)), 0
+            return tensor.reshape(core), False
+        return tensor.expand((*loop, *core)).reshape((size, *core)), True
 
     def on_slice(*tensors: torch.Tensor) -> Vectors:
         middle, end = len(inputs), len(inputs) + len(outputs)
@@ -70,25 +71,35 @@ def per_slice(
         *(rows(output, len(loop)) for output in outputs),
         *(rows(v, leading[i] if forward else len(loop)) for i, v in vectors.items()),
     ]
-    found = map_rows(on_slice, [tensor for tensor, _ in arguments], [dim for _, dim in arguments])
+    tensors, mapped = zip(*arguments, strict=True)
+    found = map_rows(on_slice, tensors, mapped, targets)
     return {i: conform(v.reshape((*loop, *v.shape[1:])), likes[i]) for i, v in found.items()}
 
 
 def map_rows(
-    function: Callable[..., Vectors], tensors: list[torch.Tensor], dims: list[int | None]
+    function: Callable[..., Vectors],
+    tensors: Sequence[torch.Tensor],
+    mapped: Sequence[bool],
+    targets: Sequence[int],
 ) -> Vectors:
-    """``vmap(function, dims)(*tensors)``, or a loop if vmap cannot run the function."""
-    pairs = list(zip(tensors, dims, strict=True))
-    size = next(tensor.shape[0] for tensor, dim in pairs if dim == 0)
-    try:
-        with _JoinByPadding() if isinstance(size, torch.SymInt) else contextlib.nullcontext():
-            mapped: Vectors = torch.vmap(function, tuple(dims))(*tensors)
-        return mapped
-    except RuntimeError:
-        pass  # A fault of the function itself comes up again below.
-    rows = [function(*[t if dim is None else t[row] for t, dim in pairs]) for row in range(size)]
-    shared = [index for index in rows[0] if all(index in row for row in rows)]
-    return {index: torch.stack([row[index] for row in rows]) for index in shared}
+    """Those `targets` that `function` gives for every row of the `mapped` tensors."""
+    declined: set[int] = set()
+
+    def on_row(row: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+        found = function(*row)
+        declined.update(index for index in targets if index not in found)
+        return [found.get(index) for index in targets]
+
+    results = vmap.vectorised_or_looped(on_row, mapped, tensors, vectorise=_vectorised)
+    return {i: result for i, result in zip(targets, results, strict=True) if i not in declined}
+
+
+def _vectorised(
+    function: vmap.RowFunction, mapped: Sequence[bool], tensors: Sequence[torch.Tensor]
+) -> list[Any]:
+    size = tensors[list(mapped).index(True)].shape[0]
+    with _JoinByPadding() if isinstance(size, torch.SymInt) else contextlib.nullcontext():
+        return vmap.vectorised(function, mapped, tensors)
 
 
 class _JoinByPadding(TorchFunctionMode):

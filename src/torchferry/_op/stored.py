@@ -1,32 +1,27 @@
-"""What leaves Python: the string that carries a call, and the functions in a pickled op.
+"""The string that carries a call out of Python.
 
 The dispatcher and graphs can hold no Python objects, so a call travels as JSON. Saved
 programs contain that JSON: docs/saving.md describes it, and it must stay readable.
 """
 
-import contextvars
 import dataclasses
 import enum
-import functools
 import json
-import pickle
 import sys
-import types
 import uuid
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
-from torchferry._compat import dispatcher, modes, python
+from torchferry._compat import dispatcher, modes
 from torchferry._errors import type_name
 from torchferry._op import definition as definitions
 from torchferry._op.call import Call, NumpyRule
 from torchferry._op.definition import Definition
-from torchferry._op.version import is_importable
+from torchferry._rules.pickling import is_importable
 
 FORMAT = 2
 _PROCESS = uuid.uuid4().hex
@@ -170,32 +165,3 @@ def _decode_object(name: str, tag: str, *parts: Any) -> object:
         "that made the program. Only tensors, numbers, strings, dtypes, enums and containers of "
         "those can be saved."
     )
-
-
-_is_pickling_by_value = contextvars.ContextVar("is_pickling_by_value", default=False)
-
-
-def has_shared_name(x: object) -> bool:
-    """Whether another process finds `x` by its name. A worker has a __main__ of its own."""
-    return is_importable(x) and x.__module__ != "__main__"
-
-
-def portable(value: object) -> object:
-    """`value`, or for a function a stand-in that any pickler turns over to cloudpickle."""
-    if isinstance(value, types.FunctionType) and not has_shared_name(value):
-        value = python.copy_function(value)  # cloudpickle reads the annotations
-    is_function = isinstance(value, (types.FunctionType, functools.partial))
-    return _ByValue(value) if is_function and not _is_pickling_by_value.get() else value
-
-
-class _ByValue:
-    def __init__(self, function: object) -> None:
-        self.function = function
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # A rule usually refers to its own op. One pickler must see the whole of that cycle.
-        token = _is_pickling_by_value.set(True)
-        try:
-            return pickle.loads, (cloudpickle.dumps(self.function),)
-        finally:
-            _is_pickling_by_value.reset(token)

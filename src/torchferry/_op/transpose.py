@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 
 from torchferry._compat import levels
-from torchferry._finite_differences.derivatives import require_memory
 from torchferry._op.batching import map_rows
 from torchferry._op.rules import Vectors
+from torchferry._rules import sizes
 
 Linear = Callable[[Vectors], Vectors]
 
@@ -85,17 +85,16 @@ def _by_columns(
         if isinstance(size, int):
             _require_basis(size, like.itemsize)
         basis = unit * torch.eye(size, dtype=like.dtype, device=like.device)
-        return map_rows(column, [basis.reshape(size, *like.shape)], [0])[0].reshape(like.shape)
+        columns = map_rows(column, [basis.reshape(size, *like.shape)], [True], [0])
+        return columns[0].reshape(like.shape)
 
     return component(1) + 1j * component(1j) if like.is_complex() else component(1)
 
 
 def _require_basis(size: int, itemsize: int) -> None:
-    try:
-        require_memory(size * size * itemsize)
-    except MemoryError:
+    if not sizes.fits_in_memory(size * size * itemsize):
         raise MemoryError(
             f"To give the other mode of differentiation, a numpy_op's only rule must run on {size} "
             f"basis vectors, which take {size * size * itemsize / 1e9:,.0f} GB. Add the missing "
             "rule with register_vjp or register_jvp."
-        ) from None
+        )

@@ -17,6 +17,7 @@ import torch
 from torchferry._api import to_numpy
 from torchferry._op import source
 from torchferry._rules import dtypes
+from torchferry._rules.pickling import is_importable
 
 # Beyond these limits, a value counts only by its type.
 _MAX_OBJECTS = 2_000
@@ -89,14 +90,6 @@ class Snapshot:
             parts = _parts(x)
         self._data[id(x)] = x, parts
         return parts
-
-
-def is_importable(x: object) -> bool:
-    """Whether the module and qualified name of `x` lead back to it."""
-    found: object = sys.modules.get(getattr(x, "__module__", None) or "")
-    for name in getattr(x, "__qualname__", "<none>").split("."):
-        found = getattr(found, name, None)
-    return found is x
 
 
 class _Contents:
