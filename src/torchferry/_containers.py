@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import numbers
 import sys
 import types
@@ -55,7 +56,7 @@ def kind_of(cls: type) -> str | None:
         return "sequence"
     if not dataclasses.is_dataclass(cls):
         return None
-    is_array = _offers_array(cls) and hasattr(cls, "shape") and hasattr(cls, "dtype")
+    is_array = offers_array(cls) and hasattr(cls, "shape") and hasattr(cls, "dtype")
     return None if is_array else "dataclass"
 
 
@@ -70,17 +71,20 @@ def open_node(x: Any) -> Node | None:
         keys = list(x)
         return Node(keys, list(x.values()), lambda new: dict(zip(keys, new, strict=True)))
     if kind == "namedtuple":
-        return _open_sequence(x, [Attribute(name) for name in x._fields])
+        return _open_fields(x, kind, [Attribute(name) for name in x._fields], tuple(x))
     if kind == "sequence":
-        return _open_sequence(x, range(len(x)))
+        return _open_fields(x, kind, range(len(x)), tuple(x))
     if is_tensordict(type(x)):
         return Node(*_tensordicts.opened(x))
     if kind == "registered":
         return _open_registered(x, registries.PYTREES[type(x)])
     if kind == "mapping":
         return _open_mapping(x)
-    node = _open_dataclass(x)
-    return None if _offers_array(type(x)) and not _is_record(x, node.children) else node
+    names = field_names(x)
+    children = [getattr(x, name) for name in names]
+    if offers_array(type(x)) and not _is_record(x, children):
+        return None
+    return _open_fields(x, kind, [Attribute(name) for name in names], children)
 
 
 def _is_subclass(cls: type, module: str, *names: str) -> bool:
@@ -94,7 +98,8 @@ def is_group(cls: type) -> bool:
     return _is_subclass(cls, "xarray", "Dataset") or _is_subclass(cls, "zarr", "Group")
 
 
-def _offers_array(cls: type) -> bool:
+def offers_array(cls: type) -> bool:
+    """Whether `cls` has an array protocol."""
     return any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
 
 
@@ -107,7 +112,7 @@ def _is_record(x: object, fields: Sequence[Any]) -> bool:
 def _holds_arrays(children: Sequence[Any], levels: int = 8) -> bool:
     """Whether an array is among `children`, or in the lists, tuples and dicts among them."""
     for child in children:
-        if _offers_array(type(child)) and not isinstance(child, np.generic):
+        if offers_array(type(child)) and not isinstance(child, np.generic):
             return True
         if levels and isinstance(child, (list, tuple, dict)):
             inner = list(child.values()) if isinstance(child, dict) else child
@@ -136,37 +141,86 @@ def registered_keys(x: object, count: int) -> Sequence[object]:
     return range(count)
 
 
-# The rebuilders go around __init__. A subclass may give it any signature, and it may
-# check or convert its arguments, which would refuse the new children or undo our work.
+def make(cls: Any, items: Any, attributes: Mapping[str, Any]) -> Any:
+    """An instance of `cls` with `attributes` and, if it is a tuple, a list or a dict, `items`.
 
-
-def _open_sequence(x: Any, keys: Sequence[object]) -> Node:
-    cls = type(x)
-
-    def rebuild(new: list[Any]) -> Any:
+    No constructor runs. A subclass may give it any signature, and it may check or convert its
+    arguments, which would refuse the new children or change them again. Dynamo traces this.
+    """
+    made: Any
+    if issubclass(cls, tuple):
         if hasattr(cls, "n_sequence_fields"):  # a struct sequence, such as os.stat_result
-            return cls(new)
-        if isinstance(x, tuple):
-            made: Any = cls._make(new) if hasattr(cls, "_make") else tuple.__new__(cls, new)
+            return cls(items)
+        made = tuple.__new__(cls, items)
+    elif issubclass(cls, list):
+        made = list.__new__(cls)
+        if cls.extend is list.extend:
+            made.extend(items)  # Dynamo (torch 2.13) traces no unbound method of list
         else:
-            made = list.__new__(cls)
-            list.extend(made, new)
-        _set_state(made, _state(x))
-        return made
+            list.extend(made, items)
+    elif issubclass(cls, dict):
+        base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
+        made = base.__new__(cls)
+        for key, value in items.items():
+            base.__setitem__(made, key, value)
+    else:
+        try:
+            made = object.__new__(cls)
+        except TypeError:  # it has another built-in base, such as Exception
+            made = cls.__new__(cls)
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made
 
-    return Node(keys, tuple(x), rebuild)
+
+def attributes_of(x: Any) -> dict[str, Any]:
+    """The instance attributes of `x`, slots included. Dynamo traces this."""
+    has_dict, slots = storage_of(type(x))
+    attributes = {name: x.__dict__[name] for name in x.__dict__} if has_dict else {}
+    for name in slots:
+        if _has_attribute(x, name):
+            attributes[name] = getattr(x, name)
+    return attributes
 
 
-def _open_dataclass(x: Any) -> Node:
-    names = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
+def _has_attribute(x: object, name: str) -> bool:
+    # To answer hasattr, Dynamo (torch 2.13) looks at the value, and makes an array writable.
+    try:
+        getattr(x, name)
+    except AttributeError:
+        return False
+    return True
 
-    def rebuild(new: list[Any]) -> Any:
-        cls: Any = type(x)
-        made = cls.__new__(cls)
-        _set_state(made, {**_state(x), **dict(zip(names, new, strict=True))})
-        return made
 
-    return Node([Attribute(name) for name in names], [getattr(x, name) for name in names], rebuild)
+def storage_of(cls: type) -> tuple[bool, tuple[str, ...]]:
+    """Whether the instances of `cls` have a ``__dict__``, and the names of their slots."""
+    slots = [
+        name
+        for base in cls.__mro__
+        if base is defaultdict or "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+    return bool(cls.__dictoffset__), tuple(slots)
+
+
+def field_names(x: Any) -> list[str]:
+    """The fields of a dataclass that are set. One with ``init=False`` need not be."""
+    return [field.name for field in dataclasses.fields(x) if _has_attribute(x, field.name)]
+
+
+def with_children(x: Any, kind: str | None, children: Sequence[Any]) -> Any:
+    """`x`, a named tuple, a sequence or a dataclass, made again around `children`."""
+    attributes = attributes_of(x)
+    if kind != "dataclass":
+        return make(type(x), children, attributes)
+    for name, child in zip(field_names(x), children, strict=True):
+        attributes[name] = child
+    return make(type(x), (), attributes)
+
+
+def _open_fields(x: Any, kind: str, keys: Sequence[object], children: Sequence[Any]) -> Node:
+    return Node(keys, children, functools.partial(with_children, x, kind))
 
 
 def _open_mapping(x: Mapping[Any, Any]) -> Node:
@@ -189,8 +243,7 @@ def _open_mapping(x: Mapping[Any, Any]) -> Node:
 
 def _clone_mapping(x: Any, old: dict[Any, Any], items: dict[Any, Any]) -> Any:
     """A copy of `x` that holds `items`, wherever `x` keeps `old`. No write reaches `x`."""
-    cls = type(x)
-    state = _state(x)
+    state = attributes_of(x)
     replaced = isinstance(x, dict)
     for name, value in state.items():
         if name in old and value is old[name]:  # an item mirrored as an attribute
@@ -200,17 +253,10 @@ def _clone_mapping(x: Any, old: dict[Any, Any], items: dict[Any, Any]) -> Any:
             state[name].update(items)
     if not replaced:
         raise TypeError("the mapping keeps its items out of reach")
-    if not isinstance(x, dict):
-        made = object.__new__(cls)
-    else:
-        base: Any = OrderedDict if isinstance(x, OrderedDict) else dict
-        made = base.__new__(cls)
-        for key, value in items.items():
-            base.__setitem__(made, key, value)
-        if getattr(x, "__dict__", None) is x:
-            object.__setattr__(made, "__dict__", made)
-            return made
-    _set_state(made, state)
+    if getattr(x, "__dict__", None) is not x:
+        return make(type(x), items, state)
+    made = make(type(x), items, {})
+    object.__setattr__(made, "__dict__", made)
     return made
 
 
@@ -222,19 +268,3 @@ def _holds(store: dict[Any, Any], items: dict[Any, Any]) -> bool:
     return len(store) == len(items) and all(
         key in store and store[key] is value for key, value in items.items()
     )
-
-
-def _state(x: Any) -> dict[str, Any]:
-    """The instance attributes of `x`, slots included."""
-    state = dict(vars(x)) if type(x).__dictoffset__ else {}
-    for cls in type(x).__mro__:
-        if cls is defaultdict or "__slots__" in vars(cls):
-            for name, member in vars(cls).items():
-                if isinstance(member, types.MemberDescriptorType) and hasattr(x, name):
-                    state[name] = getattr(x, name)
-    return state
-
-
-def _set_state(made: Any, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        object.__setattr__(made, name, value)

@@ -1,8 +1,7 @@
 """Opens and rebuilds the arguments of a call by operations that Dynamo can record."""
 
-import dataclasses
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,11 @@ from torchferry._rules import dtypes, sharing, transforms
 from torchferry._rules.options import Options
 
 tensor_casts.prepare_for_vmap()  # now, since Dynamo cannot trace it
+# Dynamo runs these and does not trace them.
 torch.compiler.assume_constant_result(modes.is_exporting)
+torch.compiler.assume_constant_result(_containers.kind_of)
+torch.compiler.assume_constant_result(_containers.offers_array)
+torch.compiler.assume_constant_result(_containers.storage_of)
 
 
 class NoGraph:
@@ -46,7 +49,7 @@ def map_tensors(
         converted.append(map_tensors(convert, child, options.field(key), levels - 1))
         if isinstance(converted[-1], NoGraph):
             return NoGraph()
-    return _rebuilt(type(x), keys, converted, context)
+    return _rebuilt(x, keys, converted, context)
 
 
 def array_as_tensor(x: Any) -> torch.Tensor | None:
@@ -87,7 +90,7 @@ def open_node(x: Any) -> Node | None:
     keys, children, context = _opened(x)
     if children is None:
         return None
-    return Node(keys, list(children), lambda new: _rebuilt(type(x), keys, new, context))
+    return Node(keys, list(children), lambda new: _rebuilt(x, keys, new, context))
 
 
 @torch.compiler.assume_constant_result
@@ -113,27 +116,43 @@ def _opened(x: Any) -> tuple[Sequence[object], Any, object]:
     if kind == "registered":
         children, context = registries.PYTREES[cls].flatten_fn(x)
         return _containers.registered_keys(x, len(children)), children, context
-    if kind == "dataclass":
-        names = [field.name for field in dataclasses.fields(x)]
-        if not hasattr(x, "__dict__") or len(x.__dict__) == len(names):
-            return [Attribute(name) for name in names], [getattr(x, name) for name in names], None
+    if kind == "sequence" and (issubclass(cls, tuple) or cls.extend is list.extend):
+        return range(len(x)), x, None
+    if kind == "mapping" and _is_plain_dict(cls):
+        attributes = _containers.attributes_of(x)
+        # Otherwise it may keep its items in a second place too.
+        if not any(name in x or isinstance(attributes[name], dict) for name in attributes):
+            return list(x), [x[key] for key in x], attributes
+    # With an array form, its values decide whether it is a container.
+    if kind == "dataclass" and not _containers.offers_array(cls):
+        names = _containers.field_names(x)
+        return [Attribute(name) for name in names], [getattr(x, name) for name in names], None
     return [], None, None
 
 
-def _rebuilt(cls: Any, keys: Sequence[Any], children: list[Any], context: object) -> object:
+@torch.compiler.assume_constant_result
+def _is_plain_dict(cls: type) -> bool:
+    """Whether `cls` is a subclass of dict that gives its items as they are stored."""
+    readers = ("__getitem__", "__iter__", "__len__", "__contains__")
+    # Dynamo (torch 2.13) loses the default_factory of a defaultdict made without its constructor.
+    return not issubclass(cls, defaultdict) and any(
+        issubclass(cls, base) and all(getattr(cls, name) is getattr(base, name) for name in readers)
+        for base in (dict, OrderedDict)
+    )
+
+
+def _rebuilt(x: Any, keys: Sequence[Any], children: list[Any], context: Any) -> object:
+    cls = type(x)
     if cls is dict or cls is OrderedDict:
         return (dict if cls is dict else OrderedDict)(zip(keys, children, strict=True))
     if cls is list or cls is tuple:
         return cls(children)
     kind = kind_of(cls)
-    if kind == "namedtuple":
-        return cls(*children)
     if kind == "registered":
         return registries.PYTREES[cls].unflatten_fn(children, context)
-    made = object.__new__(cls)
-    for key, child in zip(keys, children, strict=True):
-        object.__setattr__(made, key.name, child)
-    return made
+    if kind == "mapping":
+        return _containers.make(cls, dict(zip(keys, children, strict=True)), context)
+    return _containers.with_children(x, kind, children)
 
 
 def with_torch_dtypes(arguments: Mapping[str, Any]) -> dict[str, Any] | None:

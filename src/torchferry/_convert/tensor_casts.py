@@ -23,7 +23,7 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Te
     if tensor.is_quantized or tensor.is_mkldnn:  # which have few dtypes
         tensor = tensors.to_dense(tensor)
     dtypes.holder(tensor.dtype)  # refuses packed bits
-    if options.device is not None and not _can_hold(tensor.device, dtype):
+    if options.device is not None and dtypes.on_device(dtype, tensor.device) != dtype:
         tensor = tensor.to(options.device)
     if casts.limits_of_cast(tensor.dtype, dtype) is None:
         return tensors.copy_as(tensor, dtype)
@@ -49,15 +49,6 @@ def move(
     tensors.check_memory(tensor)
     # In two steps, since either device may lack one of the dtypes.
     return (tensor if tensor.dtype == dtype else cast(tensor, dtype, options)).to(device)
-
-
-def _can_hold(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu":
-        try:
-            torch.empty(0, dtype=dtype, device=device)
-        except TypeError:  # Apple's MPS has no float64
-            return False
-    return True
 
 
 def without_nan(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:

@@ -34,6 +34,10 @@ TO_TORCH: dict[np.dtype[Any], torch.dtype] = {v: k for k, v in TO_NUMPY.items()}
 
 # The integer type of each width, as which the bits of any other type can cross.
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The single-precision form of each dtype of double precision.
+SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+# Torch has few kernels for these, and promotes them with no other integer type.
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 # Torch's own bridge refuses the ml_dtypes types.
 _CARRIERS = {_BY_NAME[name]: BITS[_BY_NAME[name].itemsize] for name in _EXTENDED.split()}
 
@@ -73,6 +77,17 @@ def holder(dtype: torch.dtype) -> np.dtype[Any]:
         f"has dtype {dtype}, which NumPy does not have. "
         f"For its bits, convert its .view(torch.uint{8 * dtype.itemsize}).",
     )
+
+
+def on_device(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """`dtype`, or its single-precision form on a device that has no float64, such as MPS."""
+    if dtype not in SINGLE or device.type == "cpu":
+        return dtype
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return SINGLE[dtype]
+    return dtype
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

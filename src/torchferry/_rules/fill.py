@@ -23,6 +23,10 @@ class NoneError(ValueError, TypeError):
     """None among numbers: a ValueError as for any missing value, a TypeError as in torch.tensor."""
 
 
+class MissingValues(Refusal):
+    """The refusal of missing values, for callers that have a remedy of their own."""
+
+
 def as_number(function: str, argument: str, value: Any) -> Number:
     """The `argument` of `function` as a Python number."""
     if isinstance(value, (np.generic, np.ndarray, torch.Tensor)) and value.ndim == 0:
@@ -89,4 +93,4 @@ def missing_values(count: int, first: tuple[int, ...], dtype: DType, can_fill: b
         if can_fill
         else "an array cannot hold them. Fill them first, or use to_torch and its fill_value=."
     )
-    return Refusal(ValueError, f"{found}, and {remedy}")
+    return MissingValues(ValueError, f"{found}, and {remedy}")

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from torchferry._errors import Refusal
-from torchferry._rules.dtypes import native, number_kind
+from torchferry._rules.dtypes import WIDE_UNSIGNED, native, number_kind
 
-# torch.promote_types refuses these beside any other integer type.
-_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SIGNED_HOLDER = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
@@ -21,13 +19,13 @@ def promote(a: torch.dtype, b: torch.dtype) -> torch.dtype | None:
     if a.itemsize == b.itemsize == 1 and (a.is_floating_point or b.is_floating_point):
         return torch.float32
     a, b = _widen_float8(a), _widen_float8(b)
-    if b in _WIDE_UNSIGNED:
+    if b in WIDE_UNSIGNED:
         a, b = b, a
-    if a not in _WIDE_UNSIGNED:
+    if a not in WIDE_UNSIGNED:
         return torch.promote_types(a, b)
     if b.is_floating_point or b.is_complex:
         return b
-    if b in (torch.bool, torch.uint8, *_WIDE_UNSIGNED):
+    if b in (torch.bool, torch.uint8, *WIDE_UNSIGNED):
         return a if a.itemsize > b.itemsize else b
     return torch.promote_types(_SIGNED_HOLDER[a], b) if a in _SIGNED_HOLDER else None
 
