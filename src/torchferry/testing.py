@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from torchferry._errors import a_type
-from torchferry._op import structure
-from torchferry._op.rules import is_differentiable
+from torchferry._op.autodiff.points import is_differentiable
+from torchferry._op.calls import structure
 
 __all__ = ["check_op"]
 

@@ -1,6 +1,6 @@
 """NumPy functions as dispatcher ops.
 
-`arguments` turns a Python call into a `call.Call` and a flat list of tensors. `dispatch` takes
-those through torch's transforms, with `autodiff` for derivatives and `batching` for vmap.
-`kernel` runs the function at the bottom. `stored` has what graphs and pickles hold.
+`api` and `debug` take a Python call, or `traced` does under Dynamo. `arguments` splits it into a
+flat list of tensors and a `Call`, which `calls` describes. `dispatcher` takes those through
+torch's transforms, `autodiff` attaches the derivatives, and `kernel` runs the function on arrays.
 """

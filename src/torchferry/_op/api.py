@@ -30,10 +30,12 @@ import torch
 
 from torchferry._compat import dispatcher
 from torchferry._errors import a_type
-from torchferry._op import arguments, dispatch, structure
-from torchferry._op import definition as definitions
-from torchferry._op.call import RECEIVER, Call, Mode, parameters, takes_self
-from torchferry._op.definition import Definition, OnInaccurate
+from torchferry._op import arguments
+from torchferry._op.calls import definition as definitions
+from torchferry._op.calls import structure
+from torchferry._op.calls.call import RECEIVER, Call, Mode, parameters, takes_self
+from torchferry._op.calls.definition import Definition, OnInaccurate
+from torchferry._op.dispatcher import entry, operators
 from torchferry._op.signature import parse
 from torchferry._rules import dtypes as _dtypes
 from torchferry._rules import pickling
@@ -61,7 +63,7 @@ class NumpyOp(Generic[_Wrapped]):
     """A NumPy function that takes and returns tensors. `numpy_op` makes one."""
 
     def __init__(self, definition: Definition) -> None:
-        dispatch.install(definition)
+        operators.install(definition)
         # Dynamo may take a call into its graph, but must not compile parts of one that it left.
         dispatcher.hide_from_dynamo(NumpyOp.__call__)
         self._definition = definition
@@ -112,18 +114,18 @@ class NumpyOp(Generic[_Wrapped]):
     def __call__(self: "_Of[_P]", /, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            from torchferry._compile import op as traced
+            from torchferry._op import traced
 
             return traced.call(self._definition, args, kwargs)
         if len(args) == self._count and not kwargs:
-            result = dispatch.invoke_on_tensors(self._tensors_only, args)
+            result = entry.invoke_on_tensors(self._tensors_only, args)
             if result is not NotImplemented:
                 return result
         definition, splitter = self._definition, structure.Splitter()
         positional = arguments.split_positional(definition, splitter, args)
         keywords = arguments.split_keywords(definition.name, splitter, kwargs)
         call = Call(definition, positional, keywords, splitter.objects)
-        return dispatch.invoke(call, splitter.tensors)
+        return entry.invoke(call, splitter.tensors)
 
     @overload
     def register_vjp(self, rule: _F, /, *, numpy: bool = False) -> _F: ...
@@ -432,7 +434,7 @@ def numpy_op(
 
 def _torch_dtypes(dtype: object) -> torch.dtype | tuple[torch.dtype | None, ...] | None:
     if isinstance(dtype, (tuple, list)):
-        return tuple(None if entry is None else _dtypes.torch_dtype(entry) for entry in dtype)
+        return tuple(None if one is None else _dtypes.torch_dtype(one) for one in dtype)
     return None if dtype is None else _dtypes.torch_dtype(dtype)
 
 

@@ -11,10 +11,10 @@ import torch
 from torchferry import _tree
 from torchferry._api import to_torch
 from torchferry._errors import a_type
-from torchferry._op.call import NO_KEYWORDS, RECEIVER
-from torchferry._op.definition import Definition
-from torchferry._op.outputs import NUMBER_DTYPES
-from torchferry._op.structure import SCALAR, TENSOR, Layout, Splitter
+from torchferry._op.calls.call import NO_KEYWORDS, RECEIVER
+from torchferry._op.calls.definition import Definition
+from torchferry._op.calls.outputs import NUMBER_DTYPES
+from torchferry._op.calls.structure import SCALAR, TENSOR, Layout, Splitter
 
 
 def split_positional(definition: Definition, splitter: Splitter, args: Sequence[object]) -> Layout:

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from torchferry._finite_differences import derivatives as finite_differences
-from torchferry._op import function, rules
-from torchferry._op.call import Call
-from torchferry._op.function import Array
-from torchferry._op.outputs import Plan
+from torchferry._op.calls import rules
+from torchferry._op.calls.call import Call
+from torchferry._op.calls.plan import Plan
+from torchferry._op.kernel import function
+from torchferry._op.kernel.function import Array
 from torchferry._op.signature import Shape
 
 _Step = finite_differences.Partial | finite_differences.Direction

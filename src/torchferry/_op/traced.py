@@ -10,11 +10,13 @@ import torch
 
 from torchferry._compat import captures
 from torchferry._compile import building, inputs
-from torchferry._op import arguments, debug, stored, structure
-from torchferry._op import definition as definitions
-from torchferry._op.call import NO_KEYWORDS, Call
-from torchferry._op.definition import Definition
-from torchferry._op.structure import Layout
+from torchferry._op import arguments
+from torchferry._op.calls import definition as definitions
+from torchferry._op.calls import keys, structure
+from torchferry._op.calls.call import NO_KEYWORDS, Call
+from torchferry._op.calls.definition import Definition
+from torchferry._op.calls.structure import Layout
+from torchferry._op.dispatcher import callback
 
 
 class _TracedSplitter(structure.Splitter):
@@ -81,17 +83,15 @@ def _intern(
     definition = definitions.with_revision(revision)
     objects = [captures.CAPTURES[str(name)] for name in names]
     getattr(torch.ops.torchferry, definition.operator_name)  # which defines the operator
-    return definition.operator_name, stored.intern(
-        Call(definition, args, kwargs, objects), True
-    ).key
+    return definition.operator_name, keys.intern(Call(definition, args, kwargs, objects), True).key
 
 
 @torch.compiler.assume_constant_result
 def _result_layout(key: str, count: int) -> tuple[Layout, tuple[object, ...]]:
-    layout, objects = stored.lookup(key).result_layout(count)
+    layout, objects = keys.lookup(key).result_layout(count)
     return layout, tuple(objects)
 
 
 @torch.compiler.assume_constant_result
 def _callback_revision() -> str:
-    return debug.callback_definition().revision
+    return callback.callback_definition().revision

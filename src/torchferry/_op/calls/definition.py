@@ -9,15 +9,13 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
+from torchferry._op.calls.plan import Plan
 from torchferry._op.signature import Signature
-from torchferry._op.version import Digest, Snapshot
-
-if TYPE_CHECKING:
-    from torchferry._op.outputs import Plan
+from torchferry._op.version.digest import Digest, Snapshot
 
 OnInaccurate = Literal["warn", "raise", "ignore"]
 

@@ -13,9 +13,9 @@ from torchferry import _readers
 from torchferry._api import to_numpy
 from torchferry._convert.arrays import as_array as dense_as_array
 from torchferry._errors import Refusal, a_type
-from torchferry._op import structure
-from torchferry._op.call import Call
-from torchferry._op.definition import Definition
+from torchferry._op.calls import structure
+from torchferry._op.calls.call import Call
+from torchferry._op.calls.definition import Definition
 from torchferry._op.signature import Shape
 from torchferry._readers.source import Dense
 from torchferry._rules.options import Options

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from torchferry._api import to_numpy
-from torchferry._op import source
+from torchferry._op.version import source
 from torchferry._rules import dtypes
 from torchferry._rules.pickling import is_importable
 

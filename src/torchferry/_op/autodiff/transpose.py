@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 
 from torchferry._compat import levels
-from torchferry._op.batching import map_rows
-from torchferry._op.rules import Vectors
+from torchferry._op.autodiff.points import Vectors
+from torchferry._op.autodiff.slices import map_rows
 from torchferry._rules import sizes
 
 Linear = Callable[[Vectors], Vectors]

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from torchferry._compat import python
-from torchferry._op import structure
-from torchferry._op.definition import Definition
+from torchferry._op.calls import structure
+from torchferry._op.calls.definition import Definition
+from torchferry._op.calls.structure import Layout
 from torchferry._op.signature import Shape, Signature
-from torchferry._op.structure import Layout
 
 NO_KEYWORDS = ("dict",)
 # The keyword under which a method carries its instance. No call can spell it.
@@ -63,7 +63,7 @@ class Call:
     # listed as the inputs that it moves, and its tangents follow the other tensors.
     wrt: tuple[tuple[int, bool], ...] = ()
     along: tuple[tuple[int, ...], ...] = ()
-    # Set by `stored`, once the call has been given to the dispatcher.
+    # Set by `keys`, once the call has been given to the dispatcher.
     key: str = ""
     version: str = ""  # only if a graph may hold the call
     exported: bool = False

@@ -18,9 +18,9 @@ import torch
 
 from torchferry._compat import dispatcher, modes
 from torchferry._errors import type_name
-from torchferry._op import definition as definitions
-from torchferry._op.call import Call, NumpyRule
-from torchferry._op.definition import Definition
+from torchferry._op.calls import definition as definitions
+from torchferry._op.calls.call import Call, NumpyRule
+from torchferry._op.calls.definition import Definition
 from torchferry._rules.pickling import is_importable
 
 FORMAT = 2

@@ -3,14 +3,13 @@
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from torchferry._compat import dispatcher
-from torchferry._op import structure
-from torchferry._op.call import Call, parameters
+from torchferry._op.calls import structure
+from torchferry._op.calls.call import Call, parameters
+from torchferry._op.calls.plan import Plan
 from torchferry._op.signature import Shape, broadcast
 from torchferry._rules import dtypes as _dtypes
 
@@ -22,29 +21,6 @@ NUMBER_DTYPES = (
     ((float, torch.SymFloat), torch.float64),
     ((complex,), torch.complex128),
 )
-
-
-class Plan(NamedTuple):
-    """The loop over core slices, and what the function takes and gives for one slice."""
-
-    loop: Shape
-    inputs: Sequence[Shape]
-    outputs: Sequence[Shape]
-    dtypes: Sequence[torch.dtype]
-    # For the kernel, which keeps plans: the inputs that lack some of the loop, and the full
-    # shape and NumPy dtype of the result if that is one array of floats, not empty.
-    broadcast: Sequence[int] = ()
-    sole_output: tuple[Shape, np.dtype[Any]] | None = None
-
-    def differenced(self, call: Call) -> "Plan":
-        """The plan with the finite differences of `call` in place of the values."""
-        if not call.is_differenced:
-            return self
-        extra = tuple(size for index, _ in call.wrt for size in self.inputs[index])
-        return self._replace(
-            outputs=[(*shape, *extra) for shape in self.outputs],
-            dtypes=[torch.promote_types(dtype, torch.float32) for dtype in self.dtypes],
-        )
 
 
 def plan(call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> Plan:

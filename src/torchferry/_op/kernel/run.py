@@ -20,11 +20,12 @@ import torch
 from torchferry._api import to_numpy
 from torchferry._errors import Refusal
 from torchferry._finite_differences.derivatives import require_memory
-from torchferry._op import function, outputs
-from torchferry._op.call import NO_KEYWORDS, Call
-from torchferry._op.derivative_kernel import DerivativeKernel
-from torchferry._op.function import Array
-from torchferry._op.outputs import Plan
+from torchferry._op.calls import outputs
+from torchferry._op.calls.call import NO_KEYWORDS, Call
+from torchferry._op.calls.plan import Plan
+from torchferry._op.kernel import function
+from torchferry._op.kernel.derivatives import DerivativeKernel
+from torchferry._op.kernel.function import Array
 from torchferry._op.signature import Shape
 from torchferry._rules import casts
 from torchferry._rules import dtypes as _dtypes
@@ -149,7 +150,10 @@ def _run_slice(call: Call, plan: Plan, arrays: Sequence[Array]) -> list[Array]:
 
 
 def _run_derivative(call: Call, plan: Plan, arrays: list[Array]) -> list[Array]:
-    definition, declared = call.definition, plan.differenced(call)
+    definition, declared = (
+        call.definition,
+        plan.differenced(call.wrt) if call.is_differenced else plan,
+    )
     # A rule is written for one slice, unless its state covers the whole batch.
     rule_is_vectorized = not call.rule or definition.is_elementwise or definition.state
     at_once = not plan.loop or (definition.vectorized and rule_is_vectorized and all(plan.loop))

@@ -1,4 +1,4 @@
-"""Batches: one call of an op for all that vmap holds, and one rule for many core slices."""
+"""Runs a rule that is written for one core slice on all of them."""
 
 import contextlib
 import math
@@ -8,33 +8,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchferry._op import stored
-from torchferry._op.call import Call
-from torchferry._op.rules import Point, Vectors, conform
+from torchferry._op.autodiff.points import Point, Vectors, conform
 from torchferry._rules import vmap
 
 SliceRule = Callable[[Point, Vectors], Vectors]
-
-
-def dispatch_batch(
-    call: Call,
-    examples: Sequence[torch.Tensor],
-    unwrapped: Sequence[tuple[torch.Tensor, int | None]],
-) -> list[torch.Tensor]:
-    """One call for the whole batch, which becomes the first loop dimension."""
-    if not call.definition.signature:
-        batches = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in unwrapped]
-        return stored.dispatch(call.derive(batch=call.batch + 1), batches)
-    loops = call.loop_shapes([x.shape for x in examples])
-    depth = max(map(len, loops))
-    batches = []
-    for (tensor, dim), loop in zip(unwrapped, loops, strict=True):
-        if dim is not None:
-            tensor = tensor.movedim(dim, 0)
-            for _ in range(depth - len(loop)):
-                tensor = tensor.unsqueeze(1)
-        batches.append(tensor)
-    return stored.dispatch(call, batches)
 
 
 def per_slice(
@@ -45,7 +22,7 @@ def per_slice(
     A rule that was written for one slice would mix up a batch with no error, and vmap makes
     batches that the rule's author never sees.
     """
-    call, inputs, outputs = point
+    call, inputs, outputs, _ = point
     leading = [len(loop) for loop in call.loop_shapes([x.shape for x in inputs])]
     loop = outputs[0].shape[: max(leading)]
     if not loop:
@@ -63,7 +40,7 @@ def per_slice(
 
     def on_slice(*tensors: torch.Tensor) -> Vectors:
         middle, end = len(inputs), len(inputs) + len(outputs)
-        sliced = Point(call.derive(batch=0), tensors[:middle], tensors[middle:end])
+        sliced = Point(call.derive(batch=0), tensors[:middle], tensors[middle:end], point.evaluate)
         return rule(sliced, dict(zip(vectors, tensors[end:], strict=True)))
 
     arguments = [

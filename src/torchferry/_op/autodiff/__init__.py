@@ -1,0 +1,1 @@
+"""Derivatives on tensors: the autograd node, and both modes from whichever rules an op has."""

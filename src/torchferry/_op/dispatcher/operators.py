@@ -1,0 +1,93 @@
+"""Defines the operators of ops, with a kernel for each part of torch's dispatcher."""
+
+import functools
+from typing import NoReturn
+
+import torch
+
+from torchferry._compat import dispatcher
+from torchferry._op.autodiff import node
+from torchferry._op.autodiff.points import Tensors
+from torchferry._op.calls import definition as definitions
+from torchferry._op.calls import keys, outputs
+from torchferry._op.calls.call import Call
+from torchferry._op.calls.definition import Definition
+from torchferry._op.dispatcher.transforms import through_legacy_vmap, through_transform
+from torchferry._op.kernel import run as kernel
+
+# An operator takes 20 kB and cannot be freed, so most are defined when torch.ops is first asked
+# for them. torch.jit.load does not ask there, so it finds only these first ones.
+_OPERATORS_DEFINED_AT_ONCE = 128
+
+_operators: set[str] = set()
+
+
+def install(definition: Definition) -> None:
+    """Make `definition` callable through the dispatcher."""
+    with definitions.lock:
+        library()
+        if len(_operators) < _OPERATORS_DEFINED_AT_ONCE:
+            _define_operator(definition.operator_name)
+    definitions.revise(definition)
+    keys.forget_loaded()
+
+
+@functools.cache
+def library() -> torch.library.Library:
+    # If Dynamo gives up on a caller, it would go on to compile the user's NumPy code.
+    dispatcher.hide_from_dynamo(_real_kernel, _autograd_kernel, through_transform)
+    vars(torch.ops.torchferry)["__getattr__"] = _define_on_demand
+    return torch.library.Library("torchferry", "FRAGMENT")
+
+
+def _define_on_demand(name: str) -> NoReturn:
+    if name.partition("_")[0] == "numpy":
+        _define_operator(name)
+    raise AttributeError(name)  # upon which the namespace asks the dispatcher, as usual
+
+
+def _define_operator(name: str) -> None:
+    """The operator for all ops of one name. Its string argument says which op is meant."""
+    with definitions.lock:
+        if name in _operators:
+            return
+        _operators.add(name)
+        lib = library()
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+        lib.define(f"{name}(Tensor[] tensors, str call) -> Tensor[]", tags=tags)
+        lib.impl(name, _real_kernel, "CompositeExplicitAutograd")
+        lib.impl(name, functools.partial(_autograd_kernel, name), "Autograd", with_keyset=True)
+        lib.impl(name, through_transform, "FuncTorchDynamicLayerFrontMode")
+        lib.impl(name, through_legacy_vmap, "Batched")
+        torch.library.register_fake(f"torchferry::{name}", _fake_kernel, lib=lib)
+
+
+def _real_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
+    return kernel.run(keys.lookup(key), tensors)
+
+
+def _autograd_kernel(
+    name: str, keyset: torch.DispatchKeySet, tensors: Tensors, key: str
+) -> list[torch.Tensor]:
+    def compute(call: Call, tensors: Tensors) -> list[torch.Tensor]:
+        overload = getattr(torch.ops.torchferry, name).default
+        return dispatcher.redispatch_below_autograd(overload, keyset, list(tensors), key)
+
+    call = keys.lookup(key)
+    if node.is_needed(tensors):
+        return list(node.node_class().apply(call, compute, *tensors))
+    return compute(call, tensors)
+
+
+def _fake_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
+    call = keys.lookup(key)
+    if call.exported and dispatcher.is_inside_torch_compile() and not torch.compiler.is_exporting():
+        definitions.note_unguarded_compile(call.definition)
+    plan = outputs.plan(call, [tuple(x.shape) for x in tensors], [x.dtype for x in tensors])
+    if call.is_differenced:
+        plan = plan.differenced(call.wrt)
+    device = outputs.result_device(call.definition.name, tensors)
+    return [
+        torch.empty((*plan.loop, *shape), dtype=dtype, device=device)
+        for shape, dtype in zip(plan.outputs, plan.dtypes, strict=True)
+    ]
