@@ -1,10 +1,9 @@
 """Correct, fast crossings between PyTorch and NumPy."""
 
 import importlib as _importlib
-import sys as _sys
 import types as _types
 
-from torchferry import _wiring
+from torchferry import _formats, _wiring, stored  # noqa: F401
 from torchferry._allow_numpy import allow_numpy
 from torchferry._api import collate, tensor, to_numpy, to_torch
 from torchferry._numpy_function import numpy_function
@@ -26,17 +25,7 @@ __all__ = [
 __version__ = "0.2.0"
 
 _wiring.configure()
-
-# Pickles of release 0.1 name these modules, whose contents have moved.
-_MOVED = {
-    "_build.collate": "_api",
-    "_build.tensor": "_api",
-    "_call": "_numpy_function",
-    "_convert.allow_numpy": "_allow_numpy",
-    "_convert.api": "_api",
-}
-for _old, _new in _MOVED.items():
-    _sys.modules[f"torchferry.{_old}"] = _sys.modules[f"torchferry.{_new}"]
+_formats.publish(__name__)
 
 # These import other libraries, so each is loaded on first use.
 _SUBPACKAGES = ("data", "pymc", "pytensor", "ray", "scipy", "testing")

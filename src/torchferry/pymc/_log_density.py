@@ -55,7 +55,7 @@ class LogDensity:
 
     Examples
     --------
-    >>> import pymc as pm
+    >>> import pymc as pm, torch
     >>> with pm.Model() as model:
     ...     _ = pm.Normal("y", pm.Normal("mu"), observed=pm.Data("seen", [0.0, 0.0]))
     >>> density = LogDensity(model, data=["seen"])

@@ -124,7 +124,7 @@ def mode(
 
     Examples
     --------
-    >>> import pytensor, pytensor.tensor as pt
+    >>> import pytensor, pytensor.tensor as pt, torch
     >>> x = pt.dscalar("x")
     >>> square = pytensor.function([x], x**2, mode=mode(coerce_to_numpy=False))
     >>> torch.func.grad(square)(torch.tensor(3.0, dtype=torch.float64))

@@ -53,6 +53,7 @@ class Kernel:
 
     Examples
     --------
+    >>> import torch
     >>> kernel = Kernel(lambda x, axis: x.flip(int(axis)), host_inputs=[1])
     >>> kernel.run(torch.arange(3), 0)
     tensor([2, 1, 0])

@@ -54,7 +54,7 @@ def wrap_torch(fn_or_module: Callable[..., Any]) -> Callable[..., Any]:
 
     Examples
     --------
-    >>> import pytensor, pytensor.tensor as pt
+    >>> import pytensor, pytensor.tensor as pt, torch
     >>> x = pt.dvector("x")
     >>> total = wrap_torch(torch.logsumexp)(x, dim=0)
     >>> pytensor.function([x], pytensor.grad(total, x), mode="TORCHFERRY")([3.0, 3.0])

@@ -12,6 +12,7 @@ from torchferry._build import hand_over, joined
 from torchferry._convert import write
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal
+from torchferry._formats import format1
 from torchferry._readers import join
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options, parse
@@ -56,11 +57,7 @@ class Converter:
         options = self.options
         return Converter, (options.function, self._arguments, options.device, self._pin_memory)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Load a pickle of release 0.1."""
-        old = state["options"]
-        arguments = {name: getattr(old, name) for name in ("dtypes", "pad", "fill_value", "copy")}
-        Converter.__init__(self, state["_function"], arguments, old.device, old.pin_memory)
+    __setstate__ = format1.set_converter_state
 
     def read(self, block: Any) -> list[Span]:
         """The rows of an Arrow or pandas block."""

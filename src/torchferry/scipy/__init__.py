@@ -1,5 +1,6 @@
 """SciPy's solvers on torch functions and modules."""
 
+from torchferry import _formats
 from torchferry._errors import missing_extra
 
 try:
@@ -14,3 +15,5 @@ from torchferry.scipy._root import root
 from torchferry.scipy._spsolve import spsolve
 
 __all__ = ["Objective", "minimize", "root", "special", "spsolve"]
+
+_formats.publish(__name__)

@@ -1,4 +1,4 @@
-"""The files that a release wrote still load, and still give their results."""
+"""The files that release 0.1 wrote still load, and still give their results."""
 
 import pickle
 import sys
