@@ -222,7 +222,9 @@ def check_gather(maker):
             is_inside = not isinstance(values, type)
             row[width - length if left else 0 :][:length] = values if is_inside else 0
     try:
-        is_done = native.gather(out, chunks, which, starts, lengths, pad, left)
+        is_done = native.gather(
+            out, chunks, which=which, starts=starts, lengths=lengths, pad=pad, left=left
+        )
     except IndexError:
         assert not is_inside
     else:

@@ -279,7 +279,7 @@ def tensor(
     if not (is_traced or pin_memory or nan_is_missing) and (
         layout is torch.strided and fill_value is None and categories == "values"
     ):
-        made = native.build(data, dtype, pad, None, False, None, None, True)
+        made = native.build(data, dtype=dtype, pad=pad)
         if made is not None and made is not NotImplemented:
             made = made if device is None else made.to(device=device)
             return _new_leaf(made) if requires_grad else made

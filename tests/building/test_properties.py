@@ -67,7 +67,8 @@ def test_tensor_matches_torch_wherever_both_give_a_result(data, dtype):
     except (RuntimeError, TypeError, ValueError, OverflowError):
         return
     if isinstance(ours, type):
-        assert dtype is not None  # torch wrapped a value, or dropped an imaginary part
+        # torch wrapped a value, dropped an imaginary part, or rounded an integer.
+        assert dtype is not None or theirs.dtype not in (torch.float32, torch.complex64)
     else:
         assert_identical(ours, theirs)
 

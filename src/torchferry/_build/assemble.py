@@ -17,14 +17,20 @@ class Assembly:
     """The elements of the output in order, as few tensors as possible.
 
     Each run of numbers becomes one constant, and each run of tensors one stack.
-    `options` has its dtype and device set.
+    `options` has its dtype and device set. `is_promoted` says that the caller did not ask for
+    that dtype, which must then hold each integer exactly.
     """
 
-    def __init__(self, options: Options, steps: Eager) -> None:
+    def __init__(self, options: Options, steps: Eager, is_promoted: bool = False) -> None:
         assert isinstance(options.dtype, torch.dtype)
         self._options = options
         self._dtype = options.dtype
         self._steps = steps
+        self._arrays_must_be_exact = is_promoted and dtypes.number_kind(self._dtype) in ("f", "c")
+        # As torch.tensor does, `tensor` rounds single numbers to the default dtype.
+        defaults = [promotion.dtype_of_number(c, options.real_dtype()) for c in (float, complex)]
+        rounds_numbers = options.real is None and self._dtype in defaults
+        self._numbers_must_be_exact = self._arrays_must_be_exact and not rounds_numbers
         self._pieces: list[torch.Tensor] = []
         self._numbers: list[Any] = []
         self._tensors: list[torch.Tensor] = []
@@ -72,14 +78,34 @@ class Assembly:
             if self._options.pad is not None:
                 self._add_copies(self._options.pad, (shape[0] - len(x)) * math.prod(shape[1:]))
         elif isinstance(x, torch.Tensor):
-            self._add_tensor(x, shape)
+            self._add_tensor(self._promoted(x, self._arrays_must_be_exact), shape)
         elif isinstance(x, Constant):
-            self._add_tensor(self._steps.constant(x, self._dtype, is_kept=False), shape)
+            self._add_tensor(self._constant(x), shape)
         elif x is None:
             self._add_copies(self._options.fill_value, math.prod(shape))
         else:
             self._check_number(x)
             self._add_row([x])
+
+    def _promoted(self, tensor: torch.Tensor, must_be_exact: bool) -> torch.Tensor:
+        if tensor.dtype != self._dtype and self._steps.is_empty(tensor.shape):
+            return torch.real(tensor)  # so that it goes into any dtype
+        if must_be_exact and promotion.may_round(tensor.dtype, self._dtype):
+            return self._steps.promote(tensor, self._dtype, self._options)
+        return tensor
+
+    def _constant(self, constant: Constant) -> torch.Tensor:
+        if 0 in constant.shape:
+            return torch.empty(constant.shape, dtype=self._dtype, device="cpu")
+        must_be_exact = (
+            self._arrays_must_be_exact if constant.shape else self._numbers_must_be_exact
+        )
+        if must_be_exact and promotion.may_round(constant.dtype, self._dtype):
+            values = constant.array
+            if values is None:
+                values = constant.write(dtypes.holder(constant.dtype))
+            promotion.check_exact(values, self._dtype, self._options.keywords)
+        return self._steps.constant(constant, self._dtype, is_kept=False)
 
     def _add_items(
         self, items: list[Any], shape: tuple[int, ...] | None, inner: tuple[int, ...]
@@ -99,7 +125,7 @@ class Assembly:
 
     def _add_row(self, row: list[Any]) -> None:
         symbols = self._steps.symbol_positions(row)
-        if not _plainly_fits(row, set(symbols), self._dtype):
+        if not _plainly_fits(row, set(symbols), self._dtype, self._numbers_must_be_exact):
             for index, number in enumerate(row):
                 try:
                     self._check_number(number)
@@ -110,13 +136,22 @@ class Assembly:
         for position in symbols:
             self._add_numbers(row[start:position])
             own = promotion.dtype_of_number(type(row[position]), torch.float64)
-            self._add_tensor(torch.scalar_tensor(row[position], dtype=own, device="cpu"), ())
+            symbol = torch.scalar_tensor(row[position], dtype=own, device="cpu")
+            self._add_tensor(self._promoted(symbol, self._numbers_must_be_exact), ())
             start = position + 1
         self._add_numbers(row[start:])
 
     def _check_number(self, number: object) -> None:
-        if not self._steps.is_symbol(number):
-            casts.check_number(number, self._dtype)
+        if self._steps.is_symbol(number):
+            return
+        casts.check_number(number, self._dtype)
+        must_be_exact = self._numbers_must_be_exact
+        if (
+            must_be_exact
+            and isinstance(number, int)
+            and not promotion.is_exact(number, self._dtype)
+        ):
+            raise promotion.rounding(number, self._dtype, self._options.keywords)
 
     def _add_numbers(self, numbers: list[Any]) -> None:
         if numbers and self._tensors:
@@ -130,7 +165,7 @@ class Assembly:
         if self._options.pad is not None and shape:
             missing = [(0, full - own) for full, own in zip(shape, tensor.shape, strict=True)]
             widths = [width for pair in missing[::-1] for width in pair]
-            if any(not self._steps.is_symbol(size) and size == 0 for size in shape):
+            if self._steps.is_empty(shape):
                 tensor = tensor.reshape(shape)  # torch 2.9 cannot pad to an empty shape
             elif any(self._steps.is_symbol(width) or width for width in widths):
                 tensor = torch.constant_pad_nd(tensor, widths, self._options.pad)
@@ -158,12 +193,14 @@ class Assembly:
         self._numbers, self._tensors = [], []
 
 
-def _plainly_fits(row: list[Any], symbols: set[int], dtype: torch.dtype) -> bool:
+def _plainly_fits(row: list[Any], symbols: set[int], dtype: torch.dtype, is_exact: bool) -> bool:
     """A quick yes for most rows of numbers. Dynamo takes a millisecond to follow one call."""
     if complex in number_types(row):
         return False
     is_integer = dtypes.number_kind(dtype) == "i"
     low, high = casts.limits(dtype if is_integer else torch.int64)
+    if is_exact:
+        low, high = -promotion.exact_limit(dtype), promotion.exact_limit(dtype)
     risky = (int, float) if is_integer else (int,)
     values = [x for i, x in enumerate(row) if type(x) in risky and i not in symbols]
     return not [x for x in values if not low <= x <= high]

@@ -145,7 +145,8 @@ def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Op
         return options
     if not all(isinstance(value, (torch.Tensor, np.ndarray, np.generic)) for value in present):
         return options
-    found = [dtypes.TO_TORCH.get(value.dtype, value.dtype) for value in present]
+    voters = [v for v in present if getattr(v, "is_nested", False) or not steps.is_empty(v.shape)]
+    found = [dtypes.TO_TORCH.get(value.dtype, value.dtype) for value in voters or present]
     if not found or not isinstance(found[0], torch.dtype) or any(d != found[0] for d in found):
         return options
     dtype = options.tensor_dtype(found[0])

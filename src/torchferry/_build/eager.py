@@ -40,8 +40,16 @@ class Eager:
             return None
         dtype = options.dtype or options.casts or None
         arrangement = options.arrangement if options.device in (None, CPU) else None
-        others = options.jagged, options.empty, options.real
-        made = native.build(data, dtype, options.pad, arrangement, *others, True)
+        pad, jagged, empty, real = options.pad, options.jagged, options.empty, options.real
+        made = native.build(
+            data,
+            dtype=dtype,
+            pad=pad,
+            arrangement=arrangement,
+            jagged=jagged,
+            empty=empty,
+            real=real,
+        )
         if made is not NotImplemented:
             return Padded(*made) if type(made) is tuple else made
         # The core has not looked at `data`: a mode is on, or it does not write this dtype.
@@ -51,8 +59,15 @@ class Eager:
         )
         with transforms.suspended():
             written = torch.float32 if is_float8 else dtype
-            # A mode must see each op on a tensor, so here the core declines tensors.
-            made = native.build(data, written, options.pad, None, *others, False)
+            made = native.build(
+                data,
+                dtype=written,
+                pad=pad,
+                jagged=jagged,
+                empty=empty,
+                real=real,
+                declines_tensors=True,  # a mode must see each op on a tensor
+            )
             if not isinstance(made, torch.Tensor):
                 return None
             made = made.to(dtype) if is_float8 else made  # type: ignore[arg-type]
@@ -76,6 +91,10 @@ class Eager:
 
     def is_symbol(self, number: object) -> bool:
         return bool(self.symbol_positions([number]))
+
+    def is_empty(self, shape: Sequence[int]) -> bool:
+        """Whether `shape` is known to have no elements."""
+        return any(not self.is_symbol(size) and size == 0 for size in shape)
 
     def descend(self, ancestors: tuple[object, ...], container: object) -> tuple[object, ...]:
         return _tree.descend(ancestors, container)
@@ -112,6 +131,9 @@ class Eager:
             tensor = tensor_casts.without_nan(tensor, dtype, options)
         tensor = tensor_casts.move(tensor, options.device, dtype, options)
         return tensors.copy_as(tensor, dtype) if copy and tensor is given else tensor
+
+    def promote(self, tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
+        return tensor_casts.promote(tensor, dtype, options)
 
     def jagged_constructor(self) -> Callable[..., torch.Tensor]:
         return compat_tensors.jagged_constructor()

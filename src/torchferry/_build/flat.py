@@ -34,7 +34,7 @@ def collate(samples: Any, options: Options) -> Any:
     for key, column in columns.items() if type(columns) is dict else enumerate(columns):
         made: object = NotImplemented
         if type(column[0]) in _LEAVES and not (custom and isinstance(column[0], custom)):
-            made = native.build(column, dtype, None, None, False, empty, options.real, True)
+            made = native.build(column, dtype=dtype, empty=empty, real=options.real)
         if made is None or made is NotImplemented:
             try:
                 made = _by_python(column, options._replace(empty=empty), is_declined=made is None)

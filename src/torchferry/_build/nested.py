@@ -44,12 +44,14 @@ def _is_asked_of_field(options: Options) -> bool:
 
 
 def _assemble(survey: Survey, options: Options, steps: Eager) -> torch.Tensor:
-    dtype = options.dtype
+    dtype, is_promoted = options.dtype, False
     if not isinstance(dtype, torch.dtype):
         # With no element to take a dtype from, the pad value gives it.
         filler = float if options.pad is None else type(options.pad)
         otherwise = promotion.dtype_of_number(filler, options.real_dtype())
-        dtype = options.tensor_dtype(promotion.common_dtype(survey.dtypes, otherwise))
+        common = promotion.common_dtype(survey.dtypes, otherwise)
+        dtype = options.tensor_dtype(common)
+        is_promoted = dtype == common
     device = _device(options, survey.devices, steps)
     options = options._replace(dtype=dtype, device=device)
     fill_value = options.fill_value if survey.has_missing else None
@@ -68,7 +70,7 @@ def _assemble(survey: Survey, options: Options, steps: Eager) -> torch.Tensor:
         for source in survey.dtypes:
             casts.limits_of_cast(source, dtype)  # which refuses complex to real
         return torch.empty(shape, dtype=dtype, device=device)
-    return Assembly(options, steps).build(survey.data, survey.shape, shape)
+    return Assembly(options, steps, is_promoted).build(survey.data, survey.shape, shape)
 
 
 def _device(options: Options, found: list[torch.device], steps: Eager) -> torch.device:

@@ -35,6 +35,7 @@ class Survey:
         self._options = options
         self._steps = steps
         self.dtypes: list[torch.dtype] = []
+        self._dtypes_of_empty_rows: list[torch.dtype] = []
         self.devices: list[torch.device] = []  # of the tensor leaves
         self.has_symbols = False
         self.has_missing = False
@@ -45,6 +46,7 @@ class Survey:
         if len(part.shape) > MAX_DEPTH:  # a part that was seen before is not walked again
             refuse_nesting(data, False)
         self.data, self.shape = part.data, part.shape
+        self.dtypes = self.dtypes or self._dtypes_of_empty_rows
 
     def _visit(self, x: object, ancestors: tuple[object, ...]) -> Part:
         if not self._steps.has_identities or type(x) in NUMBERS:
@@ -81,7 +83,9 @@ class Survey:
         return aligned(x, self._alignment.at_depth(depth), self._options)
 
     def _note(self, leaf: torch.Tensor | Constant) -> None:
-        _add(self.dtypes, leaf.dtype)
+        is_ragged = self._options.pad is not None or self._options.jagged
+        has_no_say = is_ragged and self._steps.is_empty(leaf.shape)
+        _add(self._dtypes_of_empty_rows if has_no_say else self.dtypes, leaf.dtype)
         if isinstance(leaf, torch.Tensor):
             _add(self.devices, leaf.device)
 

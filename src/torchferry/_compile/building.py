@@ -91,6 +91,9 @@ class _Traced(Eager):
         result = tensor_casts.move_in_graph(tensor, options.tensor_dtype(tensor.dtype), options)
         return tensor.clone() if copy and result is tensor else result
 
+    def promote(self, tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
+        return tensor_casts.promote_in_graph(tensor, dtype, options)
+
     def jagged_constructor(self) -> Callable[..., torch.Tensor]:
         return torch.nested.nested_tensor_from_jagged
 

@@ -11,7 +11,7 @@ from torchferry._compat import tensors as compat_tensors
 from torchferry._convert import subclasses
 from torchferry._errors import Refusal, each
 from torchferry._readers import tensors
-from torchferry._rules import casts, dtypes, fill, transforms
+from torchferry._rules import casts, dtypes, fill, promotion, transforms
 from torchferry._rules.options import CPU, Options
 
 
@@ -37,6 +37,37 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Te
         local = subclasses.local_tensor(plain)
         if local is not None and not local.is_meta:
             _check_values(local.detach(), dtype)
+    return result
+
+
+def promote(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
+    """Integers in the inexact `dtype` that promotion gave them. Refuses one that it rounds."""
+    tensors.check_memory(tensor)
+    try:
+        plain = transforms.plain_values(tensor)
+    except Refusal:  # under vmap or a tracer
+        prepare_for_vmap()
+        return promote_in_graph(tensor, dtype, options)
+    with transforms.suspended():
+        local = subclasses.local_tensor(plain)
+        if local is not None and not local.is_meta:
+            values = tensors.peek(tensors.to_dense(local).cpu())
+            promotion.check_exact(values, dtype, options.keywords)
+    return cast(tensor, dtype, options)
+
+
+def promote_in_graph(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
+    """`promote`, where the values cannot be read yet. They are checked once they can."""
+    if not _takes_check(tensor):
+        return tensor.to(dtype)
+    if not modes.is_exporting() or compat_tensors.assert_in_graph is None:
+        checked: torch.Tensor = _CHECKED_CAST(tensor, dtype, options.function)
+        return checked
+    result = tensor.to(dtype)
+    compat_tensors.assert_in_graph(
+        (torch.real(result).to(tensor.dtype) == tensor).all(),
+        f"{options.function}: a tensor has an integer that {dtypes.name(dtype)} would round.",
+    )
     return result
 
 
@@ -122,11 +153,8 @@ def move_in_graph(tensor: torch.Tensor, dtype: torch.dtype, options: Options) ->
 def _cast_in_graph(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
     """`tensor` in `dtype`, where its values cannot be read yet. They are checked once they can."""
     limits = casts.limits_of_cast(tensor.dtype, dtype)
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    if limits is None or tensor.layout != torch.strided:
+    if limits is None or not _takes_check(tensor):
         return tensor.to(dtype)
-    if not is_plain and not wrappers.is_tracer_stand_in(tensor):
-        return tensor.to(dtype)  # a subclass would not know the operator
     if not modes.is_exporting() or compat_tensors.assert_in_graph is None:
         checked: torch.Tensor = _CHECKED_CAST(tensor.detach(), dtype, options.function)
         return checked
@@ -139,10 +167,20 @@ def _cast_in_graph(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -
     return tensor.to(dtype)
 
 
+def _takes_check(tensor: torch.Tensor) -> bool:
+    """Whether the operator `checked_cast` takes `tensor`. A subclass would not know it."""
+    if tensor.layout != torch.strided:
+        return False
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) or wrappers.is_tracer_stand_in(tensor)
+
+
 def _checked_cast(tensor: torch.Tensor, dtype: torch.dtype, function: str) -> torch.Tensor:
     try:
         tensors.check_memory(tensor)
-        _check_values(tensor, dtype)
+        if dtypes.number_kind(dtype) == "i":
+            _check_values(tensor, dtype)
+        else:
+            promotion.check_exact(tensors.peek(tensor.cpu()), dtype)
     except Refusal as refusal:  # whose index would count the dimensions that vmap hides
         raise refusal.kind(f"{function}: an element of a tensor {refusal.problem}") from None
     return _unchecked_cast(tensor, dtype, function)

@@ -163,7 +163,7 @@ def _gathered(out: np.ndarray, source: Ragged, pad: np.ndarray, options: Options
     except Refusal:
         return False  # its index counts across the rows, so `_write_rows` finds it again
     lengths = np.ascontiguousarray(source.row_lengths(), np.int64)
-    return native.gather(out, (flat,), None, None, lengths, pad, False)
+    return native.gather(out, (flat,), lengths=lengths, pad=pad)
 
 
 def _fill_missing_rows(out: np.ndarray, source: Ragged, options: Options) -> None:

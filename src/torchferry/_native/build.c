@@ -78,6 +78,7 @@ static Status plan(Job *job, PyObject *data, PyObject *pad)
     }
     Status status = measure(job, data);
     if (status == DONE && job->out.kind == K_NONE) { /* no element seen, so far or at all */
+        if (job->has_empty_array) return DECLINED; /* the empty rows give the kind */
         job->common = filler;
         job->out.kind = job->casts.target[filler];
     }
@@ -101,6 +102,25 @@ static Status apply_arrangement(Job *job, PyObject *arrangement)
     return job->lengths ? DONE : DECLINED;
 }
 
+/* Whether promotion may have rounded an integer where _rules/promotion.py does not allow it.
+ * Such an integer is now a float so large that its neighbours are more than 1 apart. */
+static bool may_have_rounded(const Job *job, const char *out, Py_ssize_t bytes)
+{
+    const uint32_t integers = (1u << (K_I64 + 1)) - 1 - (1u << K_BOOL);
+    Kind kind = job->out.kind;
+    if (job->casts.is_fixed || kind <= K_I64 || kind != job->common) return false;
+    if (!(job->accepted & integers)) return false;
+    if (job->is_real_default && kind == job->real_kind && !job->has_integer_array) return false;
+    double limit = kind == K_BF16                   ? 0x1p8
+                   : kind == K_F16                  ? 0x1p11
+                   : kind == K_F32 || kind == K_C64 ? 0x1p24
+                                                    : 0x1p53;
+    for (Py_ssize_t at = 0; at < bytes; at += kind_size(kind)) {
+        if (fabs(load(kind, out + at).re) >= limit) return true;
+    }
+    return false;
+}
+
 static Status write_tensor(Job *job, PyObject *data, PyObject *pad, PyObject *empty,
                            PyObject **tensor)
 {
@@ -115,6 +135,7 @@ static Status write_tensor(Job *job, PyObject *data, PyObject *pad, PyObject *em
         status =
             new_tensor(empty, job->out.kind, job->ndim - first, job->shape + first, tensor, &out);
         if (status == DONE) status = fill(job, data, out);
+        if (status == DONE && may_have_rounded(job, out, bytes)) return DECLINED;
     }
     return status;
 }
@@ -165,21 +186,31 @@ static Status add_siblings(const Job *job, PyObject *arrangement, PyObject *empt
     return *result ? status : FAILED;
 }
 
-FASTCALL(py_build)
+KEYWORD_CALL(py_build)
 {
-    if (!check_call(nargs, 8)) return NULL;
-    PyObject *data = args[0], *dtype = args[1], *pad = args[2], *arrangement = args[3];
-    PyObject *empty = args[5], *real = args[6], *result = NULL;
+    enum { DTYPE, PAD, ARRANGEMENT, IS_JAGGED, EMPTY, REAL_DTYPE, DECLINES_TENSORS, COUNT };
+    static Keyword known[COUNT] = {{"dtype"}, {"pad"},  {"arrangement"},     {"jagged"},
+                                   {"empty"}, {"real"}, {"declines_tensors"}};
+    PyObject *given[COUNT];
+    if (!check_call(nargs, 1) || !read_keywords(keywords, args + 1, known, COUNT, given)) {
+        return NULL;
+    }
+    PyObject *data = args[0], *pad = given[PAD], *arrangement = given[ARRANGEMENT];
+    PyObject *empty = given[EMPTY], *result = NULL;
     Job job;
-    job.mode = args[4] == Py_True ? JAGGED : pad == Py_None ? RECTANGULAR : PADDED;
-    job.tensors = args[7] == Py_True ? TENSORS_UNSEEN : TENSORS_DECLINED;
+    job.mode = given[IS_JAGGED] == Py_True ? JAGGED : pad == Py_None ? RECTANGULAR : PADDED;
+    job.tensors = given[DECLINES_TENSORS] == Py_True ? TENSORS_DECLINED : TENSORS_UNSEEN;
+    job.has_empty_array = job.has_integer_array = false;
+    job.is_real_default = given[REAL_DTYPE] == Py_None;
     job.maps = (CheckedMaps){NULL, NULL};
     job.pads_left = false;
     job.lengths = NULL;
     job.row_length = 0;
 
     int seen = intercepted();
-    Status status = seen < 0 ? FAILED : seen ? UNTRIED : set_kinds(&job, dtype, real);
+    Status status = seen < 0 ? FAILED
+                    : seen   ? UNTRIED
+                             : set_kinds(&job, given[DTYPE], given[REAL_DTYPE]);
     if (status == DONE) status = plan(&job, data, pad);
     if (status == DONE && arrangement != Py_None && job.mode == PADDED && job.ndim > 1 &&
         is_row(data)) {

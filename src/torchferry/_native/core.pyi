@@ -49,14 +49,15 @@ def configure(
 
 def build(
     data: Any,
-    dtype: object,
-    pad: object,
-    arrangement: Pad | None,
-    jagged: bool,
-    empty: Callable[..., torch.Tensor] | None,
-    real: torch.dtype | None,
-    reads_tensors: bool,
     /,
+    *,
+    dtype: object = None,
+    pad: object = None,
+    arrangement: Pad | None = None,
+    jagged: bool = False,
+    empty: Callable[..., torch.Tensor] | None = None,
+    real: torch.dtype | None = None,
+    declines_tensors: bool = False,
 ) -> Any:
     """A CPU tensor from lists and tuples of numbers, arrays and tensors. None if it declines.
 
@@ -86,12 +87,13 @@ def copy_pixels(export: object, out: NDArray[Any], /) -> bool:
 def gather(
     out: NDArray[Any],
     chunks: tuple[NDArray[Any], ...],
-    which: NDArray[np.int64] | None,
-    starts: NDArray[np.int64] | None,
-    lengths: NDArray[np.int64] | None,
-    pad: NDArray[Any] | None,
-    left: bool,
     /,
+    *,
+    which: NDArray[np.int64] | None = None,
+    starts: NDArray[np.int64] | None = None,
+    lengths: NDArray[np.int64] | None = None,
+    pad: NDArray[Any] | None = None,
+    left: bool = False,
 ) -> bool:
     """Fill row i of `out` from ``chunks[which[i]][starts[i] :][: lengths[i]]``, and with `pad`.
 

@@ -146,8 +146,11 @@ static inline Py_ALWAYS_INLINE Status fill_view(Job *job, const View *view, bool
         if (!length_suits(job, depth + d, view->shape[d])) return DECLINED;
         gaps |= d > 0 && view->shape[d] < job->shape[depth + d];
     }
-    Status status = admit(job, view->kind);
+    Status status = admit_array(job, view->kind, view->ndim, view->shape);
     if (status != DONE) return status;
+    if (view->kind <= K_I64 && (view->ndim > 0 || !is_array(view->owner))) {
+        job->has_integer_array = true;
+    }
 
     Py_ssize_t bytes = kind_size(job->out.kind);
     if (view->ndim > 0) {

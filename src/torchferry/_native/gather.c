@@ -138,19 +138,24 @@ static inline void prefetch_row(PyObject *chunks, int64_t index, int64_t start, 
 #endif
 }
 
-FASTCALL(py_gather)
+KEYWORD_CALL(py_gather)
 {
-    if (!check_call(nargs, 7)) return NULL;
+    enum { WHICH, STARTS, LENGTHS, PAD, LEFT, COUNT };
+    static Keyword known[COUNT] = {{"which"}, {"starts"}, {"lengths"}, {"pad"}, {"left"}};
+    PyObject *given[COUNT];
+    if (!check_call(nargs, 2) || !read_keywords(keywords, args + 2, known, COUNT, given)) {
+        return NULL;
+    }
     PyObject *chunks = args[1];
     const int64_t *which, *starts, *lengths;
     Rows rows;
-    rows.pads_left = args[6] == Py_True;
-    Status status = PyTuple_Check(chunks) ? open_output(&rows, args[0], args[5])
+    rows.pads_left = given[LEFT] == Py_True;
+    Status status = PyTuple_Check(chunks) ? open_output(&rows, args[0], given[PAD])
                                           : refuse(PyExc_TypeError, "chunks must be a tuple");
     Py_ssize_t count = status == DONE ? PyArray_DIM(rows.array, 0) : 0;
-    if (status == DONE) status = open_numbers(args[2], count, &which);
-    if (status == DONE) status = open_numbers(args[3], count, &starts);
-    if (status == DONE) status = open_numbers(args[4], count, &lengths);
+    if (status == DONE) status = open_numbers(given[WHICH], count, &which);
+    if (status == DONE) status = open_numbers(given[STARTS], count, &starts);
+    if (status == DONE) status = open_numbers(given[LENGTHS], count, &lengths);
 
     Chunk chunk;
     char *to = status == DONE ? PyArray_BYTES(rows.array) : NULL;

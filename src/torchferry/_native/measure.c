@@ -28,11 +28,10 @@ static Status note_length(Job *job, int depth, Py_ssize_t length)
     return is_feasible(job) ? DONE : DECLINED;
 }
 
-static Status note_kind(Job *job, Kind kind)
+/* The outcome of admitting an element. With a wider kind, the output may be too large. */
+static Status after_admitting(const Job *job, Status status)
 {
-    Status status = admit(job, kind);
-    if (status == WIDENED) status = is_feasible(job) ? DONE : DECLINED;
-    return status;
+    return status != WIDENED ? status : is_feasible(job) ? DONE : DECLINED;
 }
 
 static Status visit(Job *job, PyObject *x, int depth);
@@ -56,9 +55,9 @@ static Status visit_row(Job *job, PyObject *row, int depth)
     return status;
 }
 
-static Status note_shape(Job *job, int depth, int ndim, const npy_intp *shape)
+static Status note_array(Job *job, int depth, Kind kind, int ndim, const npy_intp *shape)
 {
-    Status status = DONE;
+    Status status = after_admitting(job, admit_array(job, kind, ndim, shape));
     for (int d = 0; status == DONE && d < ndim; d++) status = note_length(job, depth + d, shape[d]);
     return status;
 }
@@ -68,8 +67,7 @@ static Py_NO_INLINE Status visit_tensor(Job *job, PyObject *tensor, int depth)
 {
     View view;
     Status status = view_element(job, tensor, &view);
-    if (status == DONE) status = note_kind(job, view.kind);
-    return status == DONE ? note_shape(job, depth, view.ndim, view.shape) : status;
+    return status == DONE ? note_array(job, depth, view.kind, view.ndim, view.shape) : status;
 }
 
 static Status visit(Job *job, PyObject *x, int depth)
@@ -78,12 +76,10 @@ static Status visit(Job *job, PyObject *x, int depth)
     if (is_plain_tensor(x)) return visit_tensor(job, x, depth);
     if (!is_array(x)) {
         Number n;
-        return note_kind(job, read_number(job, x, &n));
+        return after_admitting(job, admit(job, read_number(job, x, &n)));
     }
     PyArrayObject *array = (PyArrayObject *)x;
-    Status status = note_kind(job, kind_of_array(array));
-    return status == DONE ? note_shape(job, depth, PyArray_NDIM(array), PyArray_DIMS(array))
-                          : status;
+    return note_array(job, depth, kind_of_array(array), PyArray_NDIM(array), PyArray_DIMS(array));
 }
 
 Status measure(Job *job, PyObject *data)

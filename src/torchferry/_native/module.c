@@ -15,6 +15,34 @@ bool check_call(Py_ssize_t nargs, Py_ssize_t expected)
     return configured && nargs == expected;
 }
 
+static int find_keyword(PyObject *name, const Keyword *known, int count)
+{
+    for (int k = 0; k < count; k++) {
+        if (name == known[k].name) return k; /* names in source code are interned */
+    }
+    for (int k = 0; k < count; k++) {
+        if (PyUnicode_CompareWithASCIIString(name, known[k].text) == 0) return k;
+    }
+    PyErr_Format(PyExc_TypeError, "unexpected keyword argument %R", name);
+    return -1;
+}
+
+bool read_keywords(PyObject *keywords, PyObject *const *passed, Keyword *known, int count,
+                   PyObject **values)
+{
+    for (int k = 0; k < count; k++) {
+        values[k] = Py_None;
+        if (known[k].name == NULL) known[k].name = PyUnicode_InternFromString(known[k].text);
+        if (known[k].name == NULL) return false;
+    }
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+        int k = find_keyword(PyTuple_GET_ITEM(keywords, i), known, count);
+        if (k < 0) return false;
+        values[k] = passed[i];
+    }
+    return true;
+}
+
 static bool load_promotion(PyObject *table)
 {
     bool fits = PyBytes_GET_SIZE(table) == sizeof rt.promotion;
@@ -86,12 +114,12 @@ static bool load_libraries(void)
 #define FUNCTION(name, flags) {#name, (PyCFunction)(void (*)(void))py_##name, flags, NULL}
 
 static PyMethodDef functions[] = {
-    FUNCTION(build, METH_FASTCALL),
+    FUNCTION(build, METH_FASTCALL | METH_KEYWORDS),
     FUNCTION(can_allocate, METH_O),
     FUNCTION(columns, METH_O),
     FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
     FUNCTION(copy_pixels, METH_FASTCALL),
-    FUNCTION(gather, METH_FASTCALL),
+    FUNCTION(gather, METH_FASTCALL | METH_KEYWORDS),
     FUNCTION(locate, METH_FASTCALL),
     FUNCTION(map_leaves, METH_FASTCALL),
     FUNCTION(run_loop, METH_VARARGS),

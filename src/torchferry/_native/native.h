@@ -111,8 +111,11 @@ typedef struct {
     Casts casts;
     Kind common;       /* the promotion of the elements so far, before `casts` */
     Kind real_kind;    /* what a Python float stands for */
+    bool is_real_default;
     uint32_t accepted; /* bit k: an element of kind k does not change `common` */
     enum { TENSORS_UNSEEN, TENSORS_READ, TENSORS_DECLINED } tensors;
+    bool has_empty_array;   /* among ragged rows, where it has no say in `common` */
+    bool has_integer_array; /* of one or more dimensions, or a tensor of integers */
     CheckedMaps maps;
     bool pads_left;
     Py_ssize_t row_length, all_rows; /* the last length of dimension 1, and the sum of them */
@@ -182,6 +185,17 @@ static inline Status admit(Job *job, Kind kind)
     return kind == K_NONE ? DECLINED : job->accepted & (1u << kind) ? DONE : promote(job, kind);
 }
 
+/* As admit(), for an array or a tensor. Among ragged rows, an empty one has no say. */
+static inline Status admit_array(Job *job, Kind kind, int ndim, const npy_intp *shape)
+{
+    for (int d = 0; job->mode != RECTANGULAR && d < ndim; d++) {
+        if (shape[d] > 0) continue;
+        job->has_empty_array = true;
+        return kind == K_NONE || kind >= K_C64 ? DECLINED : DONE;
+    }
+    return admit(job, kind);
+}
+
 /* tensors.c. The functions that give an int give 1, 0, or -1 with an exception set. */
 int intercepted(void);
 int in_forward_ad(void);
@@ -220,9 +234,11 @@ int is_container(PyObject *x);
 
 /* The functions of the module, described in its stub. */
 #define FASTCALL(name) PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t nargs)
-FASTCALL(py_build);
+#define KEYWORD_CALL(name)                                                                         \
+    PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords)
+KEYWORD_CALL(py_build);
 FASTCALL(py_copy_pixels);
-FASTCALL(py_gather);
+KEYWORD_CALL(py_gather);
 FASTCALL(py_locate);
 FASTCALL(py_map_leaves);
 FASTCALL(py_to_numpy);
@@ -234,5 +250,15 @@ PyObject *py_columns(PyObject *module, PyObject *samples);
 
 /* Whether a call may go ahead. If not, an exception is set. */
 bool check_call(Py_ssize_t nargs, Py_ssize_t expected);
+
+/* A keyword argument of a function. `name` is made from `text` at the first call. */
+typedef struct {
+    const char *text;
+    PyObject *name;
+} Keyword;
+
+/* Sets `values` to what was passed for each of `known`, or to None. They are borrowed. */
+bool read_keywords(PyObject *keywords, PyObject *const *passed, Keyword *known, int count,
+                   PyObject **values);
 
 #endif

@@ -125,8 +125,15 @@ def _join_numbers(sources: list[Numbers], options: Options) -> Numbers:
         joined = sources[0]
     else:
         typed = [source for source in sources if source.is_typed]
+        typed = [source for source in typed if _has_elements(source)] or typed
         joined = _end_to_end(sources, _common_dtype(typed, options), bool(typed), options)
     return joined if options.pad is not None else _rectangular(joined, options)
+
+
+def _has_elements(source: Numbers) -> bool:
+    if isinstance(source, Dense):
+        return 0 not in source.shape
+    return bool((source.row_lengths() > 0).any())
 
 
 def _aligned(alignment: Alignment, source: Numbers) -> Numbers:

@@ -1,4 +1,7 @@
-"""The dtype of a tensor whose elements have several."""
+"""The dtype of a tensor whose elements have several.
+
+An empty row has no say in it, unless all rows are empty. It may not round an integer.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,7 +10,8 @@ import numpy as np
 import torch
 
 from torchferry._errors import Refusal
-from torchferry._rules.dtypes import WIDE_UNSIGNED, native, number_kind
+from torchferry._rules import casts
+from torchferry._rules.dtypes import TO_TORCH, WIDE_UNSIGNED, DType, name, native, number_kind
 
 _SIGNED_HOLDER = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
@@ -65,20 +69,57 @@ def common_column_dtype(columns: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
         return np.dtype(np.complex128 if is_complex else np.float64)
 
 
-def first_rounded(values: np.ndarray, dtype: np.dtype[Any]) -> int | None:
+def may_round(source: DType, target: DType) -> bool:
+    """Whether promotion to `target` would round some integer of dtype `source`."""
+    if number_kind(source) != "i" or number_kind(target) not in ("f", "c"):
+        return False
+    return casts.limits(source)[1] > exact_limit(target)
+
+
+def exact_limit(dtype: DType) -> int:
+    """The size up to which a dtype of floats or complex numbers holds every integer."""
+    return int(2 / float(_finfo(dtype).eps))
+
+
+def _finfo(dtype: DType) -> Any:
+    own: Any = dtype if isinstance(dtype, torch.dtype) else TO_TORCH.get(dtype, dtype)
+    return torch.finfo(own) if isinstance(own, torch.dtype) else np.finfo(own)
+
+
+def is_exact(value: int, dtype: DType) -> bool:
+    """Whether a dtype of floats or complex numbers holds the integer `value`."""
+    size, limit = abs(value), exact_limit(dtype)
+    return size <= limit or (size <= _finfo(dtype).max and size // (size & -size) < limit)
+
+
+def first_rounded(values: np.ndarray, dtype: DType) -> int | None:
     """The flat position of the first integer that promotion to `dtype` would round, if any.
 
     `values` has any dtype of numbers, or holds Python ints.
     """
-    is_wide = values.dtype.kind in "iuO" and values.itemsize == 8
-    if not is_wide or number_kind(dtype) not in ("f", "c") or values.size == 0:
+    source = np.dtype(np.int64) if values.dtype.kind == "O" else values.dtype
+    if not may_round(source, dtype) or values.size == 0:
         return None
-    if int(values.min()) >= -(2**53) and int(values.max()) <= 2**53:
+    if max(-int(values.min()), int(values.max())) <= exact_limit(dtype):
         return None
-    rounded = (
-        i for i, v in enumerate(map(int, values.flat)) if v.bit_length() > 64 or v != float(v)
+    integers = enumerate(map(int, values.flat))
+    return next((i for i, v in integers if v.bit_length() > 64 or not is_exact(v, dtype)), None)
+
+
+def check_exact(values: np.ndarray, dtype: DType, keywords: Sequence[str] = ()) -> None:
+    """Refuse integers that promotion to `dtype` would round, by the index of the first."""
+    if (position := first_rounded(values, dtype)) is not None:
+        index = map(int, np.unravel_index(position, values.shape))
+        raise rounding(int(values.flat[position]), dtype, keywords).inside(*index)
+
+
+def rounding(value: int, dtype: DType, keywords: Sequence[str]) -> Refusal:
+    """The refusal of an integer that promotion would round, by a function with `keywords`."""
+    return Refusal(
+        ValueError,
+        f"is {value}, which {name(dtype)}, the common dtype of the items, would round. "
+        f"Give them one dtype first{', or pass dtype=' if 'dtype' in keywords else ''}.",
     )
-    return next(rounded, None)
 
 
 def dtype_of_number(cls: type, real: torch.dtype) -> torch.dtype:

@@ -13,6 +13,7 @@ from torchferry._api import PadOption
 from torchferry._build import fields, joined, nested
 from torchferry._build.eager import EAGER
 from torchferry._containers import Node, open_node
+from torchferry._convert import tensor_casts
 from torchferry._errors import Refusal, a_type, each
 from torchferry._readers import rows, tensors
 from torchferry._readers.source import Table
@@ -301,21 +302,29 @@ def _join_tensors(parts: list[torch.Tensor], options: Options) -> torch.Tensor |
             problem = f"has shape {tuple(part.shape)}, but in the first batch {tuple(first.shape)}."
             advice = "Pass pad=, for example pad=0." if is_paddable else "Reshape one of them."
             raise Refusal(ValueError, f"{problem} {advice}").inside(index)
-    dtype = promotion.common_dtype([part.dtype for part in parts], first.dtype)
+    voters = [part for part in parts if part.numel()] or parts
+    dtype = promotion.common_dtype([part.dtype for part in voters], first.dtype)
+    parts = each(lambda part: _promoted(part, dtype, options), count(), parts)
     pad = options.arrangement
     if first.ndim < 2 and pad is not None and "pad" in options.named:
         raise padding.no_rows()
     if options.pad is None or first.ndim < 2:
-        return torch.cat([part.to(dtype) for part in parts])
+        return torch.cat(parts)
     shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
     if pad is not None or any(list(part.shape[1:]) != shape for part in parts):
         fill.check("pad", options.pad, dtype)
-    whole = torch.cat([_padded(part.to(dtype), shape, options.pad) for part in parts])
+    whole = torch.cat([_padded(part, shape, options.pad) for part in parts])
     if pad is None:
         return whole
     widths = np.repeat([part.size(1) for part in parts], [part.size(0) for part in parts])
     lengths = torch.as_tensor(widths, device=whole.device)
     return padding.arrange(whole, lengths, pad, options.pad, None)
+
+
+def _promoted(part: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
+    if promotion.may_round(part.dtype, dtype):
+        return tensor_casts.promote(part, dtype, options)
+    return (part if dtype.is_complex else torch.real(part)).to(dtype)  # an empty one may be complex
 
 
 def _padded(part: torch.Tensor, shape: list[int], value: fill.Number) -> torch.Tensor:

@@ -112,7 +112,7 @@ class _Chunks(_Column):
         return Ragged(self._dtype, read_rows, fresh(flat, _TAKEN), lengths)
 
     def _gather(self, out: np.ndarray, which: np.ndarray, starts: np.ndarray) -> None:
-        is_done = native.gather(out, self._arrays, which, starts, None, None, False)
+        is_done = native.gather(out, self._arrays, which=which, starts=starts)
         assert is_done, "there is no cast"
 
     def batch(self, indices: np.ndarray, options: Options) -> object:
@@ -137,7 +137,9 @@ class _Chunks(_Column):
         tensor, out = write.allocate((len(indices), *shape), dtype, options)
         left = arrangement is not None and arrangement.side == "left"
         out = out if is_ragged else out[:, None]
-        if not native.gather(out, self._arrays, which, starts, lengths, pad, left):
+        if not native.gather(
+            out, self._arrays, which=which, starts=starts, lengths=lengths, pad=pad, left=left
+        ):
             return super().batch(indices, options)
         return tensor if arrangement is None else _with_siblings(tensor, lengths, options)
 
@@ -154,7 +156,14 @@ def _with_siblings(tensor: torch.Tensor, lengths: np.ndarray, options: Options) 
     if pad.mask is not None:
         siblings[pad.mask], out = write.allocate(tuple(tensor.shape[:2]), np.dtype(bool), options)
         real, starts = np.ones(out.shape[1], bool), np.zeros_like(lengths)
-        native.gather(out, (real,), None, starts, lengths, np.array(False), pad.side == "left")
+        native.gather(
+            out,
+            (real,),
+            starts=starts,
+            lengths=lengths,
+            pad=np.array(False),
+            left=pad.side == "left",
+        )
     if pad.lengths is not None:
         siblings[pad.lengths] = torch.tensor(lengths)
     return padding.Padded(tensor, siblings) if siblings else tensor
