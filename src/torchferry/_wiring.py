@@ -14,7 +14,7 @@ from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal
 from torchferry._memory import pool
 from torchferry._native import core as native
-from torchferry._readers import images
+from torchferry._readers.libraries import images
 from torchferry._rules import dtypes, padding, transforms
 from torchferry._rules.options import CPU, Options, parse
 from torchferry._rules.promotion import promote

@@ -13,21 +13,18 @@ import numpy as np
 import torch
 
 from torchferry._errors import a_type
-from torchferry._readers import (
+from torchferry._readers import labels, ndarrays, objects
+from torchferry._readers.libraries import (
     arrow,
     astropy,
     awkward,
     groups,
     images,
-    labels,
-    ndarrays,
-    objects,
     pandas,
     polars,
-    protocols,
     sparse,
-    wrappers,
 )
+from torchferry._readers.protocols import interfaces, wrappers
 from torchferry._readers.source import (
     MISSING,
     Block,
@@ -58,7 +55,7 @@ _READERS: tuple[Reader, ...] = (
     images,
     sparse,
     arrow,
-    protocols,
+    interfaces,
 )
 
 
@@ -80,7 +77,7 @@ def read(x: object, options: Options) -> Source | None:
     reader = _reader_of(type(x))  # type: ignore[arg-type]
     if reader is None:
         return None
-    inside = _read_inside(x, options) if reader is arrow or reader is protocols else None
+    inside = _read_inside(x, options) if reader is arrow or reader is interfaces else None
     source = inside or reader.read(x, options)
     if isinstance(source, (Dense, Ragged)):
         own, known = labels.of(x), source.labels
@@ -98,7 +95,7 @@ def _read_inside(x: Any, options: Options) -> Source | None:
     if not wrappers.is_lazy(x):
         return None
     holder = [x.compute()]
-    is_private = protocols.is_sole_owner(holder)
+    is_private = interfaces.is_sole_owner(holder)
     source = read(holder[0], options)
     if not isinstance(source, Dense) or source.reason or source.array is None:
         return source

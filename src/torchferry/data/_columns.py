@@ -20,7 +20,8 @@ from torchferry._convert import write
 from torchferry._errors import Refusal, a_type, each
 from torchferry._memory.sources import check_source, keep_mapped
 from torchferry._native import core as native
-from torchferry._readers import arrow_codes, join, rows, tensors
+from torchferry._readers import join, rows, tensors
+from torchferry._readers.libraries import arrow_codes
 from torchferry._readers.source import (
     MISSING,
     Block,

@@ -11,7 +11,7 @@ from ray.data.extensions import ArrowPythonObjectType, ArrowTensorType, ArrowTen
 
 from torchferry import _readers
 from torchferry._errors import Refusal
-from torchferry._readers import arrow_codes
+from torchferry._readers.libraries import arrow_codes
 from torchferry._readers.source import Dense, Table, table
 from torchferry._rules.options import Options
 from torchferry.ray._outputs import as_table

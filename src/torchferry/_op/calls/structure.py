@@ -20,7 +20,7 @@ from torchferry._api import to_torch
 from torchferry._build.elements import SYMBOLS
 from torchferry._containers import kind_of, open_node
 from torchferry._errors import Attribute, Refusal, a_type
-from torchferry._readers.dlpack import is_capsule
+from torchferry._readers.protocols.dlpack import is_capsule
 from torchferry._rules import dtypes
 from torchferry._tensordicts import is_tensordict
 

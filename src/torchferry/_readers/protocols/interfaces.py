@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import device_arrays, dlpack, ndarrays
+from torchferry._readers import ndarrays
+from torchferry._readers.protocols import device_arrays, dlpack
 from torchferry._readers.source import Dense, OnDevice, Table, view
 from torchferry._rules import dtypes, transforms
 from torchferry._rules.options import Options

@@ -7,7 +7,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from tests.convert.support import assert_tensor
-from tests.foreign.support import ENTRIES, over
+from tests.readers.support import ENTRIES, over
 from torchferry import collate, tensor, to_numpy, to_torch
 
 needs_flags = pytest.mark.skipif(np.__version__ < "2.1", reason="no DLPack 1.0")

@@ -13,7 +13,7 @@ from astropy.table import MaskedColumn, QTable, Table
 from astropy.time import Time
 
 from tests.convert.support import assert_tensor, objects
-from tests.foreign.support import ENTRIES, TABLE_ENTRIES, over
+from tests.readers.support import ENTRIES, TABLE_ENTRIES, over
 from torchferry import collate, tensor, to_numpy, to_torch
 
 SHIPPED = Path(astropy.__file__).parent / "io"

@@ -12,7 +12,7 @@ import xarray as xr
 from astropy.table import Column, QTable
 
 from tests.convert.support import objects
-from tests.foreign.support import STACKING, over
+from tests.readers.support import STACKING, over
 from torchferry import collate, tensor, to_torch
 
 Quantity = pint.get_application_registry().Quantity

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchferry._readers import arrow, protocols
+from torchferry._readers.libraries import arrow
+from torchferry._readers.protocols import interfaces
 from torchferry._readers.source import (
     MISSING,
     Block,
@@ -85,7 +86,7 @@ def _read_extension(array: Any, options: Options) -> Source:
         return _read_codes(array) if options.codes else _read_categorical(array)
     if isinstance(array, pd.arrays.SparseArray):
         return fresh(np.array(array), "is sparse")
-    return protocols.read_array_method(array)
+    return interfaces.read_array_method(array)
 
 
 def _read_nullable(array: Any) -> Dense:

@@ -6,7 +6,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import dlpack
+from torchferry._readers.protocols import dlpack
 from torchferry._readers.source import OnDevice
 
 # DLPack's codes for memory that the CPU can read: plain, and pinned by CUDA or ROCm.

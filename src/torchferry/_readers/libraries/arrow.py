@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import arrow_buffers, arrow_codes, arrow_types, protocols
-from torchferry._readers.arrow_types import pyarrow
+from torchferry._readers.libraries import arrow_buffers, arrow_codes, arrow_types
+from torchferry._readers.libraries.arrow_types import pyarrow
+from torchferry._readers.protocols import interfaces
 from torchferry._readers.source import (
     BLOCK,
     Block,
@@ -42,7 +43,7 @@ def read(x: Any, options: Options) -> Source | None:
     """The columns of a table, the fields of a struct array, or the elements of any other."""
     # A NumPy dtype has no nulls to lose, and xarray's Arrow form is a table of another shape.
     if hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype):
-        return protocols.read(x, options)
+        return interfaces.read(x, options)
     x = _load(x)
     pa = pyarrow()
     if isinstance(x, (pa.Table, pa.RecordBatch)):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.convert.support import assert_tensor
-from tests.foreign.support import ENTRIES, TABLE_ENTRIES, over
+from tests.readers.support import ENTRIES, TABLE_ENTRIES, over
 from torchferry import collate, tensor, to_numpy, to_torch
 
 

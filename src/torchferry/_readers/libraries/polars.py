@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchferry._readers import arrow
+from torchferry._readers.libraries import arrow
 from torchferry._readers.source import (
     MISSING,
     Block,

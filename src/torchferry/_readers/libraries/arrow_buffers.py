@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from torchferry import _memory
-from torchferry._readers import arrow_types
-from torchferry._readers.arrow_types import pyarrow
+from torchferry._readers.libraries import arrow_types
+from torchferry._readers.libraries.arrow_types import pyarrow
 from torchferry._readers.source import (
     BLOCK,
     MISSING,

@@ -10,7 +10,7 @@ import zarr
 from tensordict import TensorDict, lazy_stack, tensorclass
 
 from tests.convert.support import assert_array, assert_tensor
-from tests.foreign.support import ENTRIES, TABLE_ENTRIES, over
+from tests.readers.support import ENTRIES, TABLE_ENTRIES, over
 from torchferry import collate, numpy_op, tensor, to_numpy, to_torch
 
 

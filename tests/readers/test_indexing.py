@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.convert.support import assert_tensor
-from tests.foreign.support import ENTRIES, FILLING, TABLE_ENTRIES, over
+from tests.readers.support import ENTRIES, FILLING, TABLE_ENTRIES, over
 from torchferry import tensor, to_numpy, to_torch
 
 

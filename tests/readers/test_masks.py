@@ -14,7 +14,7 @@ from astropy.table import MaskedColumn
 from astropy.utils.masked import Masked
 
 from tests.convert.support import assert_tensor, objects
-from tests.foreign.support import ENTRIES, FILLING, over
+from tests.readers.support import ENTRIES, FILLING, over
 from torchferry import tensor, to_numpy, to_torch
 
 Quantity = pint.get_application_registry().Quantity

@@ -1,0 +1,1 @@
+"""A reader for each library whose arrays say more than a protocol can."""
