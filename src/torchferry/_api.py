@@ -76,7 +76,8 @@ def to_numpy(x: object, /, *, dtype: DTypeOption = None, copy: bool | None = Non
         A tensor or an array of any library, or a structure of them. Other leaves pass through.
     dtype
         A NumPy or torch dtype, its name, or a mapping from source to target dtype. By default
-        dtypes are kept bit for bit; bfloat16 and float8 become `ml_dtypes` types.
+        dtypes are kept bit for bit, but bfloat16 and float8 become float32. Naming one, as in
+        ``{"bfloat16": "bfloat16"}``, keeps its bits in an `ml_dtypes` type.
     copy
         None shares memory where that is safe, True always copies, and False shares or raises
         ValueError.

@@ -12,7 +12,7 @@ from torchferry._containers import open_node
 from torchferry._convert import to_numpy, to_torch
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal
-from torchferry._memory import pool
+from torchferry._memory import holds, pool
 from torchferry._native import core as native
 from torchferry._readers.libraries import images
 from torchferry._rules import dtypes, padding, transforms
@@ -43,7 +43,8 @@ def configure() -> None:
         shared_view=_memory.shared_view,
         check_source=_memory.check_source,
         libtorch=libtorch.find([dtypes.name(dtype) for dtype in native.DTYPES]),
-        numpy_dtypes=dtypes.TO_NUMPY,
+        storage_layout=holds.storage_layout,
+        watch_if_shared=holds.watch_if_shared,
         dtype_names={name: dtypes.torch_dtype(name) for name in names},
         promotion=bytes(index[promote(a, b)] for a in native.DTYPES for b in native.DTYPES),
         width_for=padding.width_for,

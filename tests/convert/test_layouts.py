@@ -178,7 +178,7 @@ def test_a_round_trip_keeps_every_bit(torch_dtype, dtype, data):
 
     tensor = to_torch(array, copy=copy)
     assert (tensor.dtype, tensor.shape, bits(tensor)) == (torch_dtype, array.shape, array.tobytes())
-    back = to_numpy(tensor, copy=copy)
+    back = to_numpy(tensor, dtype={dtype: dtype}, copy=copy)
     assert (back.dtype, back.shape, back.tobytes()) == (dtype, array.shape, array.tobytes())
 
 
@@ -186,4 +186,5 @@ def test_a_round_trip_keeps_every_bit(torch_dtype, dtype, data):
 def test_every_dtype_is_shared_both_ways(torch_dtype, dtype):
     array = np.ones((3, 4), dtype).T[::2]
     for copy in (None, False):
-        assert np.shares_memory(to_numpy(to_torch(array, copy=copy), copy=copy), array)
+        back = to_numpy(to_torch(array, copy=copy), dtype={dtype: dtype}, copy=copy)
+        assert np.shares_memory(back, array)

@@ -140,7 +140,8 @@ def test_values_that_autograd_depends_on_are_read_only():
     ids=["hybrid", "batched", "float16", "bfloat16", "0-d"],
 )
 def test_what_scipy_cannot_hold_is_dense(make, expected):
-    assert_array(to_numpy(make(torch.tensor(DENSE))), expected, expected.dtype)
+    dense = to_numpy(make(torch.tensor(DENSE)), dtype={"bfloat16": "bfloat16"})
+    assert_array(dense, expected, expected.dtype)
 
 
 @quiet_torch

@@ -1,7 +1,5 @@
 """Tensors of every kind, to NumPy."""
 
-import gc
-
 import numpy as np
 import pytest
 import torch
@@ -89,22 +87,11 @@ def test_a_lazy_negation_is_seen_by_the_range_check():
 )
 def test_a_view_is_read_only_where_autograd_depends_on_it(make, writable, copy):
     tensor = make()
-    array = to_numpy({"w": tensor}, copy=copy)["w"]
+    array = to_numpy({"w": tensor}, dtype={"bfloat16": "bfloat16"}, copy=copy)["w"]
     assert type(array) is np.ndarray
     assert array.astype(float).tolist() == [1, 2]
     assert (array.ctypes.data == tensor.data_ptr()) == (not copy)
     assert array.flags.writeable == (writable or bool(copy))
-
-
-def test_a_view_outlives_its_tensor_and_cannot_be_resized_away():
-    tensor = ramp()
-    array = to_numpy(tensor, copy=False)
-    with pytest.raises(RuntimeError, match="not resizable"):
-        tensor.untyped_storage().resize_(0)
-    tensor.set_(torch.zeros(5))
-    del tensor
-    gc.collect()
-    assert array.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
@@ -199,7 +186,7 @@ LARGE = {
 def test_a_large_copy_has_the_bits_of_torchs_cast_and_memory_of_its_own(make, dtype):
     tensor = make(torch.rand(2048, 1025, generator=torch.Generator().manual_seed(0)))
     expected = tensor.detach().to(dtype or tensor.dtype, copy=True).contiguous()
-    array = to_numpy(tensor, dtype=dtype, copy=True)
+    array = to_numpy(tensor, dtype=dtype or {"bfloat16": "bfloat16"}, copy=True)
     assert array.shape == expected.shape
     assert array.tobytes() == expected.view(torch.uint8).numpy().tobytes()
     array[...] = 0

@@ -138,12 +138,12 @@ def test_callback_may_assign_to_an_outer_variable():
     assert total == 5
 
 
-def test_values_are_copies_in_their_own_dtype():
+def test_values_are_copies_that_numpy_can_compute_on():
     seen = []
     x = torch.ones(2, dtype=torch.bfloat16)
     debug_callback(seen.append, x)
     x.zero_()
-    assert (seen[0].dtype.name, seen[0].tolist()) == ("bfloat16", [1, 1])
+    assert (seen[0].dtype.name, seen[0].tolist()) == ("float32", [1, 1])
 
 
 def test_errors_reach_the_caller():

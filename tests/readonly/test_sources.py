@@ -104,7 +104,7 @@ def test_layouts_are_kept_both_ways(source, values, arrange):
 def test_dtypes_are_kept_bit_for_bit(source, values, dtype):
     tensor = to_torch(source.view(dtype), copy=False)
     assert tensor.dtype == dtypes.TO_TORCH[dtype]
-    array = to_numpy(tensor)
+    array = to_numpy(tensor, dtype={dtype: dtype})
     assert (array.dtype, array.flags.writeable) == (dtype, False)
     assert array.tobytes() == values.tobytes()
     tensor.view(torch.uint8).zero_()

@@ -85,7 +85,7 @@ def stack_of_tensors(table: Table, options: Options) -> torch.Tensor | None:
 
 def _read_column(column: object, options: Options) -> Dense:
     if isinstance(column, torch.Tensor):
-        column = to_numpy.leaf(Options(options.function), column)
+        column = to_numpy.leaf(Options(options.function, dtype=column.dtype), column)
     source = _readers.read(column, options)
     found = _readers.numbers(source, options) if isinstance(source, (Dense, Ragged)) else None
     if isinstance(found, Dense) and len(found.shape) < 2:

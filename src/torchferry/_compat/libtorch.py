@@ -2,8 +2,8 @@
 
 Each takes a few nanoseconds, where a call through Python takes fifty. DLPack's C exchange table
 would need most of those calls: it shows neither the size of the storage nor the lazy bits, and it
-counts as a write, which sets off copy on write. If anything here is missing, as in torch 2.9,
-Python copies tensors.
+counts as a write, which sets off copy on write. If anything here is missing, Python reads
+tensors.
 """
 
 import ctypes
@@ -25,7 +25,9 @@ _FUNCTIONS = (
     "aoti_torch_get_storage_size",
     "aoti_torch_get_sizes",
     "aoti_torch_get_strides",
-    "torch_get_const_data_ptr",
+    "aoti_torch_get_data_ptr",
+    # torch 2.9 lacks this one. It has no write hook either, so it loses little by the one above.
+    "torch_get_const_data_ptr" if torch.__version__ >= "2.10" else "aoti_torch_get_data_ptr",
     # The stable ABI lacks these. A C++ name spells out its arguments, so it cannot change unseen.
     "_ZN2at6native7is_conjERKNS_6TensorE",
     "_ZN2at6native6is_negERKNS_6TensorE",

@@ -1,7 +1,9 @@
-"""Which storage a tensor has, who else holds it, and whether it was written to."""
+"""Which storage a tensor has, who else holds it, whether it was written to, and its layout."""
 
+import ctypes
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +20,59 @@ _counting = PrivateNames(
 new_shared_storage: Callable[[int], torch.UntypedStorage] = optional(
     "torch:UntypedStorage._new_shared", lambda size: torch.UntypedStorage(size).share_memory_()
 )
+
+_impl_address = optional("torch:UntypedStorage._cdata", None)
+_shared_descriptor = optional("torch:UntypedStorage._get_shared_fd", None)
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+
+
+class Layout(NamedTuple):
+    """Where a storage keeps its memory, in bytes, for _native/holds.c."""
+
+    impl: int  # the pointer to the c10::StorageImpl, in the Python object
+    data: int  # the three fields of its c10::DataPtr, in the StorageImpl
+    context: int
+    deleter: int
+    usual_deleter: int  # the address of the CPU allocator's
+    scratch: torch.UntypedStorage  # for the self-test
+
+
+def find_layout() -> Layout | None:
+    """The layout of this torch's storages, or None if they do not look as expected.
+
+    The CPU allocator's context is the address of the data. The standard library decides whether
+    it comes before or after the deleter.
+    """
+    if _impl_address is None or _shared_descriptor is None:
+        return None
+    found = set()
+    for storage in [torch.UntypedStorage(64, device="cpu") for _ in range(2)]:
+        impl, data = _impl_address.__get__(storage), storage.data_ptr()
+        # A StorageImpl has at least 11 words, and its DataPtr comes after 2 or 3 of them.
+        outer, inner = _words(id(storage), object.__basicsize__ // _WORD + 2), _words(impl, 8)
+        if impl not in outer or inner.count(data) != 2:
+            return None
+        first = inner.index(data)
+        context = inner.index(data, first + 1)
+        deleter = {first + 1: first + 2, first + 2: first + 1}.get(context, len(inner))
+        if deleter >= len(inner):
+            return None
+        offsets = (_WORD * word for word in (outer.index(impl), first, context, deleter))
+        found.add((*offsets, inner[deleter]))
+    return Layout._make((*found.pop(), storage)) if len(found) == 1 else None
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_size_t * count).from_address(address))
+
+
+def method_that_moves(storage: torch.UntypedStorage) -> str:
+    """Of the two methods that share a storage, the one that gives this shared one new memory."""
+    try:
+        _shared_descriptor(storage)
+    except RuntimeError:
+        return "_share_fd_cpu_"
+    return "_share_filename_cpu_"
 
 
 def storage_impl_getter() -> Callable[[torch.Tensor], int]:

@@ -53,7 +53,7 @@ def _values(
     if tensor.layout == torch.strided and not tensor.is_quantized:
         return _dense_values(tensor, options, is_tracked)
     if not (tensor.is_quantized or tensor.is_mkldnn):
-        scipy = sparse.scipy_for(tensor, options.array_dtype(dtypes.holder(tensor.dtype)))
+        scipy = sparse.scipy_for(tensor, options.result_dtype(dtypes.holder(tensor.dtype)))
         if scipy is not None:
             convert = functools.partial(_values, is_tracked=is_tracked, transfer=None)
             return sparse.tensor_to_scipy(tensor, scipy, options, convert)
@@ -63,7 +63,7 @@ def _values(
 
 def _dense_values(tensor: torch.Tensor, options: Options, is_tracked: bool) -> np.ndarray:
     source = dtypes.holder(tensor.dtype)
-    target = options.array_dtype(source)
+    target = options.result_dtype(source)
     obstacle = tensors.obstacle_to_view(tensor)
     if source != target:
         options.allow_cast(source, target)

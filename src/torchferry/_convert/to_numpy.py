@@ -77,7 +77,7 @@ def _elements(source: Dense | Ragged, options: Options) -> Any:
     found = _readers.numbers(source, options)
     if isinstance(found, Ragged):
         return each(lambda row: _elements(row, options), count(), found.filled_rows())
-    if found is not None and (dtype := options.array_dtype(found.dtype)).kind != "O":
+    if found is not None and (dtype := options.result_dtype(found.dtype)).kind != "O":
         return arrays.as_array(found, dtype, options)
     assert isinstance(source, Dense)
     return arrays.as_array(source, source.dtype, options)

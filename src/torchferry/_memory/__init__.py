@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from torchferry._memory import file_map, segments, sources, spawning, write_hook
+from torchferry._memory import file_map, holds, segments, sources, spawning, write_hook
 from torchferry._memory.linux import Unavailable
 from torchferry._memory.loans import ACTIVE, shared_view
 from torchferry._memory.sources import check_source
@@ -108,6 +108,7 @@ def mechanisms(*, retry: bool = False) -> dict[str, str | None]:
     This builds the hook if need be. `retry` does so even if a build has failed before.
     """
     checks: dict[str, Callable[[], object]] = {
+        holds.NAME: holds.check,
         file_map.NAME: file_map.check,
         write_hook.NAME: lambda: write_hook.load(retry=retry),
         segments.NAME: segments.Ring,

@@ -62,51 +62,15 @@ static Status copy_leaf(View *view, Kind kind, bool as_tensor, PyObject **result
     return status;
 }
 
-/* Tensor.numpy() gives garbage and no error for a tensor that lacks memory. For a wrapper that
- * outlived functionalize, NumPy has allocated memory of its own. */
-static Status check_array_of(PyObject *tensor, PyArrayObject *array)
-{
-    Kind kind = PyArray_CheckExact(array) ? kind_of_array(array) : K_NONE;
-    if (kind == K_NONE) return DECLINED;
-    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return PyArray_SIZE(array) ? DECLINED : DONE;
-    View view;
-    view_array(array, kind, &view);
-    return check_storage(tensor, &view);
-}
-
-/* Tensor.numpy() is left to refuse the rare tensors that inspect_tensor() has not. */
-static Status share_tensor(PyObject *tensor, bool tracked, PyObject **array)
-{
-    PyObject *args[] = {tensor, Py_True};
-    *array = PyObject_Vectorcall(rt.numpy_method, args, 1, tracked ? rt.force_keyword : NULL);
-    Status status = *array ? check_array_of(tensor, (PyArrayObject *)*array) : decline_if_refused();
-    if (status != DONE) Py_CLEAR(*array);
-    if (*array && tracked) PyArray_CLEARFLAGS((PyArrayObject *)*array, NPY_ARRAY_WRITEABLE);
-    return status;
-}
-
-/* Tensor.numpy() refuses bfloat16, so it is viewed as int16 first. */
-static Status share_bfloat16(PyObject *tensor, bool tracked, PyObject **array)
-{
-    PyObject *bits = PyObject_CallMethodOneArg(tensor, rt.s_view, rt.dtypes[K_I16]);
-    Status status = bits ? share_tensor(bits, tracked, array) : decline_if_refused();
-    Py_XDECREF(bits);
-    if (status != DONE) return status;
-    PyArray_Descr *dtype = (PyArray_Descr *)PyObject_GetItem(rt.numpy_dtypes, rt.dtypes[K_BF16]);
-    Py_SETREF(*array,
-              dtype ? PyArray_View((PyArrayObject *)*array, dtype, NULL) : NULL); /* steals */
-    return made(*array);
-}
-
-/* An array on the memory of an inspected tensor. It is read-only if autograd tracks that. */
-static Status share_as_array(PyObject *tensor, Kind kind, bool tracked, PyObject **array)
+/* As share_tensor(), for a tensor that may lie on read-only memory. */
+static Status share_as_array(PyObject *tensor, PyObject **array)
 {
     if (PyList_GET_SIZE(rt.shared) > 0) {
         *array = PyObject_CallOneArg(rt.shared_view, tensor);
         if (*array != Py_None) return made(*array);
         Py_CLEAR(*array);
     }
-    return (kind == K_BF16 ? share_bfloat16 : share_tensor)(tensor, tracked, array);
+    return share_tensor(tensor, array);
 }
 
 /* The kind of an exact ndarray whose memory needs no check, else K_NONE. */
@@ -124,7 +88,9 @@ static Status numpy_leaf(const Conversion *conversion, PyObject *leaf, PyObject 
         bool tracked;
         Status status = inspect_tensor(leaf, &kind, &tracked);
         if (status != DONE) return status;
-        if (!needs_copy(conversion, kind)) return share_as_array(leaf, kind, tracked, result);
+        /* Python tells whether dtype= asks for the bits of bfloat16, or does not name it. */
+        if (conversion->casts.target[kind] == K_BF16) return DECLINED;
+        if (!needs_copy(conversion, kind)) return share_as_array(leaf, result);
         status = view_tensor(leaf, &view, &tracked);
         if (status != DONE) return status;
     } else {
@@ -212,6 +178,9 @@ static PyObject *convert(PlainLeaf convert_plain, PyObject *make_fallback, PyObj
     Conversion conversion = {convert_plain, args[1], args[2], .make_fallback = make_fallback};
     if (conversion.copy != Py_None && conversion.copy != Py_True) Py_RETURN_NOTIMPLEMENTED;
     if (!parse_casts(conversion.dtype, &conversion.casts)) Py_RETURN_NOTIMPLEMENTED;
+    if (convert_plain == numpy_leaf && conversion.dtype == Py_None) {
+        conversion.casts.target[K_BF16] = K_F32; /* repeats Options.result_dtype */
+    }
 
     /* A lone leaf has rules of its own, so only one inside a structure goes to the fallback. */
     if (is_plain_tensor(x) || PyArray_Check(x)) return convert_alone(&conversion, x);
@@ -244,7 +213,7 @@ FASTCALL(py_to_torch)
 
 /* The inputs of a numpy_op, as they are gathered. A call with more sizes is left to Python. */
 #define MAX_TRAITS 128
-/* Up to this size a copy takes less time than Tensor.numpy(). */
+/* Up to this size a copy takes less time than a hold. */
 #define MAX_COPIED_INPUT_BYTES 4096
 typedef struct {
     npy_intp traits[MAX_TRAITS]; /* for each tensor: its kind, its ndim and its shape */
@@ -264,7 +233,7 @@ static Status view_op_input(OpInputs *inputs, PyObject *tensor, PyObject **resul
                     count_elements(&view) <= MAX_COPIED_INPUT_BYTES / kind_size(kind);
     status = is_small ? copy_leaf(&view, kind, false, result) : DECLINED;
     if (status == DECLINED && PyList_GET_SIZE(rt.shared) == 0) {
-        status = share_tensor(tensor, tracked, result);
+        status = share_tensor(tensor, result);
     }
     if (status != DONE) return status;
     PyArrayObject *array = (PyArrayObject *)*result;

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -6,6 +6,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchferry._compat.libtorch import Libtorch
+from torchferry._compat.storage import Layout
 from torchferry._rules.padding import Pad
 
 _Fallback: TypeAlias = Callable[[Any, Any], tuple[Callable[[Any], Any], Callable[[Any], Any]]]
@@ -24,7 +25,8 @@ def configure(
     shared_view: Callable[[torch.Tensor], Any],
     check_source: Callable[[NDArray[Any]], None],
     libtorch: Libtorch | None,
-    numpy_dtypes: Mapping[torch.dtype, np.dtype[Any]],
+    storage_layout: Callable[[], Layout | None],
+    watch_if_shared: Callable[[torch.UntypedStorage], bool],
     dtype_names: dict[Any, torch.dtype],
     promotion: bytes,
     width_for: Callable[[Pad, int], int],
@@ -39,7 +41,9 @@ def configure(
 
     If any of `probes` is true, a transform, a tracer or a mode is on, and the core declines.
     `shared_view` is asked about each tensor while the list `shared` is not empty.
-    Without `libtorch`, the core copies no tensor.
+    Without `libtorch`, the core reads no tensor.
+    `storage_layout` is called before the first hold, and `watch_if_shared` for a storage whose
+    memory is not from torch's CPU allocator.
     `promotion` is a square table of indices into DTYPES, with 255 for "none".
     `allocators` make a CPU tensor of each of DTYPES from its sizes, and `pooled_empty` allocates
     results of `pooled_bytes` or more. `pixels_of` gives a new array if its argument is an image.
@@ -71,6 +75,9 @@ def build(
 
 def can_allocate(size: float, /) -> bool:
     """Whether this process could have `size` more bytes."""
+
+def can_hold() -> bool:
+    """Whether `view_storage` works with this torch. The first call runs a self-test."""
 
 def columns(samples: Sequence[Any], /) -> Any:
     """Dicts with the same str keys as a dict of lists, or rows of one length as a list of tuples.
@@ -131,6 +138,9 @@ def run_loop(
     to the cell before the calls, or the cell to that row after them. A true `stop` ends the loop.
     """
 
+def take_memory(storage: torch.UntypedStorage, /) -> object:
+    """An object that keeps the memory of a shared storage, which then no longer counts as one."""
+
 def to_numpy(x: Any, dtype: object, copy: object, /) -> Any:
     """`x` converted, or NotImplemented if the core declines. It has then consumed nothing."""
 
@@ -141,4 +151,18 @@ def view_op_inputs(tensors: tuple[Any, ...], /) -> tuple[list[np.ndarray], bytes
     """Read-only arrays of plain CPU tensors, a key of shapes and dtypes, and if any requires grad.
 
     None under a transform, a mode or forward AD, and for a tensor that needs more than a view.
+    """
+
+def view_storage(
+    storage: torch.UntypedStorage,
+    dtype: np.dtype[Any],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    readonly: bool,
+    /,
+) -> NDArray[Any]:
+    """An array that keeps a CPU storage alive, and the memory that it has now.
+
+    `strides` and `offset` are in bytes, and must stay within the storage.
     """

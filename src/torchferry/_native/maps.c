@@ -15,7 +15,7 @@ bool may_be_mapped(PyArrayObject *array)
 {
     PyObject *base = PyArray_BASE(outermost(array));
     return base && !PyBytes_CheckExact(base) && !PyByteArray_CheckExact(base) &&
-           !is_plain_tensor(base);
+           !is_plain_tensor(base) && !is_hold(base);
 }
 
 /* Declines an array unless all of the outermost array under it can be read. The check takes a

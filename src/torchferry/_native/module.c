@@ -69,9 +69,9 @@ static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs
     configured = TAKE_AS(probes, PyTuple_Type) && TAKE_AS(shared, PyList_Type) &&
                  TAKE_AS(dtype_names, PyDict_Type) && TAKE(forward_level) && TAKE(open_node) &&
                  TAKE(refusal_type) && TAKE(refuse_nesting) && TAKE(shared_view) &&
-                 TAKE(check_source) && TAKE(numpy_dtypes) && TAKE(width_for) &&
-                 TAKE_AS(allocators, PyTuple_Type) && TAKE(pooled_empty) && TAKE(pixels_of) &&
-                 TAKE(numpy_fallback) && TAKE(torch_fallback) &&
+                 TAKE(check_source) && TAKE(storage_layout) && TAKE(watch_if_shared) &&
+                 TAKE(width_for) && TAKE_AS(allocators, PyTuple_Type) && TAKE(pooled_empty) &&
+                 TAKE(pixels_of) && TAKE(numpy_fallback) && TAKE(torch_fallback) &&
                  take(kwargs, "promotion", &PyBytes_Type, &promotion) &&
                  take(kwargs, "libtorch", &PyBaseObject_Type, &libtorch) &&
                  take(kwargs, "pooled_bytes", &PyLong_Type, &pooled_bytes) &&
@@ -84,12 +84,10 @@ static bool load_names(void)
 {
 #define INTERN(name) (rt.s_##name = PyUnicode_InternFromString(#name))
     return INTERN(data_ptr) && INTERN(dtype) && INTERN(inside) && INTERN(is_cpu) &&
-           INTERN(nbytes) && INTERN(requires_grad) && INTERN(storage_offset) &&
-           INTERN(untyped_storage) && INTERN(view) && INTERN(lengths) && INTERN(mask) &&
+           INTERN(requires_grad) && INTERN(untyped_storage) && INTERN(lengths) && INTERN(mask) &&
            INTERN(min_bytes) && INTERN(side) &&
            (rt.empty_keywords =
-                Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device"))) &&
-           (rt.force_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("force")));
+                Py_BuildValue("ON", rt.s_dtype, PyUnicode_InternFromString("device")));
 }
 
 static bool load_libraries(void)
@@ -101,7 +99,7 @@ static bool load_libraries(void)
     PyObject *numpy = nn ? PyImport_ImportModule("numpy") : NULL;
     bool loaded =
         numpy && GET(memmap_type, numpy, "memmap") && GET(parameter_type, nn, "Parameter") &&
-        GET(tensor_type, torch, "Tensor") && GET(numpy_method, rt.tensor_type, "numpy") &&
+        GET(tensor_type, torch, "Tensor") && GET(storage_type, torch, "UntypedStorage") &&
         GET(from_numpy, torch, "from_numpy") && GET(default_dtype, torch, "get_default_dtype") &&
         (rt.cpu = PyObject_CallMethod(torch, "device", "s", "cpu"));
     FOR_EACH_KIND(GET_DTYPE)
@@ -116,6 +114,7 @@ static bool load_libraries(void)
 static PyMethodDef functions[] = {
     FUNCTION(build, METH_FASTCALL | METH_KEYWORDS),
     FUNCTION(can_allocate, METH_O),
+    FUNCTION(can_hold, METH_NOARGS),
     FUNCTION(columns, METH_O),
     FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
     FUNCTION(copy_pixels, METH_FASTCALL),
@@ -123,9 +122,11 @@ static PyMethodDef functions[] = {
     FUNCTION(locate, METH_FASTCALL),
     FUNCTION(map_leaves, METH_FASTCALL),
     FUNCTION(run_loop, METH_VARARGS),
+    FUNCTION(take_memory, METH_O),
     FUNCTION(to_numpy, METH_FASTCALL),
     FUNCTION(to_torch, METH_FASTCALL),
     FUNCTION(view_op_inputs, METH_O),
+    FUNCTION(view_storage, METH_VARARGS),
     {NULL, NULL, 0, NULL},
 };
 

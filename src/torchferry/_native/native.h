@@ -54,16 +54,16 @@ typedef enum {
 
 /* Python objects that the core calls. They live as long as the process. */
 typedef struct {
-    PyObject *tensor_type, *parameter_type, *from_numpy, *numpy_method;
+    PyObject *tensor_type, *parameter_type, *storage_type, *from_numpy;
     PyObject *default_dtype, *cpu, *memmap_type;
     PyObject *dtypes[KIND_COUNT];
     PyObject *s_data_ptr, *s_dtype, *s_inside, *s_is_cpu, *s_lengths, *s_mask, *s_min_bytes,
-        *s_nbytes, *s_requires_grad, *s_side, *s_storage_offset, *s_untyped_storage, *s_view;
-    PyObject *empty_keywords, *force_keyword;
+        *s_requires_grad, *s_side, *s_untyped_storage;
+    PyObject *empty_keywords;
     /* From configure(); the module's stub describes them. */
     PyObject *probes, *forward_level, *open_node, *refusal_type, *refuse_nesting, *shared,
-        *shared_view, *check_source, *numpy_dtypes, *dtype_names, *width_for, *allocators,
-        *pooled_empty, *pixels_of, *numpy_fallback, *torch_fallback;
+        *shared_view, *check_source, *storage_layout, *watch_if_shared, *dtype_names, *width_for,
+        *allocators, *pooled_empty, *pixels_of, *numpy_fallback, *torch_fallback;
     Py_ssize_t pooled_bytes;
     signed char promotion[KIND_COUNT][KIND_COUNT];
 } Runtime;
@@ -201,11 +201,18 @@ int intercepted(void);
 int in_forward_ad(void);
 Status decline_if_refused(void);
 Status inspect_tensor(PyObject *tensor, Kind *kind, bool *requires_grad);
-Status check_storage(PyObject *tensor, const View *view);
 Status view_tensor(PyObject *tensor, View *view, bool *requires_grad);
 Status hold_memory(const View *view, PyObject **holder);
+Status share_tensor(PyObject *tensor, PyObject **array);
 Status view_element(Job *job, PyObject *tensor, View *view);
 bool load_libtorch(PyObject *found);
+
+/* holds.c */
+bool is_hold(PyObject *x);
+Status hold_tensor(PyObject *tensor, PyObject **hold);
+const char *held_data(PyObject *hold);
+PyObject *array_on(PyObject *hold, PyArray_Descr *dtype, int ndim, const npy_intp *shape,
+                   const npy_intp *strides, const char *data, bool is_read_only);
 
 /* maps.c */
 bool may_be_mapped(PyArrayObject *array);
@@ -244,6 +251,9 @@ FASTCALL(py_map_leaves);
 FASTCALL(py_to_numpy);
 FASTCALL(py_to_torch);
 PyObject *py_can_allocate(PyObject *module, PyObject *bytes);
+PyObject *py_can_hold(PyObject *module, PyObject *unused);
+PyObject *py_view_storage(PyObject *module, PyObject *args);
+PyObject *py_take_memory(PyObject *module, PyObject *storage);
 PyObject *py_run_loop(PyObject *module, PyObject *args);
 PyObject *py_view_op_inputs(PyObject *module, PyObject *tensors);
 PyObject *py_columns(PyObject *module, PyObject *samples);

@@ -19,6 +19,7 @@ typedef struct {
     int32_t (*storage_size)(Handle *, int64_t *);
     int32_t (*sizes)(Handle *, int64_t **);
     int32_t (*strides)(Handle *, int64_t **);
+    int32_t (*mutable_data)(Handle *, void **);
     int32_t (*const_data)(Handle *, const void **);
     bool (*is_conj)(Handle *);
     bool (*is_neg)(Handle *);
@@ -128,34 +129,9 @@ Status inspect_tensor(PyObject *tensor, Kind *kind, bool *requires_grad)
     return lib.is_neg(handle) || (*kind >= K_C64 && lib.is_conj(handle)) ? DECLINED : DONE;
 }
 
-/* The result of a method that gives a size, or -1 with an exception set. */
-static int64_t size_from(PyObject *owner, PyObject *method)
-{
-    PyObject *size = owner ? PyObject_CallMethodNoArgs(owner, method) : NULL;
-    int64_t value = size ? PyLong_AsLongLong(size) : -1;
-    Py_XDECREF(size);
-    return value;
-}
-
-/* The offset of a tensor in elements, and the size of its storage in bytes. */
-static Status find_storage(PyObject *tensor, int64_t *offset, int64_t *held)
-{
-    if (handle_offset > 0) {
-        Handle *handle = handle_of(tensor);
-        return lib.storage_offset(handle, offset) || lib.storage_size(handle, held) ? DECLINED
-                                                                                    : DONE;
-    }
-    *offset = size_from(tensor, rt.s_storage_offset);
-    PyObject *storage =
-        *offset < 0 ? NULL : PyObject_CallMethodNoArgs(tensor, rt.s_untyped_storage);
-    *held = size_from(storage, rt.s_nbytes);
-    Py_XDECREF(storage);
-    return *held < 0 ? decline_if_refused() : DONE;
-}
-
 /* Declines a view of `tensor` that its storage does not hold: that was freed, a failed resize_ has
  * changed the shape, or there is no memory and the address is a null pointer plus the offset. */
-Status check_storage(PyObject *tensor, const View *view)
+static Status check_storage(PyObject *tensor, const View *view)
 {
     /* In doubles, since the shape that a failed resize_ leaves may overflow any integer. */
     double size = (double)kind_size(view->kind), reach = size;
@@ -164,8 +140,8 @@ Status check_storage(PyObject *tensor, const View *view)
         reach += (double)(view->shape[d] - 1) * (double)view->strides[d];
     }
     int64_t offset, held;
-    Status status = find_storage(tensor, &offset, &held);
-    if (status != DONE) return status;
+    Handle *handle = handle_of(tensor);
+    if (lib.storage_offset(handle, &offset) || lib.storage_size(handle, &held)) return DECLINED;
     bool is_null = (uintptr_t)view->data == (uintptr_t)offset * kind_size(view->kind);
     return is_null || (double)held < (double)offset * size + reach ? DECLINED : DONE;
 }
@@ -234,5 +210,36 @@ Status hold_memory(const View *view, PyObject **holder)
                         ? DECLINED
                         : check_storage(tensor, view);
     Py_DECREF(tensor);
+    return status;
+}
+
+/* An array on the memory of a plain tensor, which keeps that memory. It is read-only if autograd
+ * tracks the tensor. */
+Status share_tensor(PyObject *tensor, PyObject **array)
+{
+    View view;
+    bool tracked;
+    void *data;
+    int64_t offset;
+    Handle *handle = handle_of(tensor);
+    PyObject *hold = NULL;
+    Status status = view_tensor(tensor, &view, &tracked);
+    /* Asking to write gives a lazy clone memory of its own now, and not under the array. */
+    if (status == DONE && lib.mutable_data(handle, &data)) status = DECLINED;
+    if (status == DONE) status = hold_tensor(tensor, &hold);
+    /* That may have run Python code, so the tensor is read again, and compared with the hold. */
+    if (status == DONE) status = view_tensor(tensor, &view, &tracked);
+    int type = status == DONE ? type_number_of(view.kind) : NPY_NOTYPE;
+    if (status == DONE &&
+        (type == NPY_NOTYPE || view.data == NULL || lib.storage_offset(handle, &offset) ||
+         (uintptr_t)view.data != (uintptr_t)held_data(hold) + offset * kind_size(view.kind))) {
+        status = DECLINED;
+    }
+    if (status == DONE) {
+        *array = array_on(hold, PyArray_DescrFromType(type), view.ndim, view.shape, view.strides,
+                          view.data, tracked);
+        status = *array ? DONE : FAILED;
+    }
+    Py_XDECREF(hold);
     return status;
 }

@@ -8,6 +8,8 @@ import torch
 from torchferry import _memory
 from torchferry._compat import wrappers
 from torchferry._errors import Refusal
+from torchferry._memory import holds
+from torchferry._memory.linux import Unavailable
 from torchferry._rules import dtypes, sizes, transforms
 
 # Where there is a write hook, data_ptr() sets it off.
@@ -68,30 +70,27 @@ def obstacle_to_view(tensor: torch.Tensor) -> str | None:
         return "is negated lazily"
     if tensor.numel() and _address(tensor) == tensor.storage_offset() * tensor.itemsize:
         return "is a tensor of zeros with no memory"
-    return None if tensor.dtype in dtypes.TO_NUMPY else f"is {tensor.dtype}, which NumPy lacks"
+    if tensor.dtype not in dtypes.TO_NUMPY:
+        return f"is {tensor.dtype}, which NumPy lacks"
+    try:
+        holds.check()
+    except Unavailable as error:
+        return f"could lose its memory under an array, since `{holds.NAME}` is inactive ({error})"
+    return None
 
 
 def view(tensor: torch.Tensor, is_read_only: bool) -> np.ndarray:
     """An array on the memory of a checked, detached CPU tensor with no obstacle to that."""
     array = _memory.shared_view(tensor) if _memory.ACTIVE else None
-    if array is None:
-        array = dtypes.view_as_array(tensor)
-        if is_read_only:
-            array.setflags(write=False)
-    return array
+    return holds.view(tensor, readonly=is_read_only) if array is None else array
 
 
 def peek(tensor: torch.Tensor) -> np.ndarray:
-    """The values of a detached CPU tensor, to be read at once. It leaves the tensor as it is."""
+    """The values of a detached CPU tensor, in an array that is only to be read."""
     check_memory(tensor)
-    dtype = dtypes.holder(tensor.dtype)
-    if obstacle_to_view(tensor) is not None:
-        return dtypes.view_as_array(copy_as(tensor, dtypes.TO_TORCH[dtype]))
-    array = _memory.shared_view(tensor) if _memory.ACTIVE else None
-    if array is not None:
-        return array
-    # After .numpy(), the storage could never be resized again.
-    return np.from_dlpack(tensor.view(dtypes.BITS.get(dtype.itemsize, tensor.dtype))).view(dtype)
+    if obstacle_to_view(tensor) is None:
+        return view(tensor, is_read_only=True)
+    return dtypes.view_as_array(copy_as(tensor, dtypes.TO_TORCH[dtypes.holder(tensor.dtype)]))
 
 
 def copy_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

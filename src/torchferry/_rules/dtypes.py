@@ -90,6 +90,16 @@ def on_device(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype
 
 
+def computable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`dtype`, or for a float of ml_dtypes the NumPy dtype that holds its values exactly.
+
+    NumPy adds in such a type itself, so the mean of 10,000 bfloat16 values of 0.7 is 0.026.
+    """
+    if dtype.type.__module__ != "ml_dtypes" or (kind := number_kind(dtype)) == "i":
+        return dtype
+    return np.dtype(np.complex64 if kind == "c" else np.float32)
+
+
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """`dtype` in the byte order of this machine."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -100,6 +100,20 @@ class Options(NamedTuple):
             raise Refusal(TypeError, f"cannot become {target}, which NumPy lacks. Cast it after.")
         return dtypes.TO_NUMPY[target]
 
+    def result_dtype(self, source: np.dtype[Any]) -> np.dtype[Any]:
+        """As `array_dtype`, for an array that the caller gets and will compute on."""
+        wide = dtypes.computable(source)
+        if wide is source or self.dtype is not None or _canonical(source) in (self.casts or ()):
+            return self.array_dtype(source)
+        if self.copy is False:
+            raise Refusal(
+                ValueError,
+                f"cannot be shared, as copy=False asks: it is {source}, which becomes {wide} "
+                f'because NumPy adds it inexactly. Pass dtype={{"{source}": "{source}"}} to share '
+                "its bits, or copy=None to allow a copy.",
+            )
+        return wide
+
     def real_dtype(self) -> torch.dtype:
         """What a Python float stands for."""
         return torch.get_default_dtype() if self.real is None else self.real

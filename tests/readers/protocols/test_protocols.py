@@ -153,7 +153,7 @@ def test_a_jax_array_is_never_written_to(dtype, size):
     tensor = to_torch({"a": values})["a"]
     assert tensor.dtype == getattr(torch, dtype)
     assert tensor.add_(1).unique().tolist() == [2]
-    view = to_numpy(values, copy=False)
+    view = to_numpy(values, dtype={"bfloat16": "bfloat16"}, copy=False)
     assert_array(view, np.ones(size), dtype)
     assert view.ctypes.data == values.unsafe_buffer_pointer()
     assert not view.flags.writeable
