@@ -95,7 +95,9 @@ def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
 
     clean, written, moved = load(), load(), load().share_memory_()
     written.numpy()[7] = -1
-    writable = [to_torch(np.load(path, mode)[1000:]) for mode in ("r+", "c")]
+    other = path.with_name(f"{path.name}.other.npy")  # Opening `path` to write would end its maps.
+    np.save(other, values)
+    writable = [to_torch(np.load(file, mode)[1000:]) for file, mode in ((other, "r+"), (path, "c"))]
     columns = [clean, clean.view(torch.int32), *writable, written, moved]
     dataset = torch.utils.data.TensorDataset(*columns)
     loader = torch.utils.data.DataLoader(

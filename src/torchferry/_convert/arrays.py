@@ -63,7 +63,7 @@ def _share(array: np.ndarray, options: Options) -> torch.Tensor | str:
     if isinstance(view, str):
         return view
     if sharing.is_writable(view):
-        return _memory.share_writable(view)
+        return _memory.share_writable(view, optional=options.copy is not False)
     if _only_in_transit(options):
         return sharing.borrow(view)
     shared = _memory.share(sharing.read_only(view), optional=options.copy is not False)

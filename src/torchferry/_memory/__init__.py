@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from torchferry._memory import file_map, holds, segments, sources, spawning, write_hook
+from torchferry._memory import file_map, holds, leases, segments, sources, spawning, write_hook
 from torchferry._memory.linux import Unavailable
 from torchferry._memory.loans import ACTIVE, shared_view
 from torchferry._memory.sources import check_source
@@ -50,34 +50,48 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     check_source(array)
     total = _copied_without_hook + array.nbytes
     build = not optional or array.nbytes >= _WORTH_BUILDING or total >= _WORTH_BUILDING_IN_ALL
-    attempts: list[tuple[str, Callable[[np.ndarray], torch.Tensor]]] = [
-        (write_hook.NAME, lambda array: write_hook.load(build=False).share(array)),
-        (file_map.NAME, file_map.share),
+    could_be_lost = leases.could_be_lost(array)
+    hooks = [lambda: write_hook.load(build=False), *([write_hook.load] if build else [])]
+    attempts: list[tuple[str, Callable[[], torch.Tensor]]] = [
+        (write_hook.NAME, lambda load=load: load().share(array)) for load in hooks
     ]
-    if not sources.is_on_heap(array) and _is_worth_mapping(array):
-        attempts.reverse()
-    if build:
-        attempts.append((write_hook.NAME, lambda array: write_hook.load().share(array)))
+    # Only a mapping of our own can have a lease, so the hook would leave such a file unprotected.
+    if could_be_lost and optional and leases.can_spare(array.nbytes):
+        attempts.clear()
+    mapped = file_map.NAME, lambda: file_map.share(array, may_copy=optional)
+    attempts.insert(0 if could_be_lost or _is_worth_mapping(array) else 1, mapped)
     reasons = {}
     for name, attempt in attempts:
         try:
-            return attempt(array)
+            return attempt()
         except Unavailable as error:
             reasons[name] = str(error)
-    _copied_without_hook = total
+    if not could_be_lost:
+        _copied_without_hook = total
     listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     return f"no copy-on-write mechanism can share it ({listed})"
 
 
 def _is_worth_mapping(array: np.ndarray) -> bool:
-    return sources.span_of(array).size >= _WORTH_MAPPING and file_map.is_stored_file(array)
+    return (
+        not sources.is_on_heap(array)
+        and sources.span_of(array).size >= _WORTH_MAPPING
+        and file_map.is_stored_file(array)
+    )
 
 
-def share_writable(array: np.ndarray) -> torch.Tensor:
-    """A tensor on a writable array that torch can hold. A map under it stays open and shared."""
+def share_writable(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
+    """A tensor on a writable array that torch can hold, or the reason why it is better copied.
+
+    A map under it stays open and shared. `optional` says that the caller would copy.
+    """
     kept = sources.keep_mapped(array)
-    tensor = dtypes.view_as_tensor(kept)
-    return tensor if kept is array else spawning.marked(tensor)
+    if kept is array:
+        return dtypes.view_as_tensor(array)
+    try:
+        return spawning.marked(dtypes.view_as_tensor(leases.protect_array(kept, may_copy=optional)))
+    except Unavailable as error:
+        return str(error)
 
 
 def worth_sharing(array: np.ndarray) -> bool:
@@ -110,6 +124,7 @@ def mechanisms(*, retry: bool = False) -> dict[str, str | None]:
     checks: dict[str, Callable[[], object]] = {
         holds.NAME: holds.check,
         file_map.NAME: file_map.check,
+        leases.NAME: leases.check,
         write_hook.NAME: lambda: write_hook.load(retry=retry),
         segments.NAME: segments.Ring,
     }

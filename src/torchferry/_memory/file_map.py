@@ -11,7 +11,7 @@ from collections.abc import Generator
 import numpy as np
 import torch
 
-from torchferry._memory import linux, sources, spawning
+from torchferry._memory import leases, linux, sources, spawning
 from torchferry._memory.linux import Mapping, Region, Unavailable
 from torchferry._memory.loans import Loan
 from torchferry._memory.sources import Span
@@ -19,10 +19,11 @@ from torchferry._memory.sources import Span
 NAME = "file-map"
 
 
-def share(array: np.ndarray) -> torch.Tensor:
+def share(array: np.ndarray, *, may_copy: bool) -> torch.Tensor:
     """A tensor on a private mapping of the file behind `array`. Raises Unavailable."""
     check()
-    return spawning.marked(Loan(_map_again(sources.span_of(array))).tensor(array))
+    span = leases.protected(_map_again(sources.span_of(array)), may_copy=may_copy)
+    return spawning.marked(Loan(span).tensor(array))
 
 
 def check() -> None:

@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_storage
 
 from torchferry._compat import modes
-from torchferry._memory import linux
+from torchferry._memory import leases, linux
 from torchferry._memory.loans import Loan
 from torchferry._memory.sources import Bytes, Span
 
@@ -70,6 +70,8 @@ def _receive(path: str, inode: int, offset: int, size: int, shared: bool) -> tor
             raise OSError(f"{path} was replaced or cut while a process that shares it started.")
         mapping = linux.Mapping(file.fileno(), offset - lead, lead + size, shared=shared)
     span = Span(mapping.address + lead, size, mapping)
+    if not shared:
+        span = leases.protected(span, may_copy=False)
     array = np.asarray(Bytes(span, readonly=False))
     tensor = torch.from_numpy(array) if shared else Loan(span).tensor(array)
     return marked(tensor).untyped_storage()

@@ -111,6 +111,9 @@ def gather(
     all arrays have it, it holds no objects, and its size is that of one of DTYPES.
     """
 
+def has_room(size: float, limit: float, /) -> bool:
+    """Whether the system has `size` bytes free now, and this process would stay within `limit`."""
+
 def locate(
     rows: NDArray[np.int64], first_rows: NDArray[np.int64], offsets: NDArray[np.int64] | None, /
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None, int]:
@@ -136,6 +139,15 @@ def run_loop(
 
     A load or a store is ``(cell, rows, first)``. Step i copies ``rows[(first + i) % len(rows)]``
     to the cell before the calls, or the cell to that row after them. A true `stop` ends the loop.
+    """
+
+def take_lease(
+    path: bytes, device: int, inode: int, address: int, size: int, memory_limit: float, /
+) -> object:
+    """Lease a file until the result is freed. Raises OSError.
+
+    When a process opens the file for writing, the private, writable mapping at `address` is first
+    moved into ordinary memory, if `has_room` for it.
     """
 
 def take_memory(storage: torch.UntypedStorage, /) -> object:

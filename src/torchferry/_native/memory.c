@@ -33,6 +33,33 @@ PyObject *py_can_allocate(PyObject *module, PyObject *bytes)
     return size == -1 && PyErr_Occurred() ? NULL : PyBool_FromLong(can_allocate(size));
 }
 
+/* The size under `name` in a file such as /proc/meminfo, or `otherwise`. It needs no GIL. */
+static double listed_bytes(const char *path, const char *name, double otherwise)
+{
+    char line[256];
+    long kilobytes = -1;
+    FILE *file = fopen(path, "r");
+    while (file && kilobytes < 0 && fgets(line, sizeof line, file)) {
+        if (strncmp(line, name, strlen(name)) == 0) kilobytes = atol(line + strlen(name));
+    }
+    if (file) fclose(file);
+    return kilobytes < 0 ? otherwise : 1024.0 * (double)kilobytes;
+}
+
+/* Whether the system has `bytes` free now, and this process would stay within `limit` with them. */
+bool has_room(double bytes, double limit)
+{
+    return bytes <= listed_bytes("/proc/meminfo", "MemAvailable:", limit) &&
+           bytes + listed_bytes("/proc/self/status", "RssAnon:", 0) <= limit;
+}
+
+PyObject *py_has_room(PyObject *module, PyObject *args)
+{
+    double bytes, limit;
+    return PyArg_ParseTuple(args, "dd", &bytes, &limit) ? PyBool_FromLong(has_room(bytes, limit))
+                                                        : NULL;
+}
+
 /* Page faults take most of the time of a large copy into new memory. NumPy asks for huge
  * pages for that reason, and torch does not. */
 static void prefer_huge_pages(char *start, Py_ssize_t bytes)

@@ -220,6 +220,7 @@ Status check_map(CheckedMaps *maps, PyArrayObject *array);
 
 /* memory.c */
 bool can_allocate(double bytes);
+bool has_room(double bytes, double limit);
 Status new_tensor(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape, PyObject **tensor,
                   char **data);
 
@@ -254,6 +255,8 @@ PyObject *py_can_allocate(PyObject *module, PyObject *bytes);
 PyObject *py_can_hold(PyObject *module, PyObject *unused);
 PyObject *py_view_storage(PyObject *module, PyObject *args);
 PyObject *py_take_memory(PyObject *module, PyObject *storage);
+PyObject *py_has_room(PyObject *module, PyObject *args);
+PyObject *py_take_lease(PyObject *module, PyObject *args);
 PyObject *py_run_loop(PyObject *module, PyObject *args);
 PyObject *py_view_op_inputs(PyObject *module, PyObject *tensors);
 PyObject *py_columns(PyObject *module, PyObject *samples);

@@ -1,0 +1,153 @@
+"""Keeps a private mapping of a file whole when the file is written over, as ``np.save`` does.
+
+_native/leases.c moves the mapping into ordinary memory when any process opens the file for writing.
+"""
+
+import contextlib
+import errno
+import functools
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from torchferry._memory import linux, sources
+from torchferry._memory.linux import Region, Unavailable
+from torchferry._memory.sources import Bytes, Span
+from torchferry._native import core as native
+
+NAME = "lease"
+
+_REASONS = {
+    errno.EAGAIN: "the file is open for writing",
+    errno.EACCES: "the file belongs to another user",
+    errno.ENOSYS: "it needs Linux 5.9",
+}
+
+
+class Lease:
+    """Protects the pages of a span in a private, writable mapping of a file, while it lives."""
+
+    _taken: object = None
+
+    def __init__(self, span: Span, region: Region) -> None:
+        """`region` shows the same file as `span`. Raises Unavailable."""
+        linux.require_enabled(NAME)
+        self._owner = span.owner
+        self.start = span.address - span.address % mmap.PAGESIZE
+        self._size = span.address + span.size - self.start
+        try:
+            self.take(region)
+        except OSError as error:
+            reason = _REASONS.get(error.errno or 0, f"the file takes no lease ({error.strerror})")
+            raise Unavailable(reason) from error
+        _live.add(self)
+
+    def take(self, region: Region) -> None:
+        """Take the lease for this process. Raises OSError."""
+        path = os.fsencode(region.path())
+        status = os.stat(path)
+        if status.st_ino != region.inode:
+            raise OSError(errno.ESTALE, "it has been replaced")
+        file = path, status.st_dev, status.st_ino
+        self._taken = native.take_lease(*file, self.start, self._size, _memory_limit())
+
+    def __del__(self) -> None:
+        self._taken = None  # before the owner unmaps the pages
+
+
+_live: weakref.WeakSet[Lease] = weakref.WeakSet()
+
+
+def _take_all_again() -> None:
+    for lease in list(_live):
+        with contextlib.suppress(OSError):  # The pages have been moved, or the file is gone.
+            lease.take(linux.region_at(lease.start))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_take_all_again)
+
+
+def protected(span: Span, *, may_copy: bool) -> Span:
+    """A writable `span`, with a lease if a save over its file would discard its pages.
+
+    If no lease can be had, it raises Unavailable where the caller may copy and has the room.
+    """
+    region = _exposed_region(span.address)
+    # A shared, writable mapping is the file itself. Writes must go on reaching that.
+    if region is None or region.shared:
+        return span
+    try:
+        return span._replace(owner=Lease(span, region))
+    except Unavailable:
+        if may_copy and can_spare(span.size):
+            raise
+    return span
+
+
+def protect_array(array: np.ndarray, *, may_copy: bool) -> np.ndarray:
+    """As `protected`, for a non-empty array without negative strides."""
+    span = sources.span_of(array)
+    leased = protected(span, may_copy=may_copy)
+    if leased is span:
+        return array
+    memory = np.asarray(Bytes(leased, readonly=False))
+    return np.ndarray(array.shape, array.dtype, memory, 0, array.strides)
+
+
+def could_be_lost(array: np.ndarray) -> bool:
+    """Whether `array` has no lease, and lies in a file that this process could save over."""
+    if sources.is_on_heap(array) or isinstance(sources.span_of(array).owner, Lease):
+        return False
+    return _exposed_region(array.ctypes.data) is not None
+
+
+def _exposed_region(address: int) -> Region | None:
+    """The region at `address`, if it shows a file that this process could open for writing."""
+    if sys.platform != "linux":
+        return None
+    try:
+        region = linux.region_at(address)
+        path = region.path() if region.inode else ""
+    except OSError:
+        return None
+    # A segment of multiprocessing.shared_memory has a name, but nobody saves to it.
+    is_segment = region.shared and region.writable and path.startswith("/dev/shm/")
+    return region if not is_segment and os.access(path, os.W_OK) else None
+
+
+def check() -> None:
+    """Raise Unavailable unless this process can lease a file of its own."""
+    linux.require_enabled(NAME)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "file")
+        path.write_bytes(b".")
+        with path.open("rb") as file:
+            mapping = linux.Mapping(file.fileno(), 0, 1)
+        Lease(Span(mapping.address, 1, mapping), linux.region_at(mapping.address))
+
+
+def can_spare(size: int) -> bool:
+    """Whether a copy of `size` bytes would leave half of this process's memory for other uses."""
+    return native.can_allocate(size) and native.has_room(size, _memory_limit() / 2)
+
+
+@functools.cache
+def _memory_limit() -> float:
+    """The machine's memory, or less if a container or a batch system limits this process."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    places = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}  # v2, v1
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller in places:
+                folder, name = places[controller]
+                for part in (Path(f".{group}"), *Path(f".{group}").parents):
+                    with contextlib.suppress(OSError, ValueError):  # There is none, or it is "max".
+                        limits.append(int(Path("/sys/fs/cgroup", folder, part, name).read_text()))
+    return min(limits)
