@@ -13,7 +13,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch.compiler import is_dynamo_compiling
 
-from torchferry._build import batches, flat, nested
+from torchferry._build import batches, nested, plain_samples
 from torchferry._build.eager import EAGER, Eager
 from torchferry._compat.modes import is_dynamo_waiting
 from torchferry._convert import to_numpy as numpy_path
@@ -399,7 +399,7 @@ def collate(
         if dtype is not None:
             options = _collate_options({**_COLLATE_ARGUMENTS, "dtype": dtype})
         try:
-            batch = flat.collate(samples, options)
+            batch = plain_samples.collate(samples, options)
             return batches.collate(samples, options, EAGER) if batch is None else batch
         except Refusal as refusal:
             raise refusal.error("collate", "batch") from None

@@ -87,7 +87,7 @@ def open_node(x: Any) -> Node | None:
     return _open_fields(x, kind, [Attribute(name) for name in names], children)
 
 
-def _is_subclass(cls: type, module: str, *names: str) -> bool:
+def is_subclass(cls: type, module: str, *names: str) -> bool:
     """Whether `cls` derives from a class of a library that may not have been imported."""
     found = sys.modules.get(module)
     return found is not None and issubclass(cls, tuple(getattr(found, name, ()) for name in names))
@@ -95,7 +95,7 @@ def _is_subclass(cls: type, module: str, *names: str) -> bool:
 
 def is_group(cls: type) -> bool:
     """Whether `cls` is a group of arrays that a reader reads as a table."""
-    return _is_subclass(cls, "xarray", "Dataset") or _is_subclass(cls, "zarr", "Group")
+    return is_subclass(cls, "xarray", "Dataset") or is_subclass(cls, "zarr", "Group")
 
 
 def offers_array(cls: type) -> bool:
@@ -122,7 +122,7 @@ def _holds_arrays(children: Sequence[Any], levels: int = 8) -> bool:
 
 
 def _is_sparse_matrix(cls: type) -> bool:
-    return _is_subclass(cls, "scipy.sparse", "sparray", "spmatrix")  # a dok_array is a dict
+    return is_subclass(cls, "scipy.sparse", "sparray", "spmatrix")  # a dok_array is a dict
 
 
 def _open_registered(x: Any, entry: registries.PytreeEntry) -> Node:

@@ -18,14 +18,54 @@ def is_tensordict(cls: type) -> bool:
     return is_collection is not None and bool(is_collection(cls))
 
 
+def has_rows(x: Any) -> bool:
+    """Whether `x` is a TensorDict with a batch dimension."""
+    return is_tensordict(type(x)) and x.ndim > 0
+
+
+def is_non_tensor(x: object) -> bool:
+    """Whether `x` is an entry of a TensorDict that wraps other values than tensors."""
+    return is_tensordict(type(x)) and not _holds_tensors(x)
+
+
+def entries_of(x: Any) -> dict[str, Any] | None:
+    """The entries of `x`, or None for a lazy stack whose members differ in keys or shapes."""
+    if _differs_in_keys(x):  # it lists only the keys that all members have
+        return None
+    if sys.modules["tensordict"].is_tensorclass(x):
+        return dict(x.items())  # its `get` unwraps what is no tensor
+    try:
+        return {key: x.get(key) for key in x.keys()}  # noqa: SIM118 (iterating gives rows)
+    except RuntimeError:
+        return None
+
+
+def _differs_in_keys(x: Any) -> bool:
+    members = getattr(x, "tensordicts", ())
+    if any(map(_differs_in_keys, members)):
+        return True
+    return len({frozenset(member.keys(include_nested=True)) for member in members}) > 1
+
+
 def opened(x: Any) -> tuple[Sequence[object], Sequence[Any], Callable[[list[Any]], Any]]:
     """The keys and the children of `x`, and the function that rebuilds it."""
-    try:
-        entries = {key: x.get(key) for key in x.keys()}  # noqa: SIM118 (iterating gives rows)
-    except RuntimeError:  # a lazy stack of TensorDicts that differ in shape
-        return range(len(x.tensordicts)), x.tensordicts, functools.partial(_restack, x.stack_dim)
+    entries = entries_of(x)
+    if entries is None:
+        members = x.unbind(x.stack_dim)
+        return range(len(members)), members, functools.partial(_restack, x)
     children = [_python_value(entry) for entry in entries.values()]
     return list(entries), children, functools.partial(_rebuild, x, entries, children)
+
+
+def with_entries(x: Any, entries: dict[str, Any], rows: int) -> Any:
+    """A TensorDict like `x` that holds `entries`, which have `rows` rows."""
+    first = next((entry for entry in entries.values() if _holds_tensors(entry)), x)
+    return _like(x, entries, (rows, *first.shape[1 : x.ndim]), x.names)
+
+
+def stack(members: Sequence[Any], dim: int = 0) -> Any:
+    """A lazy stack of TensorDicts or of non-tensor entries, which may differ in any way."""
+    return sys.modules["tensordict"].lazy_stack(list(members), dim)
 
 
 def _holds_tensors(entry: object) -> bool:
@@ -38,12 +78,11 @@ def _python_value(entry: Any) -> object:
     """What a non-tensor entry stands for: one value, or an object array with one for each row."""
     if _holds_tensors(entry) or not is_tensordict(type(entry)):
         return entry
-    has_rows = isinstance(entry, Mapping)
-    return np.array(entry.tolist(), object) if has_rows else entry.data
+    is_stack = isinstance(entry, Mapping)
+    return np.array(entry.tolist(), object) if is_stack else entry.data
 
 
 def _rebuild(x: Any, entries: dict[str, Any], old: list[Any], new: list[Any]) -> Any:
-    library = sys.modules["tensordict"]
     items = dict(zip(entries, new, strict=True))
     tensors = [key for key, entry in entries.items() if _holds_tensors(entry)]
     if not all(_holds_tensors(items[key]) for key in tensors):
@@ -51,15 +90,17 @@ def _rebuild(x: Any, entries: dict[str, Any], old: list[Any], new: list[Any]) ->
     if not tensors or all(after is before for after, before in zip(new, old, strict=True)):
         return x.copy()
     first = tensors[0]
-    added = items[first].ndim - entries[first].ndim  # collate adds a dimension
+    # collate adds a dimension. uncollate removes one, which here is no batch dimension.
+    added = max(items[first].ndim - entries[first].ndim, 0)
     for key in entries.keys() - tensors:
         items[key] = _stacked(items[key], x.batch_size) if added else entries[key]
-    made = library.TensorDict(
-        items,
-        items[first].shape[: x.ndim + added],
-        device=x.device if all(items[key].device == x.device for key in tensors) else None,
-        names=[*[None] * added, *x.names],
-    )
+    return _like(x, items, items[first].shape[: x.ndim + added], [*[None] * added, *x.names])
+
+
+def _like(x: Any, items: dict[str, Any], batch_size: Sequence[int], names: list[Any]) -> Any:
+    library = sys.modules["tensordict"]
+    stays = all(item.device == x.device for item in items.values() if _holds_tensors(item))
+    made = library.TensorDict(items, batch_size, device=x.device if stays else None, names=names)
     return type(x).from_tensordict(made) if library.is_tensorclass(x) else made
 
 
@@ -76,6 +117,8 @@ def _stacked(values: Any, batch_size: torch.Size) -> object:
     )
 
 
-def _restack(dim: int, parts: list[Any]) -> Any:
-    is_whole = all(is_tensordict(type(part)) for part in parts)
-    return sys.modules["tensordict"].lazy_stack(parts, dim) if is_whole else parts
+def _restack(x: Any, members: list[Any]) -> Any:
+    if not all(is_tensordict(type(member)) for member in members):
+        return members
+    added = max(members[0].ndim - (x.ndim - 1), 0)  # collate adds a dimension
+    return stack(members, x.stack_dim + added)

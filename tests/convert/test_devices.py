@@ -294,3 +294,24 @@ def test_jax_is_copied_on_its_device():
     values = jax.numpy.ones(3)
     assert to_torch(values).zero_().is_cuda
     assert to_numpy(values).tolist() == [1, 1, 1]
+
+
+@gpu
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_parameters_whose_gradient_need_not_follow_move_with_one_wait(is_frozen):
+    weights = [torch.nn.Parameter(torch.full((3,), i / 2), not is_frozen) for i in range(20)]
+    with torch.set_grad_enabled(is_frozen), waits_for_the_device(1):
+        moved = to_torch(weights, device="cuda")
+    assert [t.tolist() for t in moved] == [w.tolist() for w in weights]
+    assert all(t.is_cuda and not t.requires_grad for t in moved)
+
+
+@gpu
+def test_a_cuda_interface_array_stays_on_a_device_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+    values = torch.arange(3.0, device="cuda:1")
+    for default in "cpu", "cuda:0":
+        with torch.device(default):
+            made = to_torch(InterfaceArray(values), copy=False)
+        assert (made.device, made.data_ptr()) == (values.device, values.data_ptr())

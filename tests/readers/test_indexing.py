@@ -109,3 +109,13 @@ def test_fields_are_what_their_names_give(wrap, convert):
     columns = convert(x)
     assert (columns["f0"].tolist(), columns["f1"].tolist()) == ([0.5, 1.5], [5, 7])
     assert tensor(x).tolist() == [[0.5, 5], [1.5, 7]]
+
+
+def test_an_array_with_indexing_and_no_protocol_is_read():
+    class Stored:
+        shape, dtype = (2,), np.dtype("i2")
+
+        def __getitem__(self, key):
+            return np.array([1, 2], self.dtype)[key]
+
+    assert to_torch({"x": Stored()})["x"].tolist() == [1, 2]

@@ -136,3 +136,14 @@ def test_a_lazy_array_is_computed_once_and_never_shared():
     assert persisted.compute().tolist() == [0, 1, 2]
     with pytest.raises(ValueError, match="is computed"):
         to_torch(persisted, copy=False)
+
+
+@pytest.mark.parametrize("switch", [True, np.True_, np.array([True])])
+def test_a_mask_without_a_bool_for_each_element_is_no_mask(switch):
+    class Variable:
+        mask = switch
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array([1, 2])
+
+    assert to_torch(Variable(), fill_value=0).tolist() == [1, 2]

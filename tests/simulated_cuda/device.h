@@ -44,10 +44,26 @@ inline void *allocate_poisoned(size_t size)
 }
 
 struct DeviceAllocator : c10::Allocator {
+    using Blocks = std::map<const void *, c10::DeviceIndex>;
+
+    static c10::DeviceIndex device_of(const void *data)
+    {
+        std::lock_guard lock(mutex);
+        auto block = immortal<Blocks>().upper_bound(data);
+        return block == immortal<Blocks>().begin() ? current_device : (--block)->second;
+    }
+    static void release(void *data)
+    {
+        std::lock_guard lock(mutex);
+        immortal<Blocks>().erase(data);
+        free(data);
+    }
     c10::DataPtr allocate(size_t size) override
     {
+        std::lock_guard lock(mutex);
         void *data = allocate_poisoned(size);
-        return {data, data, free, c10::Device(c10::kCUDA, current_device)};
+        if (data != nullptr) immortal<Blocks>()[data] = current_device;
+        return {data, data, release, c10::Device(c10::kCUDA, current_device)};
     }
     void copy_data(void *to, const void *from, size_t size) const override
     {
@@ -173,7 +189,10 @@ struct Hooks : at::CUDAHooksInterface {
     c10::DeviceIndex deviceCount() const override { return kDeviceCount; }
     c10::DeviceIndex getCurrentDevice() const override { return simulated::current_device; }
     c10::DeviceIndex current_device() const override { return getCurrentDevice(); }
-    c10::Device getDeviceFromPtr(void *) const override { return {c10::kCUDA, getCurrentDevice()}; }
+    c10::Device getDeviceFromPtr(void *data) const override
+    {
+        return {c10::kCUDA, DeviceAllocator::device_of(data)};
+    }
     c10::Allocator *getPinnedMemoryAllocator() const override
     {
         return &immortal<PinnedAllocator>();

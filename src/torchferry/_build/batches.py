@@ -189,7 +189,7 @@ def _stack_formless(column: Sequence[object], options: Options) -> np.ndarray | 
         return None
     refuse_named_dtype(options)
 
-    _readers.ndarrays.warn_of_bytes(arrays[0].dtype, options)
+    _readers.ndarrays.refuse_bytes(arrays[0].dtype)
     each(lambda array: _check_alike(array, arrays[0], options), count(), arrays)
     is_masked = any(_readers.ndarrays.is_masked(array) for array in arrays)
     stacked: np.ndarray = (np.ma.stack if is_masked else np.stack)(arrays)

@@ -152,7 +152,7 @@ class Eager:
 def numbers_by_torch(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
     """As `Eager.numbers`, without the C core."""
     if dtypes.number_kind(dtype) == "i" and float in elements.number_types(numbers):
-        numbers = [int(x) for x in numbers]  # torch refuses some that fit once truncated
+        numbers = [int(x) for x in numbers]  # torch 2.13 refuses some that fit once truncated
     return torch.tensor(numbers, dtype=dtype, device="cpu")
 
 

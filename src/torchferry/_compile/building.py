@@ -82,7 +82,7 @@ class _Traced(Eager):
         return bool(_holds(dtype, value))
 
     def default_device(self) -> torch.device:
-        return torch.empty(0).device  # Dynamo cannot trace get_default_device
+        return torch.empty(0).device  # Dynamo (torch 2.13) cannot trace get_default_device
 
     def numbers(self, numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
         return numbers_by_torch(numbers, dtype)

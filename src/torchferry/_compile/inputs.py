@@ -16,7 +16,7 @@ from torchferry._errors import Attribute
 from torchferry._rules import dtypes, sharing, transforms
 from torchferry._rules.options import Options
 
-tensor_casts.prepare_for_vmap()  # now, since Dynamo cannot trace it
+tensor_casts.prepare_for_vmap()  # now, since Dynamo (torch 2.13) cannot trace it
 # Dynamo runs these and does not trace them.
 torch.compiler.assume_constant_result(modes.is_exporting)
 torch.compiler.assume_constant_result(_containers.kind_of)
@@ -25,7 +25,10 @@ torch.compiler.assume_constant_result(_containers.storage_of)
 
 
 class NoGraph:
-    """Stands for data that a graph cannot hold. Older Dynamos cannot test a sentinel with `is`."""
+    """Stands for data that a graph cannot hold.
+
+    It is a class, since the Dynamos of torch 2.9 and 2.14 cannot test a sentinel with `is`.
+    """
 
 
 def map_tensors(
@@ -58,11 +61,11 @@ def array_as_tensor(x: Any) -> torch.Tensor | None:
     Call this before anything else looks at `x`, or Dynamo makes a read-only array writable.
     """
     tensor = dynamo.screened_input(x, _example)
-    # By name, since older Dynamos do not know the type of an array made in the graph as ndarray.
+    # By name, since the Dynamo of torch 2.9 does not know the type of an array made in the graph.
     if tensor is None and isinstance(x, np.ndarray) and type(x).__name__ == "ndarray":
         tensor = torch.from_numpy(x)
     if tensor is not None and tensor.is_complex():
-        return torch.complex(tensor.real, tensor.imag)  # complex kernels crash if not aligned
+        return torch.complex(tensor.real, tensor.imag)  # torch 2.13 crashes if it is not aligned
     return tensor
 
 
@@ -102,7 +105,7 @@ def kind_of(cls: type) -> str | None:
 def _opened(x: Any) -> tuple[Sequence[object], Any, object]:
     """The keys, children and context of a container that Dynamo can rebuild. Others have None.
 
-    This is no Node, since Dynamo reads a constructor's arguments before they could be screened.
+    This is no Node, since Dynamo (torch 2.13) reads a constructor's arguments before screening.
     """
     cls = type(x)
     # By name, since the Dynamo of torch 2.14 cannot pass on the type of one made in the graph.

@@ -109,9 +109,10 @@ def is_on(tensor: torch.Tensor, device: torch.device) -> bool:
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether a copy of its bytes is all there is to moving `tensor`."""
     return (
-        type(tensor) is torch.Tensor
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not (tensor.is_nested or tensor.is_quantized)
         and not (tensor.is_conj() or tensor.is_neg())
         and transforms.plain_values(tensor) is tensor
     )

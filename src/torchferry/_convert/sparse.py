@@ -133,7 +133,7 @@ def scipy_for(tensor: torch.Tensor, target: np.dtype[Any]) -> Any:
     try:
         module = importlib.import_module("scipy.sparse")
         if tensor.ndim != 2:
-            module.coo_array((1,) * tensor.ndim)  # older versions have two dimensions only
+            module.coo_array((1,) * tensor.ndim)  # before SciPy 1.15, at most two dimensions
     except (ImportError, TypeError, ValueError):
         return None
     return module

@@ -53,7 +53,7 @@ def leaf(
     if is_alone or ("dtypes" in options.named and not isinstance(result, list)):
         raise _no_tensor_form(result, options)
     if isinstance(result, np.ndarray):
-        ndarrays.warn_of_bytes(result.dtype, options)
+        ndarrays.refuse_bytes(result.dtype)
     return x if isinstance(x, np.generic) else result
 
 

@@ -19,7 +19,9 @@ from torchferry._readers.libraries import (
     astropy,
     awkward,
     groups,
+    hugging_face,
     images,
+    netcdf,
     pandas,
     polars,
     sparse,
@@ -52,6 +54,8 @@ _READERS: tuple[Reader, ...] = (
     polars,
     awkward,
     groups,
+    netcdf,
+    hugging_face,
     images,
     sparse,
     arrow,
@@ -83,7 +87,8 @@ def read(x: object, options: Options) -> Source | None:
         own, known = labels.of(x), source.labels
         if known is not None:
             unit = known.unit if own.unit is None else own.unit
-            own = own._replace(unit=unit, categories=known.categories)
+            own = (own if known.dims is None else known)._replace(unit=unit)
+            own = own._replace(categories=known.categories)
         source.labels = own
     return source
 

@@ -17,7 +17,7 @@ from torchferry._readers.source import BLOCK
 # Indexing their arrays gives the stored values, so they are not read a second time.
 _INDEXED_AS_STORED = frozenset(
     {"array", "builtins", "mmap"}
-    | {"astropy", "h5py", "jax", "jaxlib", "netCDF4", "numpy", "pandas", "tensorflow", "zarr"}
+    | {"astropy", "h5py", "jax", "jaxlib", "numpy", "pandas", "tensorflow", "zarr"}
 )
 
 
@@ -64,12 +64,13 @@ def item(x: Any, *keys: object) -> object:
 def mask_of(x: object, shape: tuple[int, ...]) -> np.ndarray | None:
     """The ``mask`` of `x`, if it has one bool for each element. True marks a missing one."""
     mask = None if type(x) is np.ndarray else attribute(x, "mask")
-    if not isinstance(mask, (np.ndarray, np.generic, bool, list)) or mask is np.ma.nomask:
+    # A Python bool is a switch, such as whether to mask at all.
+    if not isinstance(mask, (np.ndarray, np.generic, list)) or mask is np.ma.nomask:
         return None
     mask = np.asarray(mask)
     # A structured array has a structured mask.
     is_bool = mask.dtype.kind == "b" or mask.dtype.names is not None
-    return np.broadcast_to(mask, shape) if is_bool and mask.shape in (shape, ()) else None
+    return mask if is_bool and mask.shape == shape else None
 
 
 def _with_mask(array: np.ndarray, wrapper: object) -> np.ndarray:

@@ -39,8 +39,13 @@ def _own_unit(x: Any) -> object:
         found.append(attrs.get("units"))
     for unit in found:
         if not (unit is None or callable(unit) or isinstance(unit, np.ndarray)):
-            return None if str(unit) in _DIMENSIONLESS else unit
+            return as_unit(unit)
     return None
+
+
+def as_unit(unit: object) -> object:
+    """`unit`, or None if it stands for plain numbers."""
+    return None if str(unit) in _DIMENSIONLESS else unit
 
 
 def attribute(x: object, name: str) -> Any:

@@ -1,12 +1,12 @@
 """Reader of NumPy's own types: scalars, subclasses, masked and structured arrays."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
 
 from torchferry import _memory
+from torchferry._errors import Refusal
 from torchferry._readers import indexing, labels
 from torchferry._readers.source import MISSING, Block, Dense, Labels, Table, fresh, in_blocks, view
 from torchferry._rules import dtypes
@@ -104,8 +104,8 @@ def explain_bytes(dtype: np.dtype[Any]) -> str | None:
     )
 
 
-def warn_of_bytes(dtype: np.dtype[Any], options: Options) -> None:
-    """Warn where an array that may be bfloat16 or float8 is left unconverted as raw bytes."""
+def refuse_bytes(dtype: np.dtype[Any]) -> None:
+    """Refuse to pass on an array of raw bytes that may be bfloat16 or float8."""
     if (explanation := explain_bytes(dtype)) is not None:
-        message = f"{options.function}: an array of dtype {dtype} stays an array. {explanation}"
-        warnings.warn(message, stacklevel=2)
+        advice = f'{explanation} To keep the bytes, pass array.view("S{dtype.itemsize}").'
+        raise Refusal(TypeError, f"has dtype {dtype}, which a tensor cannot have. {advice}")

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from torchferry import _readers, _tree
+from torchferry import _readers, _tensordicts, _tree
 from torchferry._containers import Node, open_node
 from torchferry._convert import to_numpy
 from torchferry._errors import Attribute, Refusal, a_type, each
@@ -143,6 +143,11 @@ class Writer:
 
 def open_record(value: Any) -> Node | None:
     """The fields of a mapping, tuple or dataclass. A list, or a tuple of strings, holds rows."""
+    if _tensordicts.has_rows(value) and _tensordicts.entries_of(value) is None:
+        # The members of a lazy stack differ. A row that lacks a field has a null there.
+        records = [row.to_dict(retain_none=True) for row in value.unbind(0)]
+        names = {name: None for record in records for name in record}
+        return open_node({name: [record.get(name) for record in records] for name in names})
     if isinstance(value, tuple) and hasattr(value, "n_sequence_fields"):  # as from torch.topk
         names = type(value).__match_args__  # type: ignore[attr-defined]
         return Node([Attribute(name) for name in names], value, tuple)

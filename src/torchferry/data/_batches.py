@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _readers, _tree
+from torchferry import _readers, _tensordicts, _tree
 from torchferry._api import PadOption
+from torchferry._build import batches as collating
 from torchferry._build import fields, joined, nested
 from torchferry._build.eager import EAGER
 from torchferry._containers import Node, open_node
@@ -135,6 +136,8 @@ def _possible_sizes(x: Any, options: Options, ancestors: tuple[object, ...]) -> 
     """The numbers of samples that `x` can hold, or None for any."""
     if x is None:
         return None
+    if _tensordicts.has_rows(x):
+        return {len(x)}
     if _is_plain_list(x):
         as_record = None if options.keep else _sizes_as_record(x, options, ancestors)
         return (
@@ -224,6 +227,8 @@ def _ambiguous(problem: str) -> Refusal:
 def _split(x: Any, size: int, options: Options, is_root: bool = False) -> list[Any]:
     if x is None:
         return [None] * size
+    if _tensordicts.has_rows(x):
+        return list(x.unbind(0))
     if _is_plain_list(x) and _are_rows([x], [size], options, is_root):
         return list(x)
     node = _open(x)
@@ -245,6 +250,8 @@ def _join(parts: Sequence[Any], sizes: list[int], options: Options, is_root: boo
         raise Refusal(ValueError, "is None in some batches only. Give all batches the same fields.")
     if all(map(_is_plain_list, parts)) and _are_rows(parts, sizes, options, is_root):
         return type(parts[0])(item for part in parts for item in part)
+    if all(map(_tensordicts.has_rows, parts)):
+        return _join_tensordicts(parts, sizes, options)
     node = fields.split(parts, options, _open)
     if node is None:
         if any(_open(part) is not None for part in parts):
@@ -253,6 +260,17 @@ def _join(parts: Sequence[Any], sizes: list[int], options: Options, is_root: boo
     by_key = _options_by_key(node, options)
     children = each(lambda c, o: _join(c, sizes, o), node.keys, node.children, by_key.values())
     return padding.rebuild(node, children)
+
+
+def _join_tensordicts(parts: Sequence[Any], sizes: list[int], options: Options) -> Any:
+    is_wrapper = _tensordicts.is_non_tensor(parts[0])
+    entries = [None if is_wrapper else _tensordicts.entries_of(part) for part in parts]
+    if all(found is not None for found in entries):
+        return _tensordicts.with_entries(parts[0], _join(entries, sizes, options), sum(sizes))
+    every_row = [row for part in parts for row in part.unbind(0)]
+    if is_wrapper or (options.pad is None and options.by_name is None):
+        return _tensordicts.stack(every_row)
+    return collating.field(every_row, options, EAGER)
 
 
 def _options_by_key(node: Node, options: Options) -> dict[object, Options]:

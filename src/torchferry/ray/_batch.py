@@ -16,7 +16,7 @@ from torchferry._formats import format1
 from torchferry._readers import join
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options, parse
-from torchferry.ray._blocks import BlockReader, Span
+from torchferry.ray._blocks import BlockReader, BlockRows
 
 # Up to this size a copy costs no more than sharing, and does not hold on to its block.
 _COPY_BYTES = 1 << 16
@@ -59,7 +59,7 @@ class Converter:
 
     __setstate__ = format1.set_converter_state
 
-    def read(self, block: Any) -> list[Span]:
+    def read(self, block: Any) -> list[BlockRows]:
         """The rows of an Arrow or pandas block."""
         try:
             return self.reader.read(block)
@@ -70,10 +70,12 @@ class Converter:
         """All of `table` as one batch."""
         spans = self.read(table)
         if not spans:
-            spans = [Span({field.name: pa.nulls(0, field.type) for field in table.schema}, 0, 0, 0)]
+            spans = [
+                BlockRows({field.name: pa.nulls(0, field.type) for field in table.schema}, 0, 0, 0)
+            ]
         return self.convert(spans)
 
-    def convert(self, spans: list[Span]) -> dict[str, Any]:
+    def convert(self, spans: list[BlockRows]) -> dict[str, Any]:
         """One batch. Each tensor has a storage and a version counter of its own."""
         try:
             if len(spans) == 1 and self._plain.keys() >= spans[0].columns.keys():
@@ -94,7 +96,7 @@ class Converter:
         asks_more = options.keep or options.nan_is_missing or options.arrangement is not None
         return None if asks_more or self.moves or options.copy is False else options
 
-    def _convert_span(self, span: Span) -> dict[str, Any]:
+    def _convert_span(self, span: BlockRows) -> dict[str, Any]:
         columns, start, stop, _ = span
         batch: dict[Any, Any] = {}
         is_done = True

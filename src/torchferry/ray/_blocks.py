@@ -20,7 +20,7 @@ _ONE_SHAPE = (ArrowTensorType, ArrowTensorTypeV2, pa.FixedShapeTensorType, pa.Fi
 _LISTS = (pa.ListType, pa.LargeListType)
 
 
-class Span(NamedTuple):
+class BlockRows(NamedTuple):
     """The rows `start` to `stop` of some columns. A batch is a list of spans.
 
     A column is a read-only ndarray of numbers, or anything whose slices have a reader.
@@ -46,7 +46,7 @@ class BlockReader:
         self._schema: pa.Schema | None = None
         self._lock = threading.Lock()  # Ray calls a Collate from several threads
 
-    def read(self, block: pa.Table | pd.DataFrame) -> list[Span]:
+    def read(self, block: pa.Table | pd.DataFrame) -> list[BlockRows]:
         """All rows of `block`."""
         block = as_table(block)
         if self._schema is None or block.schema != self._schema:
@@ -59,7 +59,7 @@ class BlockReader:
                 arrays = zip(block.column_names, chunk.columns, strict=True)
                 columns = {name: self._column(array, name) for name, array in arrays}
                 size = sum(column.nbytes for column in columns.values())
-                spans.append(Span(columns, 0, chunk.num_rows, size // chunk.num_rows))
+                spans.append(BlockRows(columns, 0, chunk.num_rows, size // chunk.num_rows))
         return spans
 
     def _column(self, array: pa.Array, name: str) -> Any:
@@ -149,19 +149,19 @@ def _with_type(array: pa.Array, known: pa.DataType | None) -> pa.Array:
 
 
 def cut_batches(
-    blocks: Iterable[list[Span]], batch_size: int | None, drop_last: bool
-) -> Iterator[list[Span]]:
+    blocks: Iterable[list[BlockRows]], batch_size: int | None, drop_last: bool
+) -> Iterator[list[BlockRows]]:
     """Batches of `batch_size` rows, or one for each block if that is None."""
     if batch_size is None:
         yield from filter(None, blocks)
         return
-    batch: list[Span] = []
+    batch: list[BlockRows] = []
     wanted = batch_size
     for block in blocks:
         for columns, start, end, row_bytes in block:
             while start < end:
                 stop = min(start + wanted, end)
-                batch.append(Span(columns, start, stop, row_bytes))
+                batch.append(BlockRows(columns, start, stop, row_bytes))
                 wanted -= stop - start
                 start = stop
                 if not wanted:

@@ -155,7 +155,7 @@ def _generator(source: Iterable[Any]) -> Generator[Any, None, None]:
 
 
 def _convert_ahead(
-    converter: Converter, batches: Iterable[list[_blocks.Span]], depth: int
+    converter: Converter, batches: Iterable[list[_blocks.BlockRows]], depth: int
 ) -> Iterator[Batch]:
     """The converted `batches`. A thread works on costly ones while the loop runs."""
     pending: deque[Future[Batch]] = deque()

@@ -158,7 +158,13 @@ def test_the_fits_tables_that_astropy_ships():
     for path in sorted((SHIPPED / "fits/tests/data").glob("*.fits")):
         with warnings.catch_warnings(action="ignore"), fits.open(path) as hdus:
             for data in [hdu.data for hdu in hdus if isinstance(hdu.data, fits.FITS_rec)]:
-                columns = to_torch(data)
+                # astropy itself puts NaN or 0 for the nulls of a text table.
+                fills = {
+                    c.name: np.nan if data[c.name].dtype.kind == "f" else 0
+                    for c in data.columns
+                    if isinstance(c.null, str)
+                }
+                columns = to_torch(data, fill_value=fills)
                 compared += sum(_assert_same(columns[name], data[name]) for name in columns)
     assert compared > 100
 
@@ -178,3 +184,24 @@ def test_the_masked_text_tables_that_astropy_ships(name, form):
         table = Table.read(SHIPPED / "ascii/tests/data" / name, format=f"ascii.{form}")
     columns = to_torch(table, fill_value=0)
     assert sum(_assert_same(columns[name], table[name]) for name in columns) > 1
+
+
+def test_the_null_of_a_text_table_is_missing(tmp_path):
+    columns = [
+        fits.Column("n", "I5", null="-999", array=[0, -999, 3]),
+        fits.Column("x", "F6.1", null="-99.0", array=[0.0, 1.5, -99.0]),
+    ]
+    fits.TableHDU.from_columns(columns).writeto(tmp_path / "text.fits")
+    with fits.open(tmp_path / "text.fits") as file:
+        with pytest.raises(ValueError, match="1 missing value"):
+            to_torch(file[1].data)
+        made = to_torch(file[1].data, fill_value=-1)
+        assert (made["n"].tolist(), made["x"].tolist()) == ([0, -1, 3], [0, 1.5, -1])
+        assert to_torch(file[1].data[1], fill_value=-1)["n"].item() == -1
+
+
+def test_nddata_gives_its_data_under_its_mask():
+    nddata = pytest.importorskip("astropy.nddata")
+    data = np.array([1.0, 2.0])
+    assert to_torch(nddata.NDData(data)).tolist() == [1, 2]
+    assert to_torch(nddata.NDData(data, mask=data > 1), fill_value=0).tolist() == [1, 0]

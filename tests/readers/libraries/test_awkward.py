@@ -125,3 +125,12 @@ def test_no_write_reaches_an_awkward_array():
     assert stored.tolist() == [0, 1, 2, 3]
     with pytest.raises(ValueError, match="cannot be shared"):
         to_numpy(x[[1, 0]], copy=False)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: ak.unflatten(x, [2])])
+def test_a_field_that_only_some_records_of_a_union_have_is_missing_in_the_others(wrap):
+    union = wrap(ak.concatenate([ak.Array([{"a": 1, "b": 2}]), ak.Array([{"a": 3}])]))
+    with pytest.raises(ValueError, match=r'x\["b"\] has 1 missing value'):
+        to_torch(union)
+    made = to_torch(union, fill_value=-1)
+    assert {name: t.flatten().tolist() for name, t in made.items()} == {"a": [1, 3], "b": [2, -1]}

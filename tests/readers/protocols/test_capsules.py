@@ -59,6 +59,6 @@ def test_bfloat16_from_a_file_is_explained(tmp_path):
             with pytest.raises(TypeError, match=advice):
                 convert(loaded["w"])
         for convert, x in (to_torch, loaded), (collate, [loaded["w"]]):
-            with pytest.warns(UserWarning, match=advice):
+            with pytest.raises(TypeError, match=advice):
                 convert(x)
         assert_tensor(to_torch(loaded["w"].view(ml_dtypes.bfloat16)), [1, 1], torch.bfloat16)

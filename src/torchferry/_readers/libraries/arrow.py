@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from torchferry._containers import is_subclass
 from torchferry._errors import Refusal, a_type
 from torchferry._readers.libraries import arrow_buffers, arrow_codes, arrow_types
 from torchferry._readers.libraries.arrow_types import pyarrow
@@ -33,10 +34,16 @@ from torchferry._rules.sharing import read_only
 
 
 def owns(cls: type) -> bool:
-    """Whether `cls` offers the Arrow C interface, and is not a scalar."""
+    """Whether `cls` offers the Arrow C interface and is not a scalar, or is an Arrow dataset."""
+    if _is_dataset(cls):
+        return True
     if issubclass(cls, getattr(sys.modules.get("pyarrow"), "Scalar", ())):
         return False
     return hasattr(cls, "__arrow_c_array__") or hasattr(cls, "__arrow_c_stream__")
+
+
+def _is_dataset(cls: type) -> bool:
+    return is_subclass(cls, "pyarrow.dataset", "Dataset", "Scanner")
 
 
 def read(x: Any, options: Options) -> Source | None:
@@ -68,6 +75,8 @@ def _load(x: Any) -> Any:
         ) from None
     if isinstance(x, (pa.Array, pa.ChunkedArray, pa.Table, pa.RecordBatch)):
         return x
+    if _is_dataset(type(x)):
+        return x.to_table()
     return pa.array(x) if hasattr(x, "__arrow_c_array__") else pa.chunked_array(x)
 
 

@@ -1,4 +1,4 @@
-"""Reader of astropy's tables, FITS table data, and single rows of either."""
+"""Reader of astropy's tables, FITS table data, single rows of either, and NDData."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from torchferry import _memory
 from torchferry._readers import labels, ndarrays
-from torchferry._readers.source import Labels, Table, table
+from torchferry._readers.source import Dense, Labels, Table, table
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
 
@@ -18,13 +18,22 @@ def _classes(module: str, *names: str) -> tuple[type, ...]:
 
 
 def owns(cls: type) -> bool:
-    """Whether `cls` is a table or a row."""
+    """Whether `cls` is a table, a row or an NDData."""
     fits = _classes("astropy.io.fits.fitsrec", "FITS_rec", "FITS_record")
-    return issubclass(cls, (*_classes("astropy.table", "Table", "Row"), *fits))
+    return issubclass(cls, (*_classes("astropy.table", "Table", "Row"), *fits)) or _is_nddata(cls)
 
 
-def read(x: Any, options: Options) -> Table:
+def _is_nddata(cls: type) -> bool:
+    return issubclass(cls, _classes("astropy.nddata", "NDData"))
+
+
+def read(x: Any, options: Options) -> Dense | Table:
     """The columns of a table, or the cells of a row, each as indexing by its name gives it."""
+    if _is_nddata(type(x)):
+        data = np.asanyarray(x.data)
+        if x.mask is not None:  # which may be one bool for all elements, or have bit flags
+            data = np.ma.array(data, mask=np.broadcast_to(np.asarray(x.mask, bool), data.shape))
+        return ndarrays.read(data, options)
     if issubclass(type(x), _classes("astropy.table", "Table")):
         return table(list(x.columns.items()))
     if issubclass(type(x), _classes("astropy.table", "Row")):
@@ -55,8 +64,12 @@ def _fits_field(data: Any, name: str, rows: Any) -> object:
     if not isinstance(values, (np.ndarray, np.number, np.bool_)) or values.dtype.kind in "SU":
         return values
     values = np.asarray(values)
-    # The null of a text table is a string, for which astropy has put NaN or 0.
-    if column.null is not None and not isinstance(column.null, str):
+    if column.null is not None and (text := np.asarray(data)[name][rows]).dtype.kind == "S":
+        # The null of a text table is a string. astropy has put NaN or 0 there, and scaled that.
+        is_null = np.char.strip(text) == str(column.null).strip().encode()
+        is_unedited = (values != values) | (values == (column.bzero or 0))
+        values = np.ma.array(values, mask=is_null & is_unedited)
+    elif column.null is not None and not isinstance(column.null, str):
         values = _without_nulls(values, column)
     source = ndarrays.elements(values)
     source.labels = Labels(column.unit or None)

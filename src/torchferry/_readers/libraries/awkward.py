@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from torchferry._errors import Refusal
 from torchferry._readers import ndarrays
 from torchferry._readers.source import (
     Dense,
@@ -36,6 +37,7 @@ def read(x: Any, options: Options) -> Source:
     if isinstance(x, ak.Record):
         one = ak.Array(x.layout.array[x.layout.at : x.layout.at + 1])
         return table([(name, _cell(x[name], one[name])) for name in x.fields])
+    x = _with_all_fields(x)
     if x.fields:
         return table([(name, x[name]) for name in x.fields])
     if options.codes and ak.is_categorical(ak.Array(_innermost(x.layout))):
@@ -43,6 +45,26 @@ def read(x: Any, options: Options) -> Source:
         codes = ak.transform(_to_codes, x)
         return as_codes(_read_array(codes, options.pad is not None), categories.to_list)
     return _read_array(x, options.pad is not None)
+
+
+def _with_all_fields(x: Any) -> Any:
+    """`x`, where a field that only some records of a union have is missing in the others.
+
+    Awkward lists only the fields that all of them have.
+    """
+    ak = sys.modules["awkward"]
+    union = _innermost(x.layout)
+    if not union.is_union or len({frozenset(part.fields) for part in union.contents}) < 2:
+        return x
+    names = {name for part in union.contents for name in part.fields}
+    if all(part.fields for part in union.contents):
+        merged = ak.merge_union_of_records(x, axis=x.ndim - 1)
+        if set(merged.fields) == names:
+            return merged
+    if not x.fields:
+        return x  # it is read as objects, which lose nothing
+    lost = min(names - set(x.fields))
+    raise Refusal(ValueError, f"has the field {lost!r} in some rows only. Select its fields first.")
 
 
 def _cell(value: object, one: Any) -> object:

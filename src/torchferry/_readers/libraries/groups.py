@@ -3,9 +3,10 @@
 from typing import Any
 
 from torchferry import _containers
+from torchferry._errors import Refusal
 from torchferry._readers.source import Table, table
 from torchferry._rules.options import Options
-from torchferry._tensordicts import is_tensordict
+from torchferry._tensordicts import entries_of, is_tensordict
 
 
 def owns(cls: type) -> bool:
@@ -16,6 +17,12 @@ def owns(cls: type) -> bool:
 def read(x: Any, options: Options) -> Table:
     """The arrays of `x`. The coordinates of a Dataset are left out, as a frame's index is."""
     if is_tensordict(type(x)):
+        if entries_of(x) is None:
+            raise Refusal(
+                ValueError,
+                "is a lazy stack whose members differ in keys or shapes, so it is no table. "
+                "Select the keys that they share, or use collate on its members.",
+            )
         node = _containers.open_node(x)
         assert node is not None
         return table(list(zip(node.keys, node.children, strict=True)))

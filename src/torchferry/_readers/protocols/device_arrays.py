@@ -8,6 +8,7 @@ from torch.utils.dlpack import from_dlpack
 from torchferry._errors import Refusal, a_type
 from torchferry._readers.protocols import dlpack
 from torchferry._readers.source import OnDevice
+from torchferry._rules import transforms
 
 # DLPack's codes for memory that the CPU can read: plain, and pinned by CUDA or ROCm.
 _HOST = (1, 3, 11)
@@ -32,8 +33,7 @@ def _has_cuda_interface(x: object) -> bool:
 
 def read(x: Any, is_immutable: bool) -> OnDevice:
     """A tensor with the values of `x`, on its memory unless a write must not reach that."""
-    # On a negative stride, torch aborts the process.
-    if any(stride < 0 for stride in getattr(x, "strides", None) or ()):
+    if hasattr(x, "copy") and any(stride < 0 for stride in getattr(x, "strides", None) or ()):
         return OnDevice(_view(x.copy())[0], "has a negative stride")
     tensor, is_read_only = _view(x)
     if not (is_immutable or is_read_only) or tensor.is_cpu:
@@ -54,11 +54,15 @@ def _view(x: Any) -> tuple[torch.Tensor, bool]:
         raise Refusal(ValueError, f"is {a_type(x)} with a mask on a device. Fill it first.")
     if any(stride < 0 for stride in interface.get("strides") or ()):
         raise Refusal(ValueError, f"is {a_type(x)} with a negative stride. Copy it first.")
-    if interface.pop("stream", None) is not None:
-        torch.cuda.synchronize()
+    has_pending_work = interface.pop("stream", None) is not None
     address, is_read_only = interface["data"]
-    offer = _CudaInterface(x, {**interface, "data": (address, False)})  # torch refuses the flag
-    return torch.as_tensor(offer, device="cuda"), bool(is_read_only)
+    offer = _CudaInterface(x, {**interface, "data": (address, False)})  # torch 2.13 refuses True
+    # Given a device, or under a default one, torch copies the memory there.
+    with transforms.suspended():
+        tensor = torch.as_tensor(offer)
+    if has_pending_work:
+        torch.cuda.synchronize(tensor.device)
+    return tensor, bool(is_read_only)
 
 
 class _CudaInterface:
@@ -68,9 +72,9 @@ class _CudaInterface:
 
 
 class _Export:
-    """Passes on the DLPack export of an array, since torch ignores its read-only flag.
+    """Passes on the DLPack export of an array, since torch 2.13 ignores its read-only flag.
 
-    It also presents CUDA's managed memory, which torch refuses, as the CUDA memory that it is.
+    It also presents CUDA's managed memory, which torch 2.13 refuses, as plain CUDA memory.
     """
 
     def __init__(self, array: Any) -> None:
@@ -84,6 +88,7 @@ class _Export:
     def __dlpack__(self, **options: object) -> object:
         capsule = self._array.__dlpack__(**options)
         tensor, self.is_read_only = dlpack.header(capsule)
+        dlpack.check_layout(tensor)
         if tensor.device_type == _CUDA_MANAGED:
             tensor.device_type = _CUDA
         return capsule

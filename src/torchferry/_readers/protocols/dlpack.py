@@ -1,7 +1,7 @@
 """Looks inside DLPack capsules, for what neither torch nor NumPy tells."""
 
 import ctypes
-from typing import NoReturn
+import math
 
 from torchferry._errors import Refusal
 
@@ -20,16 +20,19 @@ class _VersionedHeader(ctypes.Structure):
 
 
 class TensorHeader(ctypes.Structure):
-    """The start of DLPack's DLTensor."""
+    """DLPack's DLTensor."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
         ("device_id", ctypes.c_int32),
         ("ndim", ctypes.c_int32),
-        ("dtype", ctypes.c_uint32),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
@@ -60,6 +63,21 @@ def header(capsule: object) -> tuple[TensorHeader, bool]:
     return TensorHeader.from_address(address + ctypes.sizeof(_VersionedHeader)), is_read_only
 
 
+def check_layout(tensor: TensorHeader) -> None:
+    """Refuse a layout on which torch aborts the process (seen on 2.13), or reads from address 0."""
+    if tensor.ndim < 0 or (tensor.ndim and not tensor.shape):
+        raise Refusal(ValueError, "is a DLPack export with no valid shape.")
+    shape = tensor.shape[: tensor.ndim] if tensor.ndim else []
+    strides = tensor.strides[: tensor.ndim] if tensor.strides else []
+    if any(stride < 0 for stride in strides):
+        raise Refusal(ValueError, "is a DLPack export with a negative stride. Export a copy.")
+    count = math.prod(max(size, 1) for size in shape)
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=False))
+    is_too_large = max(count, span) * tensor.bits * tensor.lanes >= 8 * 2**63
+    if is_too_large or any(size < 0 for size in shape) or not (tensor.data or 0 in shape):
+        raise Refusal(ValueError, f"is a DLPack export of shape {shape} that no memory can hold.")
+
+
 class Capsule:
     """Offers a bare capsule as an array would, once."""
 
@@ -67,14 +85,9 @@ class Capsule:
         tensor, _ = header(capsule)
         self._capsule = capsule
         self._device = tensor.device_type, tensor.device_id
-        self.strides = tensor.strides[: tensor.ndim] if tensor.strides else None
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device
 
     def __dlpack__(self, **options: object) -> object:
         return self._capsule
-
-    def copy(self) -> NoReturn:
-        """Asked for in place of a negative stride that only NumPy could have read."""
-        raise Refusal(ValueError, "is a DLPack capsule with a negative stride. Export a copy.")

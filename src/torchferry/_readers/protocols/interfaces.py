@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from torchferry._errors import Refusal, a_type
-from torchferry._readers import ndarrays
+from torchferry._readers import indexing, ndarrays
+from torchferry._readers.labels import attribute
 from torchferry._readers.protocols import device_arrays, dlpack
 from torchferry._readers.source import Dense, OnDevice, Table, view
 from torchferry._rules import dtypes, transforms
@@ -31,7 +32,7 @@ def read(x: Any, options: Options) -> Dense | Table | OnDevice | None:
     if device_arrays.is_on_device(x):
         return device_arrays.read(x, _is_immutable(x))
     if not (_offers_numpy(x) or hasattr(type(x), "__dlpack__")):
-        return None
+        return _read_by_indexing(x, options)
     try:
         source = _read_on_host(x)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -39,6 +40,23 @@ def read(x: Any, options: Options) -> Dense | Table | OnDevice | None:
     if isinstance(source, Table) or source.reason or source.array is None:
         return source
     return view(read_only(source.array)) if _is_immutable(x) else source
+
+
+def _read_by_indexing(x: Any, options: Options) -> Dense | Table | None:
+    """The elements of an array that has a shape, a NumPy dtype and indexing, but no protocol."""
+    if not hasattr(type(x), "__getitem__") or not isinstance(attribute(x, "dtype"), np.dtype):
+        return None
+    shape = attribute(x, "shape")
+    if not isinstance(shape, tuple):
+        return None
+    for key in (..., slice(None)):
+        whole = indexing.item(x, key)
+        if isinstance(whole, np.ndarray) and whole.shape == shape:
+            source = ndarrays.read(whole.copy(), options)
+            if isinstance(source, Dense):
+                source.reason = f"is {a_type(x)}, which can be read only by indexing"
+            return source
+    return None
 
 
 def _is_random_key(x: Any) -> bool:
