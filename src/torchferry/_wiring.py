@@ -12,7 +12,8 @@ from torchferry._containers import open_node
 from torchferry._convert import to_numpy, to_torch
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal
-from torchferry._memory import holds, pool
+from torchferry._memory import holds
+from torchferry._memory.batches import pool
 from torchferry._native import core as native
 from torchferry._readers.libraries import images
 from torchferry._rules import dtypes, padding, transforms

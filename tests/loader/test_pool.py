@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from torchferry import collate
-from torchferry._memory import pool
+from torchferry._memory.batches import pool
 
 WIDTH = 1 << 18
 

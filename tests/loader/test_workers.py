@@ -6,9 +6,10 @@ import functools
 import gc
 import io
 import multiprocessing
+import multiprocessing.queues
 import os
-import pickle
 import platform
+import queue
 import resource
 import select
 import signal
@@ -19,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from tests.loader.subjects import (
     BATCH,
@@ -32,7 +33,7 @@ from tests.loader.subjects import (
     segments,
     with_pid,
 )
-from torchferry import collate
+from torchferry import collate, to_numpy, to_torch
 
 
 @pytest.fixture(autouse=True)
@@ -264,11 +265,11 @@ def test_a_batch_can_be_sent_through_another_loader():
 
 def test_a_batch_on_a_queue_is_shared_with_the_process_that_gets_it():
     context = torch.multiprocessing.get_context("fork")
-    queue = context.SimpleQueue()
-    child = context.Process(target=lambda: [values.add_(BATCH) for values in queue.get().values()])
+    pipe = context.SimpleQueue()
+    child = context.Process(target=lambda: [values.add_(BATCH) for values in pipe.get().values()])
     child.start()
     batch = next(iter(load(Numbered(3))))
-    queue.put(batch)
+    pipe.put(batch)
     child.join()
     assert all(is_batch(batch[name], 1) for name in SIZES)
 
@@ -312,13 +313,31 @@ def test_a_killed_worker_is_reported_and_its_batches_stay_valid(start):
     assert all(is_batch(first[name], 0) for name in SIZES)
 
 
-def test_a_message_is_too_short_for_a_killed_worker_to_leave_half_of_it():
-    def length(samples):
-        return len(message := ForkingPickler.dumps(collate(samples))), ForkingPickler.loads(message)
+def spying_context(see):
+    """A context in which the bytes of each message to the loader pass through `see`."""
 
-    size, batch = next(iter(load(Numbered(1), length)))
-    assert size < select.PIPE_BUF
-    assert all(is_batch(batch[name], 0) for name in SIZES)
+    class Watched(multiprocessing.queues.Queue):
+        def get(self, block=True, timeout=None):
+            if get_worker_info() is not None:
+                return super().get(block, timeout)
+            if not self._reader.poll(timeout):
+                raise queue.Empty
+            return ForkingPickler.loads(see(self._reader.recv_bytes()))
+
+    class Context(multiprocessing.context.ForkContext):
+        def Queue(self, maxsize=0):
+            return Watched(maxsize, ctx=self)
+
+    return Context()
+
+
+@pytest.mark.parametrize("length", [0, 3500, 100_000, 20_000_000])
+def test_a_message_is_too_short_for_a_killed_worker_to_leave_half_of_it(length):
+    sizes = []
+    context = spying_context(lambda message: sizes.append(len(message)) or message)
+    ((batch, text),) = load(Numbered(1), lambda samples: (collate(samples), "a" * length), context)
+    assert 0 < max(sizes) + 4 <= select.PIPE_BUF
+    assert all(is_batch(batch[name], 0) for name in SIZES) and text == "a" * length
 
 
 def test_small_tensors_may_add_up_to_any_size():
@@ -327,28 +346,85 @@ def test_small_tensors_may_add_up_to_any_size():
         assert all(is_batch(batch[name], number) for name in sizes)
 
 
-def test_a_worker_may_have_two_picklers_at_once():
-    def interleave(samples):
-        files = io.BytesIO(), io.BytesIO()
-        picklers = [ForkingPickler(file) for file in files]
-        for number in range(6):
-            picklers[number % 2].dump(collate([number] * 3))
-        readers = [pickle.Unpickler(io.BytesIO(file.getvalue())) for file in files]
-        return [readers[number % 2].load().tolist() for number in range(6)]
-
-    assert list(load(Numbered(2), interleave)) == [[[n] * 3 for n in range(6)]] * 2
+@pytest.mark.parametrize("name", SIZES)
+def test_a_message_that_is_read_again_raises_and_never_gives_another_batch(name):
+    messages = []
+    context = spying_context(lambda message: messages.append(message) or message)
+    for number, batch in enumerate(load(Numbered(9), lambda s: collate(s)[name], context)):
+        assert is_batch(batch, number)
+    with pytest.raises(FileNotFoundError):
+        ForkingPickler.loads(messages[0])
 
 
 @pytest.mark.parametrize("name", SIZES)
-def test_a_message_that_is_read_again_raises_and_never_gives_another_batch(name):
-    def read_twice(samples):
-        message = ForkingPickler.dumps(collate(samples)[name])
-        ForkingPickler.loads(message)
-        ForkingPickler.dumps(collate(samples)[name].neg_())
-        return ForkingPickler.loads(message)
+def test_a_workers_own_queue_shares_tensors_as_in_torch(name):
+    context = torch.multiprocessing.get_context("fork")
+    own, received, written = context.SimpleQueue(), context.Event(), context.Event()
 
-    with pytest.raises(FileNotFoundError, match="received before"):
-        list(load(Numbered(1), read_twice))
+    def send_then_write(samples):
+        tensors = [collate(samples)[name], torch.zeros(SIZES[name])]
+        own.put(tensors)
+        assert received.wait(60)
+        for values in tensors:
+            values.fill_(7)
+        written.set()
+
+    batches = iter(load(Numbered(1), send_then_write))
+    tensors = own.get()
+    received.set()
+    assert written.wait(60) and list(batches) == [None]
+    assert all((values == 7).all() for values in tensors)
+
+
+def test_tensors_are_aligned_as_torch_aligns_them():
+    sizes = {size: size for size in (4, 12, 100, 1000, 5000, 70_000, 160_000)}
+    for batch in load(Numbered(4, sizes)):
+        assert {values.data_ptr() % 64 for values in batch.values()} == {0}
+
+
+def test_a_forked_process_shares_no_write_with_a_batch_of_any_size():
+    batch = next(iter(load(Numbered(1))))
+    writer = multiprocessing.get_context("fork").Process(
+        target=lambda: [values.numpy().fill(9) for values in batch.values()]
+    )
+    writer.start()
+    writer.join()
+    assert writer.exitcode == 0
+    assert all(is_batch(values, 0) and not values.is_shared() for values in batch.values())
+
+
+def test_no_python_code_runs_as_a_batch_is_freed_so_no_signal_is_lost(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(1 << 18))
+    kept = [*load(Numbered(2)), to_torch(np.load(tmp_path / "a.npy", mmap_mode="r"))]
+    kept.append(to_numpy(kept))
+    calls = []
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    kept.clear()
+    sys.setprofile(None)
+    assert not calls
+    assert segments() == (set(), 0)
+
+
+def test_a_worker_that_is_killed_as_its_batch_is_opened_gets_torchs_error():
+    def kill_then_pass_on(message):
+        (worker,) = set(multiprocessing.active_children()) - before
+        worker.kill()
+        while os.path.exists(f"/proc/{worker.pid}/fd/0"):
+            pass
+        return message
+
+    for _ in range(10):
+        before = set(multiprocessing.active_children())
+        batches = iter(load(Numbered(100), start=spying_context(kill_then_pass_on)))
+        handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's would raise first.
+        try:
+            with pytest.raises(RuntimeError, match="DataLoader worker"):
+                next(batches)
+            del batches
+            gc.collect()
+        finally:
+            signal.signal(signal.SIGCHLD, handler)
 
 
 def test_the_main_process_pickles_as_before():

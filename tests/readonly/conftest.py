@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from torchferry import _memory
-from torchferry._memory import hook_build, write_hook
 from torchferry._memory.linux import Unavailable
+from torchferry._memory.readonly import hook_build, write_hook
 
 SIZE = 1 << 19  # 2 MB of float32: large enough for either mechanism to be chosen.
 

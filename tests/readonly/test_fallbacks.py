@@ -14,8 +14,8 @@ import torch
 
 from tests.readonly.conftest import frozen
 from torchferry import __main__, to_torch
-from torchferry._memory import hook_build
 from torchferry._memory.linux import Unavailable
+from torchferry._memory.readonly import hook_build
 
 
 @pytest.fixture

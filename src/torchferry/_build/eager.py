@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from torchferry import _tree
-from torchferry._build import elements, fields, hand_over
+from torchferry._build import elements, fields
 from torchferry._build.elements import NUMBERS, Constant
 from torchferry._compat import modes, registries
 from torchferry._compat import tensors as compat_tensors
 from torchferry._containers import Node
 from torchferry._convert import tensor_casts
+from torchferry._memory.batches import hand_over
 from torchferry._native import core as native
 from torchferry._readers import tensors
 from torchferry._rules import dtypes, fill, sharing, sizes, transforms

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry._build import batches, hand_over, nested
+from torchferry._build import batches, nested
 from torchferry._build.eager import EAGER
 from torchferry._compat import registries
 from torchferry._errors import Refusal
+from torchferry._memory.batches import hand_over
 from torchferry._native import core as native
 from torchferry._rules.options import Options
 

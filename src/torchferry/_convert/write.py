@@ -12,7 +12,7 @@ import torch
 
 from torchferry._compat import modes
 from torchferry._errors import Refusal, each
-from torchferry._memory import pool
+from torchferry._memory.batches import pool
 from torchferry._memory.sources import Bytes, Span
 from torchferry._native import core as native
 from torchferry._readers.source import BLOCK, Block, Dense, Ragged, tiles

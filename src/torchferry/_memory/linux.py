@@ -8,9 +8,14 @@ import os
 import platform
 import struct
 import sys
-from typing import ClassVar, NamedTuple
+import weakref
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
+
+from torchferry._native import core as native
+
+_T = TypeVar("_T")
 
 # A process may have about 65,000 mappings, and malloc fails once they are used up.
 MAX_MAPPINGS = 16_384
@@ -58,27 +63,30 @@ def is_turned_off(mechanism: str) -> bool:
 class Mapping:
     """A writable mapping of a file. Unlike ``mmap.mmap`` it holds no descriptor."""
 
-    _live: ClassVar[set[int]] = set()
-    address = 0
+    _live: ClassVar[dict[int, weakref.ref["Mapping"]]] = {}
 
     def __init__(self, descriptor: int, offset: int, size: int, *, shared: bool = False) -> None:
         if len(self._live) >= MAX_MAPPINGS:
             raise OSError(errno.ENOMEM, f"{MAX_MAPPINGS} tensors hold a mapping already")
-        self._libc = _libc()  # Module globals may be gone when the last tensors die at exit.
         self.size = size
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _MAP_NORESERVE
-        hint = _aligned_gap(size) if shared and size >= _HUGE_PAGE else None
-        address = self._libc.mmap(hint, size, protection, flags, descriptor, offset)
+        hint = _aligned_gap(size) if size >= _HUGE_PAGE and offset == 0 else None
+        address = _libc().mmap(hint, size, protection, flags, descriptor, offset)
         if address == _MAP_FAILED:
             raise _last_error()
-        self.address = address
-        self._live.add(address)
+        self._unmapper = native.own_mapping(address, size)
+        self.address: int = address
+        list_while_alive(self._live, address, self)
 
-    def __del__(self) -> None:
-        if self.address:
-            self._live.discard(self.address)
-            self._libc.munmap(self.address, self.size)
+
+def list_while_alive(register: dict[int, weakref.ref[_T]], key: int, value: _T) -> None:
+    """Enter a weak reference to `value`, and take it out again when `value` is freed.
+
+    Python ignores an exception in a finalizer, so a Ctrl-C that arrived during one would be lost,
+    and so would torch's report of a dead worker. The finalizers of this package run no Python code.
+    """
+    register[key] = weakref.ref(value, functools.partial(register.pop, key))
 
 
 def _aligned_gap(size: int) -> int:

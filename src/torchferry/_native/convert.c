@@ -65,7 +65,7 @@ static Status copy_leaf(View *view, Kind kind, bool as_tensor, PyObject **result
 /* As share_tensor(), for a tensor that may lie on read-only memory. */
 static Status share_as_array(PyObject *tensor, PyObject **array)
 {
-    if (PyList_GET_SIZE(rt.shared) > 0) {
+    if (PyDict_GET_SIZE(rt.shared) > 0) {
         *array = PyObject_CallOneArg(rt.shared_view, tensor);
         if (*array != Py_None) return made(*array);
         Py_CLEAR(*array);
@@ -232,7 +232,7 @@ static Status view_op_input(OpInputs *inputs, PyObject *tensor, PyObject **resul
     bool is_small = view_tensor(tensor, &view, &tracked) == DONE &&
                     count_elements(&view) <= MAX_COPIED_INPUT_BYTES / kind_size(kind);
     status = is_small ? copy_leaf(&view, kind, false, result) : DECLINED;
-    if (status == DECLINED && PyList_GET_SIZE(rt.shared) == 0) {
+    if (status == DECLINED && PyDict_GET_SIZE(rt.shared) == 0) {
         status = share_tensor(tensor, result);
     }
     if (status != DONE) return status;

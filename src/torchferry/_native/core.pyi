@@ -21,7 +21,7 @@ def configure(
     open_node: Callable[[Any], tuple[Any, Any, Any] | None],
     refusal_type: type[Exception],
     refuse_nesting: Callable[[Any, bool], NoReturn],
-    shared: list[Any],
+    shared: dict[int, Any],
     shared_view: Callable[[torch.Tensor], Any],
     check_source: Callable[[NDArray[Any]], None],
     libtorch: Libtorch | None,
@@ -40,7 +40,7 @@ def configure(
     """Give the core what it calls.
 
     If any of `probes` is true, a transform, a tracer or a mode is on, and the core declines.
-    `shared_view` is asked about each tensor while the list `shared` is not empty.
+    `shared_view` is asked about each tensor while `shared` is not empty.
     Without `libtorch`, the core reads no tensor.
     `storage_layout` is called before the first hold, and `watch_if_shared` for a storage whose
     memory is not from torch's CPU allocator.
@@ -126,6 +126,9 @@ def locate(
 def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
     """Described in `torchferry._tree`."""
 
+def own_mapping(address: int, size: int, /) -> object:
+    """An object that unmaps this mapping when it is freed."""
+
 def run_loop(
     steps: int,
     calls: tuple[tuple[Callable[..., object], tuple[object, ...]], ...],
@@ -142,9 +145,16 @@ def run_loop(
     """
 
 def take_lease(
-    path: bytes, device: int, inode: int, address: int, size: int, memory_limit: float, /
+    path: bytes,
+    device: int,
+    inode: int,
+    address: int,
+    size: int,
+    memory_limit: float,
+    owner: object,
+    /,
 ) -> object:
-    """Lease a file until the result is freed. Raises OSError.
+    """Lease a file, and keep `owner` alive, until the result is freed. Raises OSError.
 
     When a process opens the file for writing, the private, writable mapping at `address` is first
     moved into ordinary memory, if `has_room` for it.

@@ -236,15 +236,17 @@ static void release(PyObject *capsule)
     }
     pthread_mutex_unlock(&lock);
     free(pages);
+    Py_DECREF(PyCapsule_GetContext(capsule)); /* only now may the pages be unmapped */
 }
 
 PyObject *py_take_lease(PyObject *module, PyObject *args)
 {
+    PyObject *owner;
     const char *path;
     unsigned long long device, inode, address;
     Py_ssize_t size;
     double limit;
-    if (!PyArg_ParseTuple(args, "yKKKnd", &path, &device, &inode, &address, &size, &limit))
+    if (!PyArg_ParseTuple(args, "yKKKndO", &path, &device, &inode, &address, &size, &limit, &owner))
         return NULL;
     Pages *pages = malloc(sizeof *pages);
     PyObject *capsule = pages ? PyCapsule_New(pages, NULL, release) : PyErr_NoMemory();
@@ -252,6 +254,7 @@ PyObject *py_take_lease(PyObject *module, PyObject *args)
         free(pages);
         return NULL;
     }
+    PyCapsule_SetContext(capsule, Py_NewRef(owner));
     *pages = (Pages){.address = (char *)(uintptr_t)address, .size = size, .memory_limit = limit};
     pthread_mutex_lock(&lock);
     int error = protect(pages, path, device, inode);

@@ -60,6 +60,27 @@ PyObject *py_has_room(PyObject *module, PyObject *args)
                                                         : NULL;
 }
 
+#ifdef _WIN32
+PyObject *py_own_mapping(PyObject *module, PyObject *args)
+{
+    return PyErr_Format(PyExc_OSError, "Windows has no munmap");
+}
+#else
+static void unmap(PyObject *capsule)
+{
+    munmap(PyCapsule_GetPointer(capsule, NULL), (size_t)PyCapsule_GetContext(capsule));
+}
+
+PyObject *py_own_mapping(PyObject *module, PyObject *args)
+{
+    unsigned long long address, size;
+    if (!PyArg_ParseTuple(args, "KK", &address, &size)) return NULL;
+    PyObject *capsule = PyCapsule_New((void *)(uintptr_t)address, NULL, unmap);
+    if (capsule) PyCapsule_SetContext(capsule, (void *)(uintptr_t)size);
+    return capsule;
+}
+#endif
+
 /* Page faults take most of the time of a large copy into new memory. NumPy asks for huge
  * pages for that reason, and torch does not. */
 static void prefer_huge_pages(char *start, Py_ssize_t bytes)

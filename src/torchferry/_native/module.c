@@ -66,7 +66,7 @@ static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs
 #define TAKE_AS(name, type) take(kwargs, #name, &type, &rt.name)
 #define TAKE(name) TAKE_AS(name, PyBaseObject_Type)
     PyObject *promotion, *libtorch, *pooled_bytes;
-    configured = TAKE_AS(probes, PyTuple_Type) && TAKE_AS(shared, PyList_Type) &&
+    configured = TAKE_AS(probes, PyTuple_Type) && TAKE_AS(shared, PyDict_Type) &&
                  TAKE_AS(dtype_names, PyDict_Type) && TAKE(forward_level) && TAKE(open_node) &&
                  TAKE(refusal_type) && TAKE(refuse_nesting) && TAKE(shared_view) &&
                  TAKE(check_source) && TAKE(storage_layout) && TAKE(watch_if_shared) &&
@@ -122,6 +122,7 @@ static PyMethodDef functions[] = {
     FUNCTION(has_room, METH_VARARGS),
     FUNCTION(locate, METH_FASTCALL),
     FUNCTION(map_leaves, METH_FASTCALL),
+    FUNCTION(own_mapping, METH_VARARGS),
     FUNCTION(run_loop, METH_VARARGS),
     FUNCTION(take_lease, METH_VARARGS),
     FUNCTION(take_memory, METH_O),

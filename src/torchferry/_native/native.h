@@ -109,8 +109,8 @@ typedef struct {
     Py_ssize_t strides[MAX_DEPTH]; /* in bytes */
     Output out;
     Casts casts;
-    Kind common;       /* the promotion of the elements so far, before `casts` */
-    Kind real_kind;    /* what a Python float stands for */
+    Kind common;    /* the promotion of the elements so far, before `casts` */
+    Kind real_kind; /* what a Python float stands for */
     bool is_real_default;
     uint32_t accepted; /* bit k: an element of kind k does not change `common` */
     enum { TENSORS_UNSEEN, TENSORS_READ, TENSORS_DECLINED } tensors;
@@ -256,6 +256,7 @@ PyObject *py_can_hold(PyObject *module, PyObject *unused);
 PyObject *py_view_storage(PyObject *module, PyObject *args);
 PyObject *py_take_memory(PyObject *module, PyObject *storage);
 PyObject *py_has_room(PyObject *module, PyObject *args);
+PyObject *py_own_mapping(PyObject *module, PyObject *args);
 PyObject *py_take_lease(PyObject *module, PyObject *args);
 PyObject *py_run_loop(PyObject *module, PyObject *args);
 PyObject *py_view_op_inputs(PyObject *module, PyObject *tensors);

@@ -199,7 +199,7 @@ Status view_element(Job *job, PyObject *tensor, View *view)
 Status hold_memory(const View *view, PyObject **holder)
 {
     PyObject *tensor = Py_NewRef(view->owner);
-    *holder = PyList_GET_SIZE(rt.shared) > 0 ? PyObject_CallOneArg(rt.shared_view, tensor)
+    *holder = PyDict_GET_SIZE(rt.shared) > 0 ? PyObject_CallOneArg(rt.shared_view, tensor)
                                              : Py_NewRef(Py_None);
     if (*holder == Py_None)
         Py_SETREF(*holder, PyObject_CallMethodNoArgs(tensor, rt.s_untyped_storage));

@@ -8,11 +8,12 @@ import pyarrow as pa
 import torch
 
 from torchferry import _tree
-from torchferry._build import hand_over, joined
+from torchferry._build import joined
 from torchferry._convert import write
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal
 from torchferry._formats import format1
+from torchferry._memory.batches import hand_over
 from torchferry._readers import join
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options, parse

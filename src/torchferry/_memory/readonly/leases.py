@@ -32,8 +32,6 @@ _REASONS = {
 class Lease:
     """Protects the pages of a span in a private, writable mapping of a file, while it lives."""
 
-    _taken: object = None
-
     def __init__(self, span: Span, region: Region) -> None:
         """`region` shows the same file as `span`. Raises Unavailable."""
         linux.require_enabled(NAME)
@@ -45,7 +43,7 @@ class Lease:
         except OSError as error:
             reason = _REASONS.get(error.errno or 0, f"the file takes no lease ({error.strerror})")
             raise Unavailable(reason) from error
-        _live.add(self)
+        linux.list_while_alive(_live, id(self), self)
 
     def take(self, region: Region) -> None:
         """Take the lease for this process. Raises OSError."""
@@ -54,19 +52,17 @@ class Lease:
         if status.st_ino != region.inode:
             raise OSError(errno.ESTALE, "it has been replaced")
         file = path, status.st_dev, status.st_ino
-        self._taken = native.take_lease(*file, self.start, self._size, _memory_limit())
-
-    def __del__(self) -> None:
-        self._taken = None  # before the owner unmaps the pages
+        self._taken = native.take_lease(*file, self.start, self._size, _memory_limit(), self._owner)
 
 
-_live: weakref.WeakSet[Lease] = weakref.WeakSet()
+_live: dict[int, weakref.ref[Lease]] = {}
 
 
 def _take_all_again() -> None:
-    for lease in list(_live):
+    for reference in list(_live.values()):
         with contextlib.suppress(OSError):  # The pages have been moved, or the file is gone.
-            lease.take(linux.region_at(lease.start))
+            if (lease := reference()) is not None:
+                lease.take(linux.region_at(lease.start))
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,5 +1,6 @@
 """Tensors on borrowed memory, and the record of which storages those are."""
 
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -7,27 +8,23 @@ import torch
 
 from torchferry._compat import modes
 from torchferry._compat import storage as compat_storage
-from torchferry._memory.linux import Unavailable
+from torchferry._memory.linux import Unavailable, list_while_alive
 from torchferry._memory.sources import Bytes, Span
 from torchferry._rules import dtypes
 
-# One item for each loan. The C core holds this list and tests whether it is empty.
-ACTIVE: list[None] = []
-
-# By the address of the storage: its span, and whether writes land in that span itself.
-_LOANS: dict[int, tuple[Span, bool]] = {}
+# The loans, by the address of their storage. The C core tests whether this is empty.
+ACTIVE: dict[int, weakref.ref["Loan"]] = {}
 
 
 class Loan(Bytes):
     """Bytes that one storage alone refers to, so that the loan ends when the storage lets go."""
 
     _storage: int | None = None
-    # Module globals may be gone when the last tensors die at exit.
-    _loans, _active = _LOANS, ACTIVE
+    is_written_in_place = False
 
     def __init__(self, span: Span) -> None:
         super().__init__(span, readonly=False)
-        self._span: Span | None = span
+        self.span: Span | None = span
 
     def tensor(
         self, like: np.ndarray, protect: Callable[[int, int], bool] | None = None
@@ -38,7 +35,7 @@ class Loan(Bytes):
         move to a copy before its first write. Raises Unavailable.
         """
         global _storage_of
-        span = self._span
+        span = self.span
         assert span is not None
         try:
             _storage_of = compat_storage.storage_impl_getter()
@@ -55,20 +52,16 @@ class Loan(Bytes):
         storage = _storage_of(plain)
         if protect is not None and not protect(storage, span.address):
             raise Unavailable("torch's storage did not take the hook")
-        self._active.append(None)
-        self._loans[storage] = span, protect is None
-        self._storage = storage
+        self._storage, self.is_written_in_place = storage, protect is None
+        list_while_alive(ACTIVE, storage, self)
         return tensor
 
     def end(self) -> None:
         """Let go of the memory. Nothing may be reading it through the storage."""
         storage, self._storage = self._storage, None
         if storage is not None:
-            self._loans.pop(storage, None)
-            self._active.pop()
-        self._span = self.owner = None
-
-    __del__ = end
+            ACTIVE.pop(storage, None)
+        self.span = self.owner = None
 
 
 # Set by the first loan; until then there is nothing to find. Calling torch's function
@@ -85,10 +78,12 @@ def shared_view(tensor: torch.Tensor) -> np.ndarray | None:
     The array keeps that memory alive by itself, whatever becomes of the tensor.
     """
     try:
-        loan = _LOANS.get(_storage_of(tensor))
+        reference = ACTIVE.get(_storage_of(tensor))
     except RuntimeError:  # Sparse and wrapper tensors have no storage.
         return None
-    return None if loan is None else _view(tensor, *loan)
+    if reference is None or (loan := reference()) is None or (span := loan.span) is None:
+        return None
+    return _view(tensor, span, loan.is_written_in_place)
 
 
 def _view(tensor: torch.Tensor, span: Span, written_in_place: bool) -> np.ndarray | None:

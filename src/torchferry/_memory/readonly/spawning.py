@@ -12,8 +12,9 @@ import torch
 from torch.multiprocessing.reductions import reduce_storage
 
 from torchferry._compat import modes
-from torchferry._memory import leases, linux
-from torchferry._memory.loans import Loan
+from torchferry._memory import linux
+from torchferry._memory.readonly import leases
+from torchferry._memory.readonly.loans import Loan
 from torchferry._memory.sources import Bytes, Span
 
 _Reduced = tuple[Callable[..., object], tuple[object, ...]]

@@ -7,9 +7,9 @@ gone, in the receiver and in any process that it forked, however they end. So th
 fill a segment again when the flag is clear and the lock is free, and the receiver holds no
 descriptor and no state.
 
-A large storage has a segment to itself, which the receiver maps. The small storages of one
-message are copied into one segment, a parcel, and out of it again. They do not travel in the
-message, because a receiver waits for ever if the sender is killed halfway through a long one.
+A large storage has a segment to itself, which the receiver maps privately, so that a process which
+it forks shares no writes with it, as with any tensor that is not in shared memory. The small storages of one
+message are copied into one segment, a parcel, and out of it again.
 """
 
 import contextlib
@@ -35,10 +35,16 @@ MAX_SEGMENTS = 64
 # The sender gives up a segment that it has not used while it sent this many batches.
 MAX_AGE = 8
 # Not a power of two, so a parcel never takes the segment of a large storage.
-_PARCEL_BYTES = (16 << 20) - 1
+PARCEL_BYTES = (16 << 20) - 1
 
 # What pickle makes of an object: a function, and the arguments that it is called with on arrival.
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
+
+
+class _File(io.FileIO):
+    """Closes itself with no warning, and with no Python code: see `linux.list_while_alive`."""
+
+    __del__ = io.FileIO.close
 
 
 class _Segment:
@@ -49,7 +55,7 @@ class _Segment:
         self._allocated = 0
         self._sendings = 0
         self._descriptor = linux.anonymous_file("torchferry-batch")
-        weakref.finalize(self, os.close, self._descriptor)
+        self._file = _File(self._descriptor, "r+")
         os.ftruncate(self._descriptor, capacity + 1)
         os.posix_fallocate(self._descriptor, capacity, 1)
         self._mapping = Mapping(self._descriptor, 0, capacity + 1, shared=True)
@@ -89,7 +95,7 @@ class _Segment:
         return self._path, self._inode, flag
 
 
-class _Lease:
+class _Booking:
     """The use of a segment by one storage. It lives as long as that, and can be sent once."""
 
     def __init__(self, segment: _Segment) -> None:
@@ -98,17 +104,17 @@ class _Lease:
         self.unsent = {os.getpid(): segment}
 
 
-class _Parcel:
-    """The use of a segment by one message. Its pickler alone keeps it alive, and sends it once."""
+class Parcel:
+    """The use of a segment by one message. It lives as long as the pickler of that."""
 
     def __init__(self, segment: _Segment) -> None:
         segment.user = weakref.ref(self)
         self._segment = segment
         self._used = 0
-        self._is_sent = False
         self.room = segment.capacity
 
     def add(self, storage: torch.UntypedStorage, size: int) -> Reduced:
+        """Pickle `storage` as a copy in this parcel. Raises OSError."""
         offset = self._used
         self._segment.reserve(offset + size)
         ctypes.memmove(self._segment.address + offset, storage.data_ptr(), size)
@@ -117,18 +123,7 @@ class _Parcel:
         return _read, (self, offset, size)
 
     def __reduce__(self) -> Reduced:
-        if self._is_sent:  # A second pickler runs in this thread while the first one lives.
-            self.room = 0
-            return io.BytesIO, (ctypes.string_at(self._segment.address, self._used),)
-        self._is_sent = True
         return _Received, self._segment.send()
-
-
-class _Packing(threading.local):
-    """The parcel of the message that this thread is pickling."""
-
-    def __init__(self) -> None:
-        self.parcel: Callable[[], _Parcel | None] = lambda: None
 
 
 class Ring:
@@ -140,7 +135,6 @@ class Ring:
         self._segments: list[_Segment] = []  # the most recently used first
         self._batches = 0
         self._has_sent = False
-        self._packing = _Packing()
         self._lock = threading.Lock()
         try:
             _self_test()
@@ -169,38 +163,27 @@ class Ring:
                 segment = self._recycled(capacity)
                 if segment is None and not self._make_room():
                     return None
-                lease = _Lease(self._use(segment or _Segment(capacity)))
-            lease.segment.reserve(size)
-            return _storage_on(Span(lease.segment.address, size, lease))
+                booking = _Booking(self._use(segment or _Segment(capacity)))
+            booking.segment.reserve(size)
+            return _storage_on(Span(booking.segment.address, size, booking))
         return None
 
     def send(self, storage: torch.UntypedStorage) -> Reduced | None:
         """Pickle `storage` as its segment, if `take` gave it and it was not moved or sent."""
-        lease = getattr(storage, "_torchferry_owner", None)
-        if not isinstance(lease, _Lease) or storage.data_ptr() != lease.segment.address:
+        booking = getattr(storage, "_torchferry_owner", None)
+        if not isinstance(booking, _Booking) or storage.data_ptr() != booking.segment.address:
             return None
-        segment = lease.unsent.pop(os.getpid(), None)
+        segment = booking.unsent.pop(os.getpid(), None)
         if segment is None:
             return None
         self._has_sent = True
         return _receive, (*segment.send(), storage.nbytes())
 
-    def pack(self, storage: torch.UntypedStorage) -> Reduced | None:
-        """Pickle `storage` as a copy in a parcel, if there is room."""
-        size = storage.nbytes()
-        if size > _PARCEL_BYTES:
-            return None
-        parcel = self._packing.parcel()
-        try:
-            if parcel is None or parcel.room < size:
-                with self._lock:
-                    segment = self._recycled(_PARCEL_BYTES) or _Segment(_PARCEL_BYTES)
-                    parcel = _Parcel(self._use(segment))
-                self._packing.parcel = weakref.ref(parcel)
-                self._has_sent = True
-            return parcel.add(storage, size)
-        except OSError:
-            return None
+    def new_parcel(self) -> Parcel:
+        """An empty parcel. Raises OSError."""
+        with self._lock:
+            self._has_sent = True
+            return Parcel(self._use(self._recycled(PARCEL_BYTES) or _Segment(PARCEL_BYTES)))
 
     def _recycled(self, capacity: int) -> _Segment | None:
         for segment in self._segments:
@@ -223,7 +206,7 @@ class Ring:
         return spare is not None
 
 
-class _Received(io.FileIO):
+class _Received(_File):
     """A segment as the receiver has it. As with torch's own sharing, the sender must be alive."""
 
     def __init__(self, path: str, inode: int, flag: int) -> None:
@@ -236,26 +219,22 @@ class _Received(io.FileIO):
         fcntl.flock(self, fcntl.LOCK_SH)
         os.pwrite(self.fileno(), b"\0", status.st_size - 1)
 
-    def __del__(self) -> None:
-        self.close()
-
 
 def _receive(path: str, inode: int, flag: int, size: int) -> torch.UntypedStorage:
     with _Received(path, inode, flag) as file:
         try:
-            mapping = Mapping(file.fileno(), 0, size, shared=True)
+            mapping = Mapping(file.fileno(), 0, size)
         except OSError:
             return _read(file, 0, size)
     return _storage_on(Span(mapping.address, size, mapping))
 
 
-def _read(file: io.FileIO | io.BytesIO, offset: int, size: int) -> torch.UntypedStorage:
-    content = bytearray(size)
-    file.seek(offset)
-    done = file.readinto(content)
+def _read(file: io.FileIO, offset: int, size: int) -> torch.UntypedStorage:
+    content = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned as torch aligns
+    done = os.preadv(file.fileno(), [content], offset)
     while done < size:  # One read gives at most 2 GB.
-        done += file.readinto(memoryview(content)[done:])
-    return _keeping(torch.frombuffer(content, dtype=torch.uint8), content)
+        done += os.preadv(file.fileno(), [content[done:]], offset + done)
+    return _keeping(torch.from_numpy(content), content)
 
 
 def _storage_on(span: Span) -> torch.UntypedStorage:
@@ -263,8 +242,8 @@ def _storage_on(span: Span) -> torch.UntypedStorage:
 
 
 def _keeping(tensor: torch.Tensor, owner: object) -> torch.UntypedStorage:
-    # share_memory_() moves a storage and frees its old memory, even under an array that views
-    # it. torch keeps a storage's attributes for as long as any tensor or array has it.
+    # share_memory_() moves a storage and frees its old memory, even under an array from
+    # Tensor.numpy(). torch keeps a storage's attributes for as long as any tensor or array has it.
     storage = tensor.untyped_storage()
     vars(storage)["_torchferry_owner"] = owner
     return storage
@@ -276,7 +255,7 @@ def _self_test() -> None:
         raise Unavailable("other processes may not open this one's descriptors")
     segment = _Segment(mmap.PAGESIZE)
     with _Received(*segment.send()) as file:
-        mapping = Mapping(file.fileno(), 0, mmap.PAGESIZE, shared=True)
+        mapping = Mapping(file.fileno(), 0, mmap.PAGESIZE)
     was_free = segment.is_free()
     del mapping
     if was_free or not segment.is_free():

@@ -11,9 +11,10 @@ from collections.abc import Generator
 import numpy as np
 import torch
 
-from torchferry._memory import leases, linux, sources, spawning
+from torchferry._memory import linux, sources
 from torchferry._memory.linux import Mapping, Region, Unavailable
-from torchferry._memory.loans import Loan
+from torchferry._memory.readonly import leases, spawning
+from torchferry._memory.readonly.loans import Loan
 from torchferry._memory.sources import Span
 
 NAME = "file-map"

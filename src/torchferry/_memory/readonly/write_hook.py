@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from torchferry._memory import hook_build, loans, sources, threads
+from torchferry._memory import sources
 from torchferry._memory.linux import Unavailable, require_enabled
-from torchferry._memory.loans import Loan
+from torchferry._memory.readonly import hook_build, loans, threads
+from torchferry._memory.readonly.loans import Loan
 
 NAME = "write-hook"
 
