@@ -1,7 +1,11 @@
 """Turns bytes into an input for the C core, and compares the core with its Python twin."""
 
 import collections
+import contextlib
 import math
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -279,8 +283,63 @@ def check_walker(maker):
         )
 
 
+def resize_storage(tensor, count):
+    storage = tensor.untyped_storage()
+    if storage.resizable() and not storage.is_shared():  # torch 2.13 crashes on a shared one
+        storage.resize_(count)
+
+
+MOVES = [
+    lambda t: t.share_memory_(),
+    lambda t: resize_storage(t, 1 << 12),
+    lambda t: resize_storage(t, 0),
+    lambda t: t.set_(),
+    lambda t: None,
+]
+
+
+def check_holds(maker):
+    """Arrays keep their values while tensors move and die in any order."""
+    tensors = [maker.tensor(maker.shape()).detach() for _ in range(2)]
+    kept = []
+    for _ in range(maker.below(8)):
+        tensor = maker.choice(tensors)
+        with maker.choice([contextlib.nullcontext(), torch.device("cpu")]):  # the core, or Python
+            array = outcome(torchferry.to_numpy, tensor)
+        if not isinstance(array, type):
+            kept.append((array, array.tobytes()))
+            tensors.append(maker.choice([torchferry.to_torch(array), tensor.detach()]))
+        maker.choice(MOVES)(tensor)
+        victims = maker.choice([tensors, kept])
+        if len(victims) > 1:
+            del victims[maker.below(len(victims))]
+    del tensors
+    assert all(array.tobytes() == content for array, content in kept)
+
+
+def check_leases(maker):
+    """Tensors on parts of a file keep their values when it is truncated."""
+    values = np.arange(1 + 997 * maker.below(9), dtype=np.int32)
+    with tempfile.TemporaryDirectory() as folder:
+        path, kept = Path(folder, "values"), []
+        for _ in range(1 + maker.below(3)):
+            path.write_bytes(values.tobytes())
+            for _ in range(maker.below(4)):
+                part = slice(31 * maker.below(256) % len(values), None, 1 + maker.below(3))
+                source = np.memmap(path, np.int32, maker.choice("rc"))[part]
+                tensor, expected = torchferry.to_torch(source, copy=False), values[part].copy()
+                if maker.below(2):
+                    tensor[-1] = expected[-1] = -1
+                kept.append((tensor, expected))
+                if maker.below(3) == 0:
+                    del kept[maker.below(len(kept))]
+        path.write_bytes(b"")
+        assert all(np.array_equal(torchferry.to_numpy(t), expected) for t, expected in kept)
+
+
 CHECKS = [check_tensor, check_collate, check_padded_field, check_conversion] * 3
-CHECKS += [check_walker, check_walker, check_gather, check_locate, check_image]
+CHECKS += [check_walker, check_walker, check_gather, check_locate, check_image, check_holds]
+CHECKS += [check_leases] * (sys.platform == "linux")
 
 
 def check(data):

@@ -8,8 +8,8 @@ fill a segment again when the flag is clear and the lock is free, and the receiv
 descriptor and no state.
 
 A large storage has a segment to itself, which the receiver maps privately, so that a process which
-it forks shares no writes with it, as with any tensor that is not in shared memory. The small storages of one
-message are copied into one segment, a parcel, and out of it again.
+it forks shares no writes with it, as with any tensor that is not in shared memory. The small
+storages of one message are copied into one segment, a parcel, and out of it again.
 """
 
 import contextlib

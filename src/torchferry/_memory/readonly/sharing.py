@@ -13,8 +13,6 @@ from torchferry._rules import dtypes
 
 # Up to this size a copy is as cheap as any wrapper.
 _SMALL = 64 << 10
-# Below this size the hook's whole copy is cheaper than a new mapping and its page faults.
-_WORTH_MAPPING = 1 << 20
 # The hook copies the gaps between elements too. It may copy this many times the data.
 _MAX_SPREAD = 16
 # Building the hook takes seconds. It pays for one array of the first size, or once arrays of
@@ -44,7 +42,7 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     if could_be_lost and optional and leases.can_spare(array.nbytes):
         attempts.clear()
     mapped = file_map.NAME, lambda: file_map.share(array, may_copy=optional)
-    attempts.insert(0 if could_be_lost or _is_worth_mapping(array) else 1, mapped)
+    attempts.insert(0 if could_be_lost or file_map.is_stored_file(array) else 1, mapped)
     reasons = {}
     for name, attempt in attempts:
         try:
@@ -55,14 +53,6 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
         _copied_without_hook = total
     listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     return f"no copy-on-write mechanism can share it ({listed})"
-
-
-def _is_worth_mapping(array: np.ndarray) -> bool:
-    return (
-        not sources.is_on_heap(array)
-        and sources.span_of(array).size >= _WORTH_MAPPING
-        and file_map.is_stored_file(array)
-    )
 
 
 def share_writable(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
