@@ -149,7 +149,7 @@ def make(cls: Any, items: Any, attributes: Mapping[str, Any]) -> Any:
     """
     made: Any
     if issubclass(cls, tuple):
-        if hasattr(cls, "n_sequence_fields"):  # a struct sequence, such as os.stat_result
+        if is_struct_sequence(cls):
             return cls(items)
         made = tuple.__new__(cls, items)
     elif issubclass(cls, list):
@@ -171,6 +171,11 @@ def make(cls: Any, items: Any, attributes: Mapping[str, Any]) -> Any:
     for name, value in attributes.items():
         object.__setattr__(made, name, value)
     return made
+
+
+def is_struct_sequence(cls: type) -> bool:
+    """Whether `cls` is a tuple type made in C, such as os.stat_result."""
+    return hasattr(cls, "n_sequence_fields")
 
 
 def attributes_of(x: Any) -> dict[str, Any]:

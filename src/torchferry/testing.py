@@ -11,6 +11,7 @@ import torch
 from torchferry._errors import a_type
 from torchferry._op.autodiff.points import is_differentiable
 from torchferry._op.calls import structure
+from torchferry._op.calls.rules import is_missing_derivative
 
 __all__ = ["check_op"]
 
@@ -137,7 +138,7 @@ class _Case:
         try:
             torch.autograd.grad(outputs, inputs[index], _random_like(outputs))
         except Exception as error:  # any other fault is for the checks to report
-            return not _is_missing_rule(error)
+            return not is_missing_derivative(error)
         return True
 
     def smooth(self, *point: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -181,10 +182,6 @@ def _random_like(tensors: _Tensors) -> tuple[torch.Tensor, ...]:
     )
 
 
-def _is_missing_rule(error: Exception) -> bool:
-    return isinstance(error, NotImplementedError) and "has no derivative" in str(error)
-
-
 def _second_order(check: Callable[[_Case], None]) -> Callable[[_Case], None]:
     """A rule may call an op that has no rule. The second derivative then raises, as it should."""
 
@@ -192,7 +189,7 @@ def _second_order(check: Callable[[_Case], None]) -> Callable[[_Case], None]:
         try:
             check(case)
         except NotImplementedError as error:
-            if not _is_missing_rule(error):
+            if not is_missing_derivative(error):
                 raise
 
     return run

@@ -67,6 +67,7 @@ CALLS = {
     ),
     "numpy_function": lambda t: t.numpy_function(torch.exp)(np.ones(2)),
     "numpy_op": lambda t: sine(t)(_one()),
+    "numpy_op of a Python function": lambda t: t.numpy_op(lambda x: -x)(_one()),
     "numpy_op with out=": lambda t: t.numpy_op(np.sin, out=torch.empty_like)(_one()),
     "numpy_op under transforms and tracers": lambda t: make_fx(sine(t))(_one().requires_grad_()),
     "tracing a numpy_op": lambda t: make_fx(lambda x: sine(t)(x), tracing_mode="fake")(_one()),
@@ -80,5 +81,5 @@ CALLS = {
     "static arguments in compiled code": lambda t: _compiled(lambda x: t.debug_callback(len, x)),
     "compiling PyTensor graphs": lambda t: _linked(t, compile=True)(_one()),
     "transforms of PyTensor functions": lambda t: torch.vmap(_linked(t))(_one()[None]),
-    "PyTensor functions under torch.compile": lambda t: _compiled(_linked(t, compile=False)),
+    "autograd inside an operator": lambda t: _compiled(_linked(t, compile=False)),
 }

@@ -1,5 +1,7 @@
 """The private torch names behind numpy_op still behave as it expects."""
 
+import threading
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -148,7 +150,7 @@ def test_redispatch_and_effects():
 
 
 def test_library_ctx_and_sizes():
-    with dispatcher.serving_library_ctx("ours"):
+    with dispatcher.serving_library_ctx("ours", threading.Lock()):
         assert torch.library.get_ctx() == "ours"
     with pytest.raises(ValueError, match="unequal"):
         observe(symbolic, lambda x: dispatcher.require_equal_sizes(x.shape[0], 3, "unequal"))
@@ -159,7 +161,7 @@ def test_dynamo_runs_constant_functions_and_hands_over_real_objects():
 
     @torch.compiler.assume_constant_result
     def ask(name):
-        return dispatcher.is_inside_torch_compile() and captures.CAPTURES[name] is target
+        return dispatcher.is_inside_torch_compile() and captures.take([name])[0]() is target
 
     def f(x):
         return x + ask(captures.capture(target))

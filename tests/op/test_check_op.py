@@ -46,8 +46,9 @@ def drifting():
         (sin_with(vjp=lambda x, y, g: 1.001 * g * x[0].cos()), "backward", "forward AD"),
         (sin_with(jvp=lambda x, y, t: t[0] * y), "forward AD", "backward"),
         (sin_with(vjp=lambda x, y, g: g * x[0].detach().cos()), "double backward", "backward"),
-        (sin_with(vjp=lambda x, y, g: g * x[0].cos() if y.sum() > 0 else g), "compile", "grad"),
+        (sin_with(vjp=lambda x, y, g: g * x[0].cos() if y.sum() > 0 else g), "vmap(grad)", "grad"),
         (numpy_op(lambda x: x - x.mean(), signature="(n)->(n)", vectorized=True), "vmap", "repeat"),
+        (drifting(), "compile", "backward"),
         (drifting(), "repeat", "backward"),
     ],
 )

@@ -96,7 +96,6 @@ def test_redefinition_and_new_rules_never_run_a_stale_graph():
         assert expected is None or value_and_slope(model) == expected
 
 
-@torch.compiler.config.patch(cache_key_tag="")
 def test_compiled_exported_program_follows_a_new_rule():
     op = scaler(2, name="recompiled")
     model = torch.compile(export(op).module())

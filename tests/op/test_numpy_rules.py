@@ -7,7 +7,6 @@ import weakref
 
 import numpy as np
 import pytest
-import scipy.special
 import torch
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -16,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.modules import Calls
 from tests.op.subjects import assert_same_derivatives, lu_solve, sample
-from torchferry import numpy_op, to_numpy, to_torch
+from torchferry import numpy_op
 from torchferry.testing import check_op
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -278,31 +277,36 @@ def test_check_op_accepts_numpy_rules():
     check_op(lu_solve, sample(0, 2, 2), sample(1, 2))
 
 
-READS = {
-    "to_numpy": lambda x: to_torch(np.asarray(scipy.special.expit(to_numpy(x)))),
-    "detach": lambda x: x.detach().sigmoid(),
-    "item": lambda x: scipy.special.expit(x.item()),
-}
+def counted_sum_of_squares(**options):
+    runs = []
+
+    def function(x):
+        runs.append(x.shape)
+        return (x * x).sum(), 2 * x
+
+    op = numpy_op(function, signature="(n)->()", state=True, **options)
+    op.register_vjp(lambda x, y, g, state: g * state, numpy=True)
+    return op, runs
 
 
-def double_backward(f):
-    def run(x):
-        (slope,) = torch.autograd.grad(f(x.requires_grad_()), x, create_graph=True)
-        return torch.autograd.grad(slope, x)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])  # read in place, and copied
+@pytest.mark.parametrize("transform", [lambda f: backward(f), lambda f: vmap(jacrev(f))])
+def test_large_inputs_that_differ_in_one_element_keep_their_own_states(dtype, transform):
+    op, runs = counted_sum_of_squares()
+    x = torch.zeros(3, 5000, dtype=dtype)
+    x[:, 1] = torch.arange(3)
+    assert_close(transform(op)(x), 2 * x)
+    assert len(runs) == 3
 
-    return run
 
-
-@pytest.mark.parametrize("read", READS)
-@pytest.mark.parametrize("mode", ["vjp", "jvp"])
-@pytest.mark.parametrize("second", [hessian, lambda f: grad(grad(f)), double_backward])
-def test_torch_rule_that_leaves_autograd_warns_at_second_order(read, mode, second):
-    op = numpy_op(lambda x: np.logaddexp(0, x), name="softplus")
-    if mode == "vjp":
-        op.register_vjp(lambda x, y, g: g * READS[read](x[0]))
-    else:
-        op.register_jvp(lambda x, y, t: t[0] * READS[read](x[0]))
-    x = torch.tensor(0.5, dtype=torch.float64)
-    assert_close((grad(op)(x), jacfwd(op)(x)), (x.sigmoid(), x.sigmoid()))
-    with pytest.warns(RuntimeWarning, match="softplus: .*numpy=True"):
-        second(op)(x)
+def test_large_input_that_is_changed_between_the_passes():
+    op, _ = counted_sum_of_squares()
+    leaf = sample(0, 5000).requires_grad_()
+    x = leaf.clone()
+    y = op(x)
+    x[1] = 7
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+    y = op(leaf)
+    leaf.data.mul_(2)  # which autograd does not see
+    assert_close(torch.autograd.grad(y, leaf)[0], 2 * leaf)

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 import textwrap
+import types
 
 import numpy as np
 import pytest
@@ -116,3 +117,65 @@ def test_every_element_of_a_large_array_counts():
     other[333_333] = 1
     assert version_of(reading(table)) == version_of(reading(table.copy()))
     assert version_of(reading(table)) != version_of(reading(other))
+
+
+CACHES = """
+import numpy as np
+from torchferry import numpy_op
+import helpers
+
+def fill():
+    global LAZY
+    LAZY = np.ones(())
+
+class Holder:
+    table = None
+
+@numpy_op
+def f(x):
+    {}
+    return x
+
+LATER, LAZY = {{}}, None
+"""
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "helpers.CACHE[x.item()] = 1",
+        "helpers.remember(x.item())",
+        "helpers.TABLE = np.ones(2) if helpers.TABLE is None else helpers.TABLE",
+        "LATER[x.item()] = 1",
+        "LAZY or fill()",
+        "Holder.table = Holder.table or 2",
+    ],
+)
+def test_a_cache_in_a_module_keeps_the_version(tmp_path, monkeypatch, statement):
+    def load():
+        helpers = types.ModuleType("helpers")
+        exec("CACHE, TABLE = {}, None\ndef remember(x): CACHE[x] = 1", vars(helpers))
+        monkeypatch.setitem(sys.modules, "helpers", helpers)
+        scope = {"__name__": "user"}
+        exec(compile(path.read_text(), path, "exec"), scope)
+        return scope["f"]
+
+    path = tmp_path / "a.py"
+    path.write_text(CACHES.format(statement))
+    used = load()
+    used(torch.ones(()))
+    assert version_of(used) == version_of(load())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "version"),
+    [
+        # Release 0.2 gave these. They must not be edited.
+        ("bfloat16", 3, "fe821c8c8b0cc53e"),
+        ("bfloat16", 600_000, "42a2ee4f60534ab8"),
+        ("float8_e4m3fn", 3, "074c459446afd961"),
+    ],
+)
+def test_narrow_floats_count_by_their_bits(dtype, size, version):
+    table = torch.full((size,), 1.5).to(getattr(torch, dtype))
+    assert version_of(numpy_op(lambda x: x * table[0].item())) == version

@@ -23,6 +23,9 @@ _levels = PrivateNames(
 _will_execute: Callable[[object], bool] = optional(
     "torch._C:_will_engine_execute_node", lambda node: True
 )
+set_grad_enabled: Callable[[bool], object] = optional(
+    "torch._C:_set_grad_enabled", torch.set_grad_enabled
+)
 
 
 class Function(Protocol):

@@ -2,8 +2,9 @@
 
 import contextvars
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -43,6 +44,9 @@ is_profiling: Callable[[], bool] = optional("torch._C:_autograd._profiler_enable
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _library_ctx: contextvars.ContextVar[object] = contextvars.ContextVar("ctx", default=None)
+_library_ctx_users: list[object] = []
+# A graph of TorchScript can hold no Python object, and nothing tells when it dies.
+_kept_by_jit: dict[object, object] = {}
 
 
 def is_needed(values: Sequence[object]) -> bool:
@@ -78,6 +82,40 @@ def is_inside_torch_compile() -> bool:
     return _tracing.compile_context() is not None
 
 
+def is_compiling_graph() -> bool:
+    """Whether torch.compile traces this thread, for a graph that it alone will hold."""
+    return is_inside_torch_compile() and not torch.compiler.is_exporting()
+
+
+def kept_by_graph() -> dict[object, object]:
+    """A dict that lives as long as the graph that is being recorded, if there is one."""
+    if modes.has_jit_tracer():
+        return _kept_by_jit
+    if torch.compiler.is_exporting():
+        _release_graph_after_export()
+    # The example values in a graph, and in every copy of it, refer to their fake mode.
+    holder = _tracing.fake_mode() if is_faking() else None
+    if holder is None and modes.is_recording_graph():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # takes half a second
+
+        holder = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+    return {} if holder is None else vars(holder).setdefault("torchferry_calls", {})
+
+
+def _release_graph_after_export() -> None:
+    """torch 2.13 holds the nodes of an exported graph until the next export, for a debugging aid.
+
+    Those would keep what the graph keeps, such as a whole model.
+    """
+    nodes = optional(
+        "torch.fx.experimental.proxy_tensor:_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}
+    )
+    is_needed = optional("torch._export.config:detect_non_strict_fake_tensor_leaks", False)
+    context = optional("torch._guards:TracingContext.try_get", lambda: None)()
+    if context is not None and not is_needed:
+        weakref.finalize(context, nodes.clear)
+
+
 def require_equal_sizes(a: int | torch.SymInt, b: int | torch.SymInt, message: str) -> None:
     """Compare symbolic sizes: now where they are known, else when the graph runs."""
     _tracing.check(a == b, lambda: message)
@@ -104,13 +142,23 @@ def register_ordered_effect(overload: torch._ops.OpOverload) -> None:
 
 
 @contextmanager
-def serving_library_ctx(ctx: object) -> Iterator[None]:
-    """Make ``torch.library.get_ctx()`` return `ctx` in this thread."""
-    # All threads share torch's getter. This one also gives None when idle, so it can stay.
-    if _contexts.module.global_ctx_getter is _contexts.idle:
-        _contexts.module.global_ctx_getter = _library_ctx.get
+def serving_library_ctx(ctx: object, lock: AbstractContextManager[object]) -> Iterator[None]:
+    """Make ``torch.library.get_ctx()`` return `ctx` in this thread.
+
+    All threads share torch's getter. Ours is in its place while any of them is in here, and
+    gives the others None, as torch's does.
+    """
+    module = _contexts.module
+    with lock:
+        _library_ctx_users.append(ctx)
+        if module.global_ctx_getter is _contexts.idle:
+            module.global_ctx_getter = _library_ctx.get
     token = _library_ctx.set(ctx)
     try:
         yield
     finally:
         _library_ctx.reset(token)
+        with lock:
+            _library_ctx_users.remove(ctx)
+            if not _library_ctx_users and module.global_ctx_getter == _library_ctx.get:
+                module.global_ctx_getter = _contexts.idle

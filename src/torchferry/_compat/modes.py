@@ -37,6 +37,19 @@ _torch = PrivateNames(
     get_jit_state="torch._C:_get_tracing_state",
     set_jit_state="torch._C:_set_tracing_state",
 )
+_keys = PrivateNames(
+    "autograd inside an operator",
+    force="torch._C:_ForceDispatchKeyGuard",
+    included="torch._C:_dispatch_tls_local_include_set",
+    key="torch._C:DispatchKey",
+    key_set="torch._C:DispatchKeySet",
+)
+# What entering and leaving a TorchFunctionMode call, in a fifth of the time.
+function_modes = PrivateNames(
+    "numpy_op of a Python function",
+    push="torch._C:_push_on_torch_function_stack",
+    pop="torch._C:_pop_torch_function_stack",
+)
 
 
 def is_intercepted() -> bool:
@@ -44,6 +57,12 @@ def is_intercepted() -> bool:
     return bool(
         has_transforms() or has_dispatch_modes() or has_function_modes() or has_jit_tracer()
     )
+
+
+def values_are_read(tensor: torch.Tensor) -> None:
+    """Let each torch function mode see that values leave torch, as it sees ``Tensor.numpy``."""
+    if has_function_modes():
+        torch.overrides.handle_torch_function(values_are_read, (), tensor)
 
 
 def is_traced_or_transformed() -> bool:
@@ -87,3 +106,16 @@ def lifted() -> Iterator[None]:
             _torch.set_jit_state(None)
             stack.callback(_torch.set_jit_state, state)
         yield
+
+
+@contextmanager
+def full_dispatch() -> Iterator[None]:
+    """Turn autograd and torch.func on, and autocast off. An operator's kernel runs below them."""
+    with torch.inference_mode(False), _keys.force(_keys.included(), _autocast_keys()):
+        yield
+
+
+@functools.cache
+def _autocast_keys() -> object:
+    keys = [key for name, key in _keys.key.__members__.items() if name.startswith("Autocast")]
+    return functools.reduce(lambda found, key: found.add(key), keys, _keys.key_set(keys[0]))

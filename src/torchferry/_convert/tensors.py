@@ -23,7 +23,7 @@ def to_numpy(tensor: torch.Tensor, options: Options, transfer: Transfer | None) 
     """The values of `tensor`. With a `transfer`, one on a device is left for that to bring."""
     plain = transforms.plain_values(tensor)
     if modes.has_function_modes():
-        tensor.detach()  # lets a mode see that the values leave autograd, as with .numpy()
+        modes.values_are_read(tensor)
     # Autograd or a transform depends on such memory, so its array is read-only.
     is_tracked = plain is not tensor or bool(modes.has_transforms()) or plain.requires_grad
     with transforms.suspended():

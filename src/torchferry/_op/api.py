@@ -31,12 +31,11 @@ import torch
 from torchferry._compat import dispatcher
 from torchferry._errors import a_type
 from torchferry._op import arguments
-from torchferry._op.calls import definition as definitions
 from torchferry._op.calls import structure
 from torchferry._op.calls.call import RECEIVER, Call, Mode, parameters, takes_self
 from torchferry._op.calls.definition import Definition, OnInaccurate
+from torchferry._op.calls.signature import parse
 from torchferry._op.dispatcher import entry, operators
-from torchferry._op.signature import parse
 from torchferry._rules import dtypes as _dtypes
 from torchferry._rules import pickling
 
@@ -196,7 +195,7 @@ class NumpyOp(Generic[_Wrapped]):
             )
         setattr(self._definition, mode, rule)
         setattr(self._definition, f"numpy_{mode}", bool(numpy))
-        definitions.revise(self._definition)
+        self._definition.rules_changed()
         return rule
 
     def register_finite_differences(
@@ -245,7 +244,6 @@ class NumpyOp(Generic[_Wrapped]):
         definition = self._definition
         definition.finite_differences, definition.on_inaccurate = True, on_inaccurate
         definition.step, definition.noise = step and float(step), noise and float(noise)
-        definitions.revise(definition)
 
     if TYPE_CHECKING:  # `_Method` binds the instance.
 

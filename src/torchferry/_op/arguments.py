@@ -11,6 +11,7 @@ import torch
 from torchferry import _tree
 from torchferry._api import to_torch
 from torchferry._errors import a_type
+from torchferry._op import labels
 from torchferry._op.calls.call import NO_KEYWORDS, RECEIVER
 from torchferry._op.calls.definition import Definition
 from torchferry._op.calls.outputs import NUMBER_DTYPES
@@ -19,13 +20,18 @@ from torchferry._op.calls.structure import SCALAR, TENSOR, Layout, Splitter
 
 def split_positional(definition: Definition, splitter: Splitter, args: Sequence[object]) -> Layout:
     if definition.signature is None:
-        return splitter.split(args, arrays_as_tensors=True)
+        layout = splitter.split(args, arrays_as_tensors=True)
+        if splitter.has_array_subclass:
+            labels.check_units(definition.name, args)
+        return layout
     count = len(definition.signature.inputs)
     if len(args) != count:
         raise TypeError(
             f"{definition.name}: the signature has {count} inputs, but {len(args)} positional "
             "arguments were given. Pass arrays by position, and static options by keyword."
         )
+    if not splitter.is_traced:  # Dynamo leaves a call with a labelled array uncompiled.
+        args = labels.aligned(definition.name, definition.signature, args)
     parts = []
     for position, arg in enumerate(args):
         tensor = splitter.array_as_tensor(arg)

@@ -4,6 +4,7 @@ If the graph breaks anywhere in here, the whole call runs uncompiled.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from torchferry._op.dispatcher import callback
 
 
 class _TracedSplitter(structure.Splitter):
-    """Its `objects` are the names of captures.
+    """Its `objects` are the numbers of captures.
 
     Dynamo makes an array writable when it first looks at it, so inputs are screened before that.
     """
@@ -39,10 +40,6 @@ class _TracedSplitter(structure.Splitter):
     def rows_as_tensor(self, rows: object, place: dict[str, str]) -> torch.Tensor:
         return building.call(structure.exact_tensor, place["function"], rows, place)
 
-    def kind_of(self, cls: type) -> str | None:
-        kind: str | None = inputs.kind_of(cls)
-        return kind
-
     def refer(self, x: object) -> Layout:
         self.objects.append(captures.capture(x))
         return ("object", len(self.objects) - 1)
@@ -52,8 +49,8 @@ def call(definition: Definition, args: Sequence[object], kwargs: Mapping[str, ob
     splitter = _TracedSplitter()
     positional = arguments.split_positional(definition, splitter, args)
     keywords = arguments.split_keywords(definition.name, splitter, kwargs)
-    # Dynamo guards on the revision, so a new op or a new rule gets a new graph.
-    key, outputs = _record(definition.revision, positional, keywords, splitter)
+    # Dynamo guards on the token, so a new op gets a new graph.
+    key, outputs = _record(definition.token, positional, keywords, splitter)
     layout, objects = _result_layout(key, len(outputs))
     return structure.join(layout, iter(outputs), objects)
 
@@ -63,13 +60,13 @@ def debug_callback(
 ) -> None:
     splitter = _TracedSplitter()
     layout = arguments.split_callback(splitter, fn, args, kwargs)
-    _record(_callback_revision(), layout, NO_KEYWORDS, splitter)
+    _record(_callback_token(), layout, NO_KEYWORDS, splitter)
 
 
 def _record(
-    revision: str, args: Layout, kwargs: Layout, splitter: _TracedSplitter
+    token: str, args: Layout, kwargs: Layout, splitter: _TracedSplitter
 ) -> tuple[str, list[torch.Tensor]]:
-    operator, key = _intern(revision, args, kwargs, tuple(splitter.objects))
+    operator, key = _intern(token, args, kwargs, tuple(splitter.objects))
     return key, getattr(torch.ops.torchferry, operator).default(splitter.tensors, key)
 
 
@@ -77,13 +74,11 @@ def _record(
 
 
 @torch.compiler.assume_constant_result
-def _intern(
-    revision: str, args: Layout, kwargs: Layout, names: Sequence[object]
-) -> tuple[str, str]:
-    definition = definitions.with_revision(revision)
-    objects = [captures.CAPTURES[str(name)] for name in names]
+def _intern(token: str, args: Layout, kwargs: Layout, numbers: Sequence[Any]) -> tuple[str, str]:
+    definition = definitions.with_token(token)
+    call = Call(definition, args, kwargs, keys.CapturedObjects(captures.take(numbers)))
     getattr(torch.ops.torchferry, definition.operator_name)  # which defines the operator
-    return definition.operator_name, keys.intern(Call(definition, args, kwargs, objects), True).key
+    return definition.operator_name, keys.intern(call, in_graph=True).key
 
 
 @torch.compiler.assume_constant_result
@@ -93,5 +88,5 @@ def _result_layout(key: str, count: int) -> tuple[Layout, tuple[object, ...]]:
 
 
 @torch.compiler.assume_constant_result
-def _callback_revision() -> str:
-    return callback.callback_definition().revision
+def _callback_token() -> str:
+    return callback.callback_definition().token

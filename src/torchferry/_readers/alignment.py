@@ -18,8 +18,8 @@ class Alignment:
     def __init__(self, units: list[object] | None = None) -> None:
         self._units: list[object] = [] if units is None else units  # empty, or the one unit
         self._inner: Alignment | None = None
-        self._dims: tuple[Hashable, ...] | None = None
-        self._indexes: dict[int, Any] = {}  # by axis
+        self._dims: dict[object, tuple[Hashable, ...]] = {}  # by the `axes` of `aligned`
+        self._indexes: dict[Hashable, Any] = {}  # by axis
         self._categories: list[object] | None = None
         self._columns: dict[Hashable, Alignment] | None = None
 
@@ -31,8 +31,13 @@ class Alignment:
             self._inner = Alignment(self._units)
         return self._inner.at_depth(depth - 1)
 
-    def aligned(self, source: Dense | Ragged) -> Dense | Ragged:
-        """The next item, with its axes and its elements in the order of the items before it."""
+    def aligned(
+        self, source: Dense | Ragged, axes: tuple[Hashable, ...] | None = None
+    ) -> Dense | Ragged:
+        """The next item, with its axes and its elements in the order of the items before it.
+
+        Axes correspond by position, unless `axes` gives each a key.
+        """
         labels = source.labels
         if labels is None:
             return source
@@ -43,10 +48,11 @@ class Alignment:
         if isinstance(source, Ragged):
             return source
         if labels.dims is not None:
-            source, labels = self._transposed(source, labels)
+            source, labels = _transposed(source, labels, self._dims.setdefault(axes, labels.dims))
         for axis, index in enumerate(labels.indexes):
-            if index is not None and not index.equals(self._indexes.setdefault(axis, index)):
-                source = _reordered(source, axis, index, self._indexes[axis])
+            key = axis if axes is None else axes[axis]
+            if index is not None and not index.equals(self._indexes.setdefault(key, index)):
+                source = _reordered(source, axis, index, self._indexes[key])
         return source
 
     def check_unit(self, unit: object) -> None:
@@ -78,21 +84,23 @@ class Alignment:
                 "values. Give them all the same categories, in the same order.",
             )
 
-    def _transposed(self, source: Dense, labels: Labels) -> tuple[Dense, Labels]:
-        dims = labels.dims or ()
-        if self._dims is None or dims == self._dims:
-            self._dims = dims
-            return source, labels
-        if len(set(dims)) != len(self._dims) or set(dims) != set(self._dims):
-            raise Refusal(
-                ValueError,
-                f"has the dimensions {dims}, but the items before it have {self._dims}. "
-                "Rename them, or pass plain arrays to stack by position.",
-            )
-        axes = [dims.index(dim) for dim in self._dims]
-        labels = labels._replace(dims=self._dims, indexes=tuple(labels.indexes[i] for i in axes))
-        source = rearranged(source, lambda array: array.transpose(axes), _ALIGNED)
-        return dataclasses.replace(source, labels=labels), labels
+
+def _transposed(
+    source: Dense, labels: Labels, wanted: tuple[Hashable, ...]
+) -> tuple[Dense, Labels]:
+    dims = labels.dims or ()
+    if dims == wanted:
+        return source, labels
+    if len(set(dims)) != len(wanted) or set(dims) != set(wanted):
+        raise Refusal(
+            ValueError,
+            f"has the dimensions {dims}, but the items before it have {wanted}. "
+            "Rename them, or pass plain arrays to stack by position.",
+        )
+    axes = [dims.index(dim) for dim in wanted]
+    labels = labels._replace(dims=wanted, indexes=tuple(labels.indexes[i] for i in axes))
+    source = rearranged(source, lambda array: array.transpose(axes), _ALIGNED)
+    return dataclasses.replace(source, labels=labels), labels
 
 
 def _is_same_unit(unit: object, other: object) -> bool:

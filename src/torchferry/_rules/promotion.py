@@ -131,3 +131,21 @@ def dtype_of_number(cls: type, real: torch.dtype) -> torch.dtype:
     if not issubclass(cls, complex):
         return real
     return torch.complex128 if real == torch.float64 else torch.complex64
+
+
+def kind_rank(dtype: DType) -> int:
+    """0 for bool, 1 for integers, 2 for floats, 3 for complex numbers and 4 for anything else."""
+    return ["b", "i", "f", "c", ""].index(number_kind(dtype))
+
+
+def dtype_of_operands(arrays: Sequence[torch.dtype], numbers: Sequence[torch.dtype]) -> torch.dtype:
+    """The dtype of a function of `arrays` and `numbers`. As in torch, a number has only a kind.
+
+    Unlike torch.result_type this ignores the number of dimensions, which vmap changes.
+    """
+    rank = max(map(kind_rank, numbers), default=0)
+    if rank > max(map(kind_rank, arrays), default=0):
+        has_floats = any(dtype.is_floating_point for dtype in arrays)
+        real = torch.float32 if has_floats else torch.get_default_dtype()
+        arrays = [*arrays, dtype_of_number((int, float, complex)[rank - 1], real)]
+    return common_dtype(arrays, torch.bool)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchferry._compat import linked, modes
+from torchferry._compat import modes
 from torchferry.pytensor import _opaque, _tensors, _transforms
 from torchferry.pytensor._program import Program
 from torchferry.pytensor._registry import Context
@@ -91,7 +91,7 @@ def _target(key: str) -> GraphTarget:
 def _operator(key: str, variant: int, values: list[torch.Tensor]) -> list[torch.Tensor]:
     target = _target(key)
     path, variants = target.paths[variant], target.program.variants
-    with modes.lifted(), linked.full_dispatch(), torch.no_grad():
+    with modes.lifted(), modes.full_dispatch(), torch.no_grad():
         if variants.hides_gradient(path, values):
             raise RuntimeError(
                 f"torchferry.pytensor: {target.context.unknown_closures[0]} uses a tensor that "

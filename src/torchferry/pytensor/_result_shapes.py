@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import torch
 from pytensor.tensor.shape import shape as shape_of
 
-from torchferry._compat import linked, modes
+from torchferry._compat import modes
 from torchferry.pytensor import _checks, _graphs, _tensors
 from torchferry.pytensor._plan import plan
 from torchferry.pytensor._registry import Context
@@ -34,7 +34,7 @@ def _inferred(
 ) -> _Shape | None:
     # Under torch.compile, `int` ties the caller's graph to these sizes.
     sizes = [tuple(map(int, shape)) for shape in given]
-    with modes.lifted(), linked.full_dispatch(), torch.no_grad(), _checks.deferred():
+    with modes.lifted(), modes.full_dispatch(), torch.no_grad(), _checks.deferred():
         inputs, lengths = _graphs.rewritten(inputs, list(shape_of(output)))
         # Making this tensor can be traced only if its shape follows from the shapes of the inputs.
         stand_in = pt.zeros(lengths, "int8")

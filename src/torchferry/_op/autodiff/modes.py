@@ -1,12 +1,10 @@
 """Reverse and forward mode, each from whichever rules an op has."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 
 import torch
 
-from torchferry._op import signature
 from torchferry._op.autodiff import differences, slices, torch_rules
 from torchferry._op.autodiff.points import (
     Point,
@@ -18,21 +16,22 @@ from torchferry._op.autodiff.points import (
     with_zeros,
 )
 from torchferry._op.autodiff.transpose import transpose
-from torchferry._op.calls import definition as definitions
-from torchferry._op.calls import rules, structure
-from torchferry._op.calls.call import Call, Mode, NumpyRule
-
-_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-
+from torchferry._op.calls import rules
+from torchferry._op.calls.call import Mode, NumpyRule
+from torchferry._rules import dtypes
 
 # Both modes, for a whole call.
 
 
 def pull_back(point: Point, grads: Vectors, wanted: Sequence[int]) -> Vectors:
-    """The gradients of those `wanted` inputs that have a derivative."""
+    """The gradients of the `wanted` inputs."""
     if point.call.definition.numpy_vjp and not point.call.is_derivative:
         return _vjp_rule(point, wanted, grads)
-    return _apply(functools.partial(_pull_back_slice, wanted), point, grads, False, wanted)
+    found = _apply(functools.partial(_pull_back_slice, wanted), point, grads, False, wanted)
+    for index in wanted:
+        if index not in found:
+            raise rules.missing_derivative(point.call, index)
+    return found
 
 
 def push_forward(point: Point, tangents: Vectors) -> Vectors:
@@ -65,10 +64,9 @@ def _apply(
 
 
 def _beside(tensor: torch.Tensor, point: Point) -> torch.Tensor:
-    """`tensor` on the device of the outputs. It brings no float64 there, which MPS lacks."""
-    if not any(x.dtype in _SINGLE and not x.is_cpu for x in (*point.inputs, *point.outputs)):
-        tensor = tensor.to(_SINGLE.get(tensor.dtype, tensor.dtype))
-    return tensor.to(point.outputs[0].device)
+    """`tensor` on the device of the outputs."""
+    device = point.outputs[0].device
+    return tensor.to(dtypes.on_device(tensor.dtype, device)).to(device)
 
 
 # Both modes, for one core slice: by a rule, by the transpose of one, or by finite differences.
@@ -120,16 +118,14 @@ def _push_forward_slice(point: Point, tangents: Vectors) -> Vectors:
 
 def _vjp_rule(point: Point, wanted: Sequence[int], grads: Vectors) -> Vectors:
     if not point.call.definition.numpy_vjp:
-        found, detached = torch_rules.apply_vjp(point, wanted, grads)
-        return _with_alarm(point, found, detached) if detached else found
+        return torch_rules.apply_vjp(point, wanted, grads)
     results = _numpy_rule(point, "vjp", wanted, with_zeros(grads, point.outputs))
     return {i: conform(grad, point.inputs[i]) for i, grad in zip(wanted, results, strict=True)}
 
 
 def _jvp_rule(point: Point, ignored: set[int], tangents: Vectors) -> Vectors:
     if not point.call.definition.numpy_jvp:
-        found, detached = torch_rules.apply_jvp(point, ignored, tangents)
-        return _with_alarm(point, found, detached) if detached else found
+        return torch_rules.apply_jvp(point, ignored, tangents)
     results = _numpy_rule(point, "jvp", list(tangents), list(tangents.values()))
     return {i: conform(results[i], y) for i, y in enumerate(point.outputs) if is_differentiable(y)}
 
@@ -196,41 +192,3 @@ def _transposed_vjp(point: Point, targets: Vectors, tangents: Vectors) -> tuple[
 
     found = transpose(vjp, targets, tangents, definition.is_elementwise, definition.numpy_vjp)
     return found, declined
-
-
-# A rule that detaches a tensor is right at first order. Only differentiating it is wrong.
-
-
-def _with_alarm(point: Point, results: Vectors, detached: Tensors) -> Vectors:
-    """`results` times a one that warns if it is differentiated by a `detached` tensor.
-
-    A factor, unlike an added zero, survives when the rule is transposed.
-    """
-    alarm = Call(_ALARM, ("tuple", structure.TENSOR), ("dict", ("op", point.call.definition.name)))
-    for tensor in {id(tensor): tensor for tensor in detached}.values():
-        (zero,) = point.evaluate(alarm, [tensor.reshape(-1)[:0].sum().real])
-        results = {i: x * (1 + zero.to(x.device, x.dtype)) for i, x in results.items()}
-    return results
-
-
-def _warn_of_detached(inputs: Tensors, output: object, tangents: Tensors, op: str) -> torch.Tensor:
-    warnings.warn(
-        f"{op}: its rule takes a tensor out of autograd, with to_numpy, .numpy(), .item() or "
-        ".detach(), so this higher derivative treats that tensor as a constant and may be wrong. "
-        "Register a NumPy rule with numpy=True and pass finite_differences=True to numpy_op, or "
-        "write the rule with torch functions and other ops.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return tangents[0]
-
-
-_ALARM = definitions.Definition(
-    "torchferry.detached",
-    lambda zero, op: zero,
-    signature.parse("()->()"),
-    vectorized=True,
-    jvp=_warn_of_detached,
-    version="1",
-)
-definitions.revise(_ALARM)

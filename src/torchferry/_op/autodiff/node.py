@@ -1,5 +1,6 @@
 """The autograd node of a call."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +10,15 @@ from torch.autograd import forward_ad
 
 from torchferry._compat import autograd, dispatcher, wrappers
 from torchferry._native import core as native
-from torchferry._op.autodiff import modes, torch_rules
+from torchferry._op.autodiff import deferred, modes, torch_rules
 from torchferry._op.autodiff.points import (
     Point,
     Tensors,
-    Vectors,
 )
 from torchferry._op.calls import keys, rules
 from torchferry._op.calls.call import Call
-from torchferry._op.kernel import function
 from torchferry._op.kernel import run as kernel
+from torchferry._op.kernel import states
 
 Compute = Callable[[Call, Tensors], list[torch.Tensor]]
 
@@ -38,10 +38,11 @@ def evaluate_directly(call: Call, tensors: Tensors, views: kernel.Views | None) 
     """
     requires_grad = views[2] if views else any(tensor.requires_grad for tensor in tensors)
     # The C core gives no views in forward mode.
-    if (requires_grad and torch.is_grad_enabled()) or (
-        not views and wrappers.forward_ad_level() >= 0
-    ):
-        return node_class().apply(call, functools.partial(kernel.run, views=views), *tensors)
+    grad_enabled = torch.is_grad_enabled()
+    if (requires_grad and grad_enabled) or (not views and wrappers.forward_ad_level() >= 0):
+        is_watched = grad_enabled and call.definition.may_read_tensors and not call.is_derivative
+        run = kernel.run_with_grad if is_watched else kernel.run
+        return node_class().apply(call, functools.partial(run, views=views), *tensors)
     return kernel.run(call, tensors, views)
 
 
@@ -68,12 +69,12 @@ def node_class() -> autograd.Function:
 def _forward(ctx: Any, call: Call, compute: Compute, *inputs: torch.Tensor) -> Tensors:
     holders = []
     if call.definition.state:
-        with function.keeping_states() as states:
+        with states.keeping() as kept:
             outputs = compute(call, inputs)
-        if states:
+        if kept:
             # On a saved tensor, the states are freed when autograd frees the rest.
             holders.append(torch.empty(0, device="cpu"))
-            vars(holders[0])["states"] = states
+            vars(holders[0])["states"] = kept
     else:
         outputs = compute(call, inputs)
     ctx.site = call, len(inputs), len(inputs) + len(outputs)
@@ -91,25 +92,35 @@ def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Sequence[torch.Te
     grads = {index: grad for index, grad in enumerate(grad_outputs) if grad is not None}
     results: list[torch.Tensor | None] = [None] * count
     wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-    if len(wanted) > 1 or call.rule or not (definition.vjp or definition.jvp):
+    if len(wanted) > 1 or call.is_derivative or not (definition.vjp or definition.jvp):
         # An input may require grad although this pass does not ask for its gradient.
+        edges, ignored = ctx.next_functions, _ignored_inputs(call)
         wanted = [
-            index
-            for index in wanted
-            if autograd.backward_will_reach(ctx.next_functions[index][0])
-            and not (call.rule and index in call.rule.saved)
+            i for i in wanted if i not in ignored and autograd.backward_will_reach(edges[i][0])
         ]
     if grads and wanted:
         saved = ctx.saved_tensors
         point = Point(call, saved[:count], saved[count:end], evaluate)
-        if definition.state:
-            with function.keeping_states(getattr(saved[-1], "states", None)):
-                found = modes.pull_back(point, grads, wanted)
-        else:
-            found = modes.pull_back(point, grads, wanted)
+        pull_back = deferred.pull_back if _is_deferred(call) else modes.pull_back
+        with _with_states(call, saved):
+            found = pull_back(point, grads, wanted)
         for index in wanted:
-            results[index] = found[index] if index in found else _refuse(point, index, grads)
+            results[index] = found[index]
     return None, None, *results
+
+
+def _ignored_inputs(call: Call) -> range:
+    return call.rule.saved if call.rule and not call.deferred else range(0)
+
+
+def _is_deferred(call: Call) -> bool:
+    return bool(call.deferred) or deferred.is_compiling()
+
+
+def _with_states(call: Call, saved: Tensors) -> contextlib.AbstractContextManager[object]:
+    if not call.definition.state:
+        return contextlib.nullcontext()
+    return states.keeping(getattr(saved[-1], "states", None))
 
 
 def _is_simple(call: Call, grad: torch.Tensor) -> bool:
@@ -134,14 +145,16 @@ def _simple_backward(ctx: Any, call: Call, grad: torch.Tensor) -> Sequence[torch
     saved = ctx.saved_tensors
     inputs = saved[:-1]
     returned = rules.bind(call, "vjp")(inputs, saved[-1], grad)
-    needed = ctx.needs_input_grad
+    needed, edges = ctx.needs_input_grad, None
     results: list[torch.Tensor | None] = [None] * len(needed)
     for index, found in enumerate(rules.gradients_in(call, len(inputs), returned)):
         if not needed[2 + index]:
             continue
         if found is not None:
             results[2 + index] = torch_rules.as_gradient(call, index, found, inputs[index])
-        elif autograd.backward_will_reach(ctx.next_functions[index][0]):
+            continue
+        edges = edges or ctx.next_functions  # which makes the whole tuple at each access
+        if autograd.backward_will_reach(edges[index][0]):
             raise rules.missing_derivative(call, index)
     return tuple(results)
 
@@ -151,7 +164,7 @@ def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Sequence[torch.Tensor 
     tangents = {
         index: tangent
         for index, tangent in enumerate(all_tangents[2:])
-        if tangent is not None and not (call.rule and index in call.rule.saved)
+        if tangent is not None and index not in _ignored_inputs(call)
     }
     # torch turns forward mode off here, which would hide the rule from an outer jvp.
     # With it on, the rule must not see the tangents of this level.
@@ -159,28 +172,7 @@ def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Sequence[torch.Tensor 
         saved = ctx.saved_tensors
         inputs = [forward_ad.unpack_dual(x, level=0).primal for x in saved[:count]]
         point = Point(call, inputs, saved[count:end], evaluate)
-        if call.definition.state:
-            with function.keeping_states(getattr(saved[-1], "states", None)):
-                found = modes.push_forward(point, tangents)
-        else:
-            found = modes.push_forward(point, tangents)
+        push_forward = deferred.push_forward if _is_deferred(call) else modes.push_forward
+        with _with_states(call, saved):
+            found = push_forward(point, tangents)
     return tuple(found.get(index) for index in range(end - count))
-
-
-def _refuse(point: Point, index: int, grads: Vectors) -> torch.Tensor:
-    error = rules.missing_derivative(point.call, index)
-    if not (dispatcher.is_faking() and dispatcher.is_inside_torch_compile()):
-        raise error
-    # The compiler traces a backward pass in case one is wanted. Only running it is an error.
-    with torch.no_grad():
-        return _refusing_op()(point.inputs[index], next(iter(grads.values())), str(error))
-
-
-@functools.cache
-def _refusing_op() -> Callable[[torch.Tensor, torch.Tensor, str], torch.Tensor]:
-    @torch.library.custom_op("torchferry::no_derivative", mutates_args=())
-    def refuse(like: torch.Tensor, grad: torch.Tensor, message: str) -> torch.Tensor:
-        raise NotImplementedError(message)
-
-    refuse.register_fake(lambda like, grad, message: torch.empty_like(like))
-    return refuse

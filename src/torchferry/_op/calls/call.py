@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 from torchferry._compat import python
 from torchferry._op.calls import structure
 from torchferry._op.calls.definition import Definition
+from torchferry._op.calls.signature import Shape, Signature
 from torchferry._op.calls.structure import Layout
-from torchferry._op.signature import Shape, Signature
 
 NO_KEYWORDS = ("dict",)
 # The keyword under which a method carries its instance. No call can spell it.
@@ -48,6 +48,20 @@ class NumpyRule(NamedTuple):
         return self.of if self.mode == "vjp" else self.saved
 
 
+class Step(NamedTuple):
+    """One transform in a derivative that a compiled graph leaves for run time.
+
+    The first step differentiates the op, and its tensors are the op's inputs and outputs, then
+    vectors. Each later one transforms the steps before it, and has no outputs among its tensors.
+    """
+
+    kind: Literal["vjp", "jvp", "vmap"]
+    inputs: int
+    outputs: int
+    given: tuple[int, ...]  # what has a vector, or for vmap the batch dimension
+    wanted: tuple[int, ...]  # what gets a vector
+
+
 @dataclasses.dataclass(eq=False)
 class Call:
     definition: Definition
@@ -63,16 +77,24 @@ class Call:
     # listed as the inputs that it moves, and its tangents follow the other tensors.
     wrt: tuple[tuple[int, bool], ...] = ()
     along: tuple[tuple[int, ...], ...] = ()
+    # Makes this a derivative of the call that is described above.
+    deferred: tuple[Step, ...] = ()
+    # What a compiled graph does not show when it runs: whether it was called in grad mode, and
+    # whether it has a backward pass for this call.
+    grad_enabled: bool = False
+    has_backward: bool = False
     # Set by `keys`, once the call has been given to the dispatcher.
     key: str = ""
     version: str = ""  # only if a graph may hold the call
     exported: bool = False
     # The layout of the result and its objects, by the number of output tensors.
     results: dict[int, tuple[Layout, Sequence[object]]] = dataclasses.field(default_factory=dict)
+    # The variants of one call in a graph. Each keeps the others alive.
+    family: set["Call"] = dataclasses.field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.is_differenced = bool(self.wrt or self.along)
-        self.is_derivative = self.is_differenced or self.rule is not None
+        self.is_derivative = self.is_differenced or self.rule is not None or bool(self.deferred)
         # Only with a signature do the shapes and dtypes of the inputs settle a plan.
         form = (self.args, self.rule, self.along) if self.definition.signature else ()
         self.plans = self.definition.plans.setdefault(form, {})

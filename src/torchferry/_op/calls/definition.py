@@ -11,11 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from torchferry._op.calls.plan import Plan
-from torchferry._op.signature import Signature
-from torchferry._op.version.digest import Digest, Snapshot
+from torchferry._op.calls.signature import Signature
+from torchferry._op.version.snapshot import Snapshot
+from torchferry._op.version.walk import Digest
 
 OnInaccurate = Literal["warn", "raise", "ignore"]
 
@@ -57,6 +59,7 @@ class Definition:
     def __post_init__(self) -> None:
         self.serial = next(_serials)
         self.snapshot = None if self.version else self._snapshot()
+        self._has_run = False
         self.operator_name = "_".join(["numpy", *re.findall("[A-Za-z0-9]+", self.name)])
         self.is_elementwise = bool(self.signature and not any(map(any, self.signature)))
         # Whether the kernel can call the function with its arrays as they are.
@@ -67,9 +70,19 @@ class Definition:
         self.rule_defaults: dict[str, dict[str, object]] = {}
         # The inputs whose tangents the NumPy jvp rule is known to use.
         self.tangents_used: set[tuple[object, ...]] = set()
-        # Compiled graphs hold the revision. It is random, because torch's caches outlive
-        # the process and know nothing of the rules and shapes that a graph was traced with.
-        self.revision = ""
+        module = getattr(self.function, "__module__", None) or ""
+        self.is_built_in = module.partition(".")[0] == "torchferry"
+        self.may_read_tensors = not (self.is_built_in or isinstance(self.function, np.ufunc))
+        # Compiled graphs know the op by this. It is random, because torch's caches outlive the
+        # process and know nothing of the shapes that a graph was traced with.
+        self.token = uuid.uuid4().hex
+        # The calls that graphs name. They live as long as the op.
+        self.traced_calls: set[object] = set()
+
+    def rules_changed(self) -> None:
+        """Forget what was learnt about the rules. No compiled graph holds any of it."""
+        self.rule_defaults.clear()
+        self.tangents_used.clear()
 
     def current_version(self) -> str:
         """What a saved program knows the op by, together with its name."""
@@ -78,7 +91,14 @@ class Definition:
     def has_version(self, version: str) -> bool:
         if version == self.current_version():
             return True
-        return self.snapshot is not None and version == self.snapshot.digest_in_format_1().text
+        earlier = self.snapshot.earlier_digests(self.state) if self.snapshot else ()
+        return any(digest.text == version for digest in earlier)
+
+    def prepare_to_run(self) -> None:
+        """Before the function first runs, note the data that it may change."""
+        if self.snapshot and not self._has_run:
+            self.snapshot.extend()
+        self._has_run = True
 
     def digest_now(self) -> Digest:
         return self._snapshot().digest(self.state)
@@ -88,55 +108,22 @@ class Definition:
         return Snapshot(self.function, signature, self.out, self.dtype, self.vectorized)
 
 
-@dataclasses.dataclass
-class _Users:
-    """The compiled graphs that do not notice by themselves when an op changes."""
-
-    # Ops whose traced rules call it.
-    callers: weakref.WeakSet[Definition] = dataclasses.field(default_factory=weakref.WeakSet)
-    # Whether an exported graph, which holds no revision, was compiled with it.
-    unguarded: bool = False
+_by_token: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
 
 
-_by_revision: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
-# By name, since a rule that called an earlier op of that name may mean a new one now.
-_users: dict[str, _Users] = {}
-
-
-def revise(definition: Definition) -> None:
-    """Register a new or changed op. Graphs that were compiled with it go out of date."""
-    definition.rule_defaults.clear()
-    definition.tangents_used.clear()
-    must_reset = False
+def register(definition: Definition) -> None:
+    """Let graphs find `definition` for as long as it lives."""
     with lock:
-        stale = [definition]
-        for changed in stale:
-            _by_revision.pop(changed.revision, None)
-            changed.revision = uuid.uuid4().hex
-            _by_revision[changed.revision] = changed
-            if users := _users.pop(changed.name, None):
-                must_reset |= users.unguarded
-                stale += users.callers
-    if must_reset:
-        torch.compiler.reset()
+        _by_token[definition.token] = definition
 
 
-def note_traced_call(definition: Definition, caller: Definition) -> None:
-    """Record that a rule of `caller` has put `definition` in a graph."""
+def with_token(token: str) -> Definition:
+    return _by_token[token]
+
+
+def living() -> list[Definition]:
     with lock:
-        _users.setdefault(definition.name, _Users()).callers.add(caller)
-
-
-def note_unguarded_compile(definition: Definition) -> None:
-    """Keep torch's caches right for an exported graph, which holds no revision."""
-    with lock:
-        _users.setdefault(definition.name, _Users()).unguarded = True
-    if definition.revision not in torch.compiler.config.cache_key_tag:
-        torch.compiler.config.cache_key_tag += definition.revision
-
-
-def with_revision(revision: str) -> Definition:
-    return _by_revision[revision]
+        return list(_by_token.values())
 
 
 def find(name: str, version: str) -> Definition:
@@ -162,5 +149,4 @@ def find(name: str, version: str) -> Definition:
 
 
 def _named(name: str) -> list[Definition]:
-    with lock:
-        return [definition for definition in _by_revision.values() if definition.name == name]
+    return [definition for definition in living() if definition.name == name]

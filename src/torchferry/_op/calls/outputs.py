@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from torchferry._compat import dispatcher
+from torchferry._errors import Refusal
+from torchferry._op.calls import definition as definitions
 from torchferry._op.calls import structure
 from torchferry._op.calls.call import Call, parameters
-from torchferry._op.calls.plan import Plan
-from torchferry._op.signature import Shape, broadcast
+from torchferry._op.calls.plan import Plan, at_least_single
+from torchferry._op.calls.signature import Shape, broadcast
 from torchferry._rules import dtypes as _dtypes
+from torchferry._rules import promotion
 
 _CPU = torch.device("cpu")
 # The dtype that holds each type of number without loss.
@@ -30,7 +33,7 @@ def plan(call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> 
     inputs = [shape[len(own) :] for shape, own in zip(shapes, loops, strict=True)]
     if call.rule:
         outputs = [inputs[index] for index in call.rule.results_like]
-        declared = [torch.promote_types(dtypes[i], torch.float32) for i in call.rule.results_like]
+        declared = [at_least_single(dtypes[i]) for i in call.rule.results_like]
     else:
         count = call.count_operands(len(shapes))
         outputs, declared = _declared(call, shapes[:count], inputs[:count], dtypes[:count])
@@ -50,39 +53,30 @@ def _declared(
 ) -> tuple[list[Shape], list[torch.dtype]]:
     """The core shape and the dtype of each output of the function."""
     name, signature, dtype = call.definition.name, call.definition.signature, call.definition.dtype
+    declared: Sequence[torch.dtype | None]
     if signature:
         outputs = signature.output_shapes(name, shapes)
         scalar = [part == structure.SCALAR for part in call.args[1:]]
         strong = [d for d, is_scalar in zip(dtypes, scalar, strict=True) if not is_scalar]
-        declared = [_promote(strong, dtypes)] * len(outputs)
+        numbers = [d for d, is_scalar in zip(dtypes, scalar, strict=True) if is_scalar]
+        declared = [None] * len(outputs)
     elif call.definition.out:
         outputs, declared = _ask_out(call, cores, dtypes)
     else:
         outputs = [broadcast(name, cores)] * (len(dtype) if isinstance(dtype, tuple) else 1)
-        args = call.arguments([None] * len(shapes))
+        args, strong = call.arguments([None] * len(shapes)), list(dtypes)
         numbers = [d for kinds, d in NUMBER_DTYPES for arg in args if type(arg) in kinds]
-        declared = [_promote(dtypes, numbers)] * len(outputs)
+        declared = [None] * len(outputs)
     given = dtype if isinstance(dtype, tuple) else [dtype] * len(declared)
     if len(given) != len(declared):
         raise ValueError(f"{name}: dtype= has {len(given)} entries for {len(declared)} outputs.")
-    return outputs, [ours or theirs for ours, theirs in zip(given, declared, strict=True)]
-
-
-def kind(dtype: _dtypes.DType) -> int:
-    """0 for bool, 1 for integers, 2 for floats, 3 for complex numbers and 4 for anything else."""
-    return ["b", "i", "f", "c", ""].index(_dtypes.number_kind(dtype))
-
-
-def _promote(tensors: Sequence[torch.dtype], scalars: Sequence[torch.dtype]) -> torch.dtype:
-    # Unlike torch.result_type this ignores the number of dimensions, which vmap changes.
-    dtype = functools.reduce(torch.promote_types, tensors) if tensors else torch.bool
-    highest = max(map(kind, scalars), default=0)
-    if highest <= kind(dtype):
-        return dtype
-    if highest == 1:
-        return torch.int64
-    real = dtype if dtype.is_floating_point else torch.get_default_dtype()
-    return real if highest == 2 else torch.promote_types(real, torch.complex64)
+    try:
+        return outputs, [
+            ours or theirs or promotion.dtype_of_operands(strong, numbers)
+            for ours, theirs in zip(given, declared, strict=True)
+        ]
+    except Refusal as refusal:
+        raise refusal.error(name, "the call") from None
 
 
 def _ask_out(
@@ -131,7 +125,7 @@ class DynamicSizes:
 
     def plan(self) -> Plan:
         self.bounds = []
-        with dispatcher.serving_library_ctx(self):
+        with dispatcher.serving_library_ctx(self, definitions.lock):
             return plan(*self._inputs)
 
     def new_dynamic_size(self, *, min: int = 0, max: int | None = None) -> int:
@@ -165,6 +159,15 @@ class DynamicSizes:
                 )
             self._values[index] = size
         return self.plan()
+
+
+def learn_layout(
+    call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype], count: int
+) -> None:
+    """Have `out` give the structure of the `count` outputs. A graph may call a rule first."""
+    if call.definition.out and count not in call.results:
+        plain = call.of_function().derive(batch=0)
+        DynamicSizes(plain, [shape[call.batch :] for shape in shapes], dtypes).plan()
 
 
 def result_device(name: str, tensors: Sequence[torch.Tensor]) -> torch.device:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchferry._op.signature import Shape
+from torchferry._op.calls.signature import Shape
+from torchferry._rules import promotion
 
 
 class Plan(NamedTuple):
@@ -26,5 +27,10 @@ class Plan(NamedTuple):
         extra = tuple(size for index, _ in wrt for size in self.inputs[index])
         return self._replace(
             outputs=[(*shape, *extra) for shape in self.outputs],
-            dtypes=[torch.promote_types(dtype, torch.float32) for dtype in self.dtypes],
+            dtypes=[at_least_single(dtype) for dtype in self.dtypes],
         )
+
+
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a derivative of `dtype` is computed."""
+    return promotion.common_dtype([dtype, torch.float32], dtype)

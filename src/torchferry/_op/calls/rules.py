@@ -8,7 +8,7 @@ from typing import Any
 from torchferry._errors import Refusal
 from torchferry._op.calls import structure
 from torchferry._op.calls.call import Call, Mode, parameters
-from torchferry._op.signature import Shape
+from torchferry._op.calls.signature import Shape
 
 
 def bind(call: Call, mode: Mode) -> Callable[..., object]:
@@ -57,10 +57,20 @@ def check_shape(call: Call, mode: Mode, index: int, shape: Shape, like: Shape) -
 
 def missing_derivative(call: Call, index: int, mode: Mode | None = None) -> NotImplementedError:
     """The error for an input that no rule covers. `mode` is the rule at fault, if that is known."""
+    error = NotImplementedError(_why_missing(call, index, mode))
+    vars(error)["is_missing_derivative"] = True
+    return error
+
+
+def is_missing_derivative(error: Exception) -> bool:
+    return "is_missing_derivative" in vars(error)
+
+
+def _why_missing(call: Call, index: int, mode: Mode | None) -> str:
     definition = call.definition
     name = definition.name
     if call.rule:
-        return NotImplementedError(
+        return (
             f"{name} has no derivative beyond the first, since its {call.rule.mode} rule is "
             "written in NumPy. Pass finite_differences=True to numpy_op, or write the rule with "
             "tensors."
@@ -74,7 +84,7 @@ def missing_derivative(call: Call, index: int, mode: Mode | None = None) -> NotI
         )
     else:
         cause = f"it has no rule. Add one with @{name}.register_vjp or @{name}.register_jvp"
-    return NotImplementedError(
+    return (
         f"{name} has no derivative for input {index}: {cause}, pass finite_differences=True to "
         "numpy_op, or detach that input."
     )

@@ -18,7 +18,7 @@ from torchferry import _tree
 from torchferry._api import exact_tensor as exact_tensor
 from torchferry._api import to_torch
 from torchferry._build.elements import SYMBOLS
-from torchferry._containers import kind_of, open_node
+from torchferry._containers import attributes_of, kind_of, make, open_node
 from torchferry._errors import Attribute, Refusal, a_type
 from torchferry._readers.protocols.dlpack import is_capsule
 from torchferry._rules import dtypes
@@ -47,6 +47,7 @@ class Splitter:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self.objects: list[object] = []
+        self.has_array_subclass = False  # such as one with a unit
         self._repeats = None if self.is_traced else _tree.Repeats()
 
     def split(self, x: object, arrays_as_tensors: bool, depth: int = 0) -> Layout:
@@ -80,14 +81,12 @@ class Splitter:
         has_numbers = self.is_array(x) and x.dtype.newbyteorder("=") in dtypes.TO_TORCH
         if not (has_numbers or is_capsule(x)):
             return None
+        self.has_array_subclass |= isinstance(x, np.ndarray) and type(x) is not np.ndarray
         tensor: torch.Tensor = to_torch(x)
         return tensor
 
     def rows_as_tensor(self, rows: object, place: dict[str, str]) -> torch.Tensor:
         return exact_tensor(rows, place)
-
-    def kind_of(self, cls: type) -> str | None:
-        return kind_of(cls)
 
     def refer(self, x: object) -> Layout:
         """The layout that stands for `x` itself."""
@@ -103,12 +102,13 @@ class Splitter:
                 (self.split(k, False, depth), self.split(v, arrays, depth)) for k, v in x.items()
             ]
             return ("dict" if cls is dict else "ordereddict", *items)
-        kind = self.kind_of(cls)
+        kind = kind_of(cls)
         if kind is None:
             return self.refer(x)
         if kind == "namedtuple" or self._is_record(x):
-            names = x._fields if kind == "namedtuple" else self._field_names(x)
-            fields = [(name, self.split(getattr(x, name), arrays, depth)) for name in names]
+            items = [(name, getattr(x, name)) for name in x._fields] if kind == "namedtuple" else []
+            items += list(attributes_of(x).items())
+            fields = [(name, self.split(value, arrays, depth)) for name, value in items]
             return ("record", self.refer(cls), *fields)
         node = open_node(x)
         assert node is not None
@@ -118,11 +118,6 @@ class Splitter:
     def _is_record(self, x: object) -> bool:
         is_dataclass = dataclasses.is_dataclass(x) and not isinstance(x, Mapping)
         return is_dataclass and (self.is_traced or not is_tensordict(type(x)))
-
-    def _field_names(self, x: Any) -> Sequence[str]:
-        if not self.is_traced and hasattr(x, "__dict__"):
-            return list(vars(x))  # with whatever __post_init__ added
-        return [field.name for field in dataclasses.fields(x)]
 
 
 def specialize(number: Any) -> float:
@@ -157,13 +152,13 @@ def join(layout: Layout, leaves: Iterator[object], objects: Sequence[object]) ->
         node = open_node(kind)
         assert node is not None
         return node.rebuild([build(part) for part in parts[1:]])
-    fields = {name: build(part) for name, part in parts[1:]}
-    if issubclass(kind, tuple):
-        return tuple.__new__(kind, fields.values())
-    record = object.__new__(kind)
-    for name, value in fields.items():
-        object.__setattr__(record, name, value)
-    return record
+    fields, count = [(name, build(part)) for name, part in parts[1:]], _count_items(kind)
+    return make(kind, [value for _, value in fields[:count]], dict(fields[count:]))
+
+
+def _count_items(kind: Any) -> int:
+    """How many fields of a record are items of a tuple. The others are attributes."""
+    return len(kind._fields) if issubclass(kind, tuple) else 0
 
 
 def pick(layout: Layout, value: object, objects: Sequence[object]) -> list[Any]:
@@ -173,8 +168,13 @@ def pick(layout: Layout, value: object, objects: Sequence[object]) -> list[Any]:
     if layout[0] in ("tensor", "scalar"):
         return [value]
     parts = _parts(layout, objects)
+    keys: list[Any] = [key for key, _ in parts]
+    # A result may leave out the extra attributes of a named tuple.
+    count = (layout[0] == "record" and _count_items(join(layout[1], iter(()), objects))) or None
+    children = list(_children(value, keys[:count]))
+    children += [getattr(value, key.name, None) for key in keys[len(children) :]]
     picked = []
-    for (key, part), child in zip(parts, _children(value, [key for key, _ in parts]), strict=True):
+    for (key, part), child in zip(parts, children, strict=True):
         try:
             picked += pick(part, child, objects)
         except Refusal as refusal:

@@ -41,6 +41,10 @@ def _real_kernel(tensors: Sequence[torch.Tensor], key: str) -> None:
     run(keys.lookup(key), tensors)
 
 
+def _fake_kernel(tensors: Sequence[torch.Tensor], key: str) -> None:
+    keys.keep_for_graph(keys.lookup(key))
+
+
 def _transform_kernel(tensors: Sequence[torch.Tensor], key: str) -> None:
     transforms.through_transform(tensors, key)
 
@@ -58,9 +62,9 @@ def _define() -> Definition:
     library.impl(name, _real_kernel, "CompositeExplicitAutograd")
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl(name, _transform_kernel, "FuncTorchDynamicLayerFrontMode")
-    torch.library.register_fake(f"torchferry::{name}", lambda tensors, key: None, lib=library)
+    torch.library.register_fake(f"torchferry::{name}", _fake_kernel, lib=library)
     dispatcher.register_ordered_effect(torch.ops.torchferry.debug_callback.default)
     definition = Definition(name, run, version="1", has_outputs=False)
     definition.operator_name = name
-    definitions.revise(definition)
+    definitions.register(definition)
     return definition

@@ -4,9 +4,8 @@ import torch
 
 from torchferry._compat import dispatcher
 from torchferry._native import core as native
-from torchferry._op.autodiff import node, torch_rules
+from torchferry._op.autodiff import node
 from torchferry._op.autodiff.points import Tensors
-from torchferry._op.calls import definition as definitions
 from torchferry._op.calls.call import Call
 from torchferry._op.kernel import run as kernel
 
@@ -31,9 +30,6 @@ def invoke_on_tensors(call: Call, args: tuple[torch.Tensor, ...]) -> object:
 def invoke(call: Call, tensors: Tensors) -> object:
     """The result of a call from code that Dynamo is not tracing."""
     _require_dense(call, tensors)
-    caller = torch_rules.running.get()
-    if caller and caller is not call.definition and dispatcher.may_be_recording_graph():
-        definitions.note_traced_call(call.definition, caller)
     return call.result(node.evaluate(call, tensors))
 
 

@@ -1,12 +1,13 @@
 """Defines the operators of ops, with a kernel for each part of torch's dispatcher."""
 
 import functools
+import weakref
 from typing import NoReturn
 
 import torch
 
 from torchferry._compat import dispatcher
-from torchferry._op.autodiff import node
+from torchferry._op.autodiff import deferred, node
 from torchferry._op.autodiff.points import Tensors
 from torchferry._op.calls import definition as definitions
 from torchferry._op.calls import keys, outputs
@@ -16,7 +17,7 @@ from torchferry._op.dispatcher.transforms import through_legacy_vmap, through_tr
 from torchferry._op.kernel import run as kernel
 
 # An operator takes 20 kB and cannot be freed, so most are defined when torch.ops is first asked
-# for them. torch.jit.load does not ask there, so it finds only these first ones.
+# for them. The first ones do not wait, for stored traces of torch.jit that name them.
 _OPERATORS_DEFINED_AT_ONCE = 128
 
 _operators: set[str] = set()
@@ -25,10 +26,10 @@ _operators: set[str] = set()
 def install(definition: Definition) -> None:
     """Make `definition` callable through the dispatcher."""
     with definitions.lock:
-        library()
-        if len(_operators) < _OPERATORS_DEFINED_AT_ONCE:
+        _define_operator(keys.SHARED_OPERATOR)
+        if len(_operators) <= _OPERATORS_DEFINED_AT_ONCE:
             _define_operator(definition.operator_name)
-    definitions.revise(definition)
+    definitions.register(definition)
     keys.forget_loaded()
 
 
@@ -41,7 +42,8 @@ def library() -> torch.library.Library:
 
 
 def _define_on_demand(name: str) -> NoReturn:
-    if name.partition("_")[0] == "numpy":
+    is_ours = name.partition("_")[0] == keys.SHARED_OPERATOR
+    if is_ours and any(op.operator_name == name for op in definitions.living()):
         _define_operator(name)
     raise AttributeError(name)  # upon which the namespace asks the dispatcher, as usual
 
@@ -63,26 +65,49 @@ def _define_operator(name: str) -> None:
 
 
 def _real_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
-    return kernel.run(keys.lookup(key), tensors)
+    call = keys.lookup(key)
+    if call.deferred:
+        return deferred.run(call, tensors, node.evaluate)
+    results = (kernel.run_with_grad if call.grad_enabled else kernel.run)(call, tensors)
+    if call.has_backward:
+        # The graph saves the outputs for its backward pass, which needs the op and its objects.
+        vars(results[0].untyped_storage())["torchferry_call"] = call, list(call.objects)
+    return results
 
 
 def _autograd_kernel(
     name: str, keyset: torch.DispatchKeySet, tensors: Tensors, key: str
 ) -> list[torch.Tensor]:
+    call, needs_node, grad_enabled = (
+        keys.lookup(key),
+        node.is_needed(tensors),
+        torch.is_grad_enabled(),
+    )
+    is_compiling = deferred.is_compiling()
+    if is_compiling and grad_enabled and not call.is_derivative:
+        key = keys.intern(call.derive(grad_enabled=True, has_backward=needs_node), True).key
+
     def compute(call: Call, tensors: Tensors) -> list[torch.Tensor]:
         overload = getattr(torch.ops.torchferry, name).default
         return dispatcher.redispatch_below_autograd(overload, keyset, list(tensors), key)
 
-    call = keys.lookup(key)
-    if node.is_needed(tensors):
-        return list(node.node_class().apply(call, compute, *tensors))
+    def compute_in_node(call: Call, tensors: Tensors) -> list[torch.Tensor]:
+        # A tracer would record a change of the grad mode.
+        with torch.set_grad_enabled(grad_enabled and not dispatcher.may_be_recording_graph()):
+            return compute(call, tensors)
+
+    if needs_node:
+        # Dynamo keeps the nodes of its example values, and these must not keep the op.
+        call = weakref.proxy(call) if is_compiling else call
+        return list(node.node_class().apply(call, compute_in_node, *tensors))
     return compute(call, tensors)
 
 
 def _fake_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
     call = keys.lookup(key)
-    if call.exported and dispatcher.is_inside_torch_compile() and not torch.compiler.is_exporting():
-        definitions.note_unguarded_compile(call.definition)
+    keys.keep_for_graph(call)  # for a graph that is traced from another
+    if call.deferred:
+        return deferred.empty_results(call.deferred, tensors)
     plan = outputs.plan(call, [tuple(x.shape) for x in tensors], [x.dtype for x in tensors])
     if call.is_differenced:
         plan = plan.differenced(call.wrt)

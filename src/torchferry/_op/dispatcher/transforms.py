@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torchferry._compat import autograd, levels, wrappers
+from torchferry._compat import autograd, dispatcher, levels, wrappers
 from torchferry._compat.levels import Transform
 from torchferry._op.autodiff import node, transpose
 from torchferry._op.autodiff.points import Tensors
 from torchferry._op.calls import keys
-from torchferry._op.calls.call import Call
+from torchferry._op.calls.call import Call, Step
 
 
 def through_transform(tensors: Tensors, key: str) -> list[torch.Tensor]:
@@ -35,6 +35,8 @@ def _through_autodiff(transform: Transform, call: Call, tensors: Tensors) -> lis
             autograd.forward_grad_mode(forward_grad),
             transform.lower(),
         ):
+            if grad and not (torch.is_grad_enabled() or dispatcher.may_be_recording_graph()):
+                call = call.derive(grad_enabled=True)  # for this transform, inside no_grad
             results = keys.dispatch(call, inner)
         return [levels.wrap_for_autodiff(result, level) for result in results]
 
@@ -85,6 +87,11 @@ def _dispatch_batch(
     unwrapped: Sequence[tuple[torch.Tensor, int | None]],
 ) -> list[torch.Tensor]:
     """One call for the whole batch, which becomes the first loop dimension."""
+    if call.deferred:
+        mapped = tuple(index for index, (_, dim) in enumerate(unwrapped) if dim is not None)
+        steps = (*call.deferred, Step("vmap", len(unwrapped), 0, mapped, ()))
+        batches = [x if dim is None else x.movedim(dim, 0) for x, dim in unwrapped]
+        return keys.dispatch(call.derive(deferred=steps), batches)
     if not call.definition.signature:
         batches = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in unwrapped]
         return keys.dispatch(call.derive(batch=call.batch + 1), batches)

@@ -10,9 +10,9 @@ from torchferry._finite_differences import derivatives as finite_differences
 from torchferry._op.calls import rules
 from torchferry._op.calls.call import Call
 from torchferry._op.calls.plan import Plan
-from torchferry._op.kernel import function
+from torchferry._op.calls.signature import Shape
+from torchferry._op.kernel import function, states
 from torchferry._op.kernel.function import Array
-from torchferry._op.signature import Shape
 
 _Step = finite_differences.Partial | finite_differences.Direction
 
@@ -77,7 +77,8 @@ class DerivativeKernel:
         if moved:
             outputs, state = function.evaluate(self._plain, self._loop, self._cores, inputs)
         elif self._definition.state:
-            state = function.state_at(self._plain, self._loop, self._cores, inputs)
+            run = functools.partial(function.evaluate, self._plain, self._loop, self._cores, inputs)
+            state = states.find(self._plain, inputs, lambda: run()[1])
         vectors = arrays[rule.saved.stop :]
         if rule.mode == "vjp":
             return self._vjp(inputs, outputs, state, vectors, rule.of)
@@ -99,7 +100,7 @@ class DerivativeKernel:
         try:
             return bound(call.arguments(self._prepared(inputs)), self._as_result(outputs), vectors)
         except Exception as error:
-            function.explain_read_only(definition, error)
+            function.add_context(definition, error)
             raise
 
     def _prepared(self, inputs: Sequence[Array]) -> Sequence[Array]:

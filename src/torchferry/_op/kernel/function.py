@@ -1,10 +1,6 @@
-"""Calls the function of an op on arrays, checks its results, and keeps its state for the rules."""
+"""Calls the function of an op on arrays, and checks its results."""
 
-import contextvars
-import hashlib
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,28 +12,20 @@ from torchferry._errors import Refusal, a_type
 from torchferry._op.calls import structure
 from torchferry._op.calls.call import Call
 from torchferry._op.calls.definition import Definition
-from torchferry._op.signature import Shape
+from torchferry._op.calls.signature import Shape
+from torchferry._op.kernel import closures
 from torchferry._readers.source import Dense
+from torchferry._rules.fill import MissingValues
 from torchferry._rules.options import Options
 
 Array = np.ndarray
-# States by the values that they were computed from. The Call keeps the ids in the key valid.
-States = dict[tuple[object, ...], tuple[Call, object]]
-
-_states: contextvars.ContextVar[States | None] = contextvars.ContextVar("states", default=None)
-# How NumPy, Cython, Numba, f2py and ctypes refuse a read-only array.
-_READ_ONLY = re.compile(r"read-?only|not writ(e)?able|must be writ(e)?able", re.IGNORECASE)
 
 
 def apply(call: Call, loop: Shape, arrays: Sequence[Array]) -> tuple[object, object]:
     """What the function returns for inputs with the leading dimensions `loop`, and its state."""
     definition = call.definition
     arguments = call.arguments(prepared(definition, loop, arrays))
-    try:
-        returned = call.bind(definition.function)(*arguments)
-    except Exception as error:
-        explain_read_only(definition, error)
-        raise
+    returned = run(call, call.bind(definition.function), arguments)
     if not definition.state:
         return returned, None
     if not (isinstance(returned, tuple) and len(returned) == 2):
@@ -49,6 +37,18 @@ def apply(call: Call, loop: Shape, arrays: Sequence[Array]) -> tuple[object, obj
     return returned[0], returned[1]
 
 
+def run(call: Call, function: Callable[..., object], arguments: Sequence[object]) -> object:
+    """``function(*arguments)``, for the function of the op with its static arguments."""
+    definition = call.definition
+    try:
+        if definition.may_read_tensors:
+            return closures.call_watched(definition.name, function, arguments)
+        return function(*arguments)
+    except Exception as error:
+        add_context(definition, error)
+        raise
+
+
 def prepared(definition: Definition, loop: Shape, arrays: Sequence[Array]) -> Sequence[Array]:
     """`arrays` as the function and the NumPy rules get them."""
     if loop and not (definition.signature or definition.out):
@@ -58,18 +58,16 @@ def prepared(definition: Definition, loop: Shape, arrays: Sequence[Array]) -> Se
     return [np.array(array, order="C") for array in arrays] if definition.writable else arrays
 
 
-def explain_read_only(definition: Definition, error: Exception) -> None:
-    """If `error` complains of a read-only array, add the remedy to it."""
-    if definition.writable or not _READ_ONLY.search(str(error)):
-        return
-    remedy = (
-        f"{definition.name} is given read-only arrays. "
-        "Pass writable=True to numpy_op to give it private copies."
-    )
-    if type(error) in (TypeError, ValueError) and len(error.args) == 1:
-        error.args = (f"{str(error).rstrip('.')}. {remedy}",)
-    else:
-        error.add_note(remedy)
+def add_context(definition: Definition, error: Exception) -> None:
+    """Add a remedy to an error of the function or of a NumPy rule.
+
+    Cython, Numba, f2py and ctypes each refuse a read-only array in their own words.
+    """
+    if not (definition.writable or definition.is_built_in or isinstance(error, RuntimeError)):
+        error.add_note(
+            f"The numpy_op {definition.name} is given read-only arrays. If its code needs "
+            "writable ones, pass writable=True to numpy_op."
+        )
 
 
 def split(call: Call, count: int, returned: object) -> list[Array]:
@@ -107,7 +105,7 @@ def _read(value: object, name: str, place: str) -> object:
         return dense_as_array(source, source.dtype, options)
     except Refusal as refusal:
         problem = refusal.problem
-        if "fill_value" in problem:  # which an op does not take
+        if isinstance(refusal, MissingValues):  # An op takes no fill_value.
             problem = "has masked values, and a tensor cannot hold them. Return them filled."
         raise refusal.kind(f"{name}: {place} {problem}") from None
 
@@ -134,38 +132,3 @@ def evaluate(
     results = split(call, len(cores), returned)
     check(call, loop, cores, results)
     return results, state
-
-
-@contextmanager
-def keeping_states(states: States | None = None) -> Iterator[States]:
-    """Within this, runs of a function keep their states in `states`, and NumPy rules look there.
-
-    The dispatcher lies between autograd and the kernel, and cannot carry them. They are found by
-    value, since transforms reshape and copy tensors on the way.
-    """
-    states = _states.get() if states is None else states
-    states = {} if states is None else states
-    token = _states.set(states)
-    try:
-        yield states
-    finally:
-        _states.reset(token)
-
-
-def keep_state(call: Call, arrays: Sequence[Array], state: object) -> None:
-    if call.definition.state and (states := _states.get()) is not None:
-        states[_state_key(call, arrays)] = call, state
-
-
-def state_at(call: Call, loop: Shape, cores: Sequence[Shape], arrays: Sequence[Array]) -> object:
-    """The state of the function at `arrays`. If it was not kept, the function runs again."""
-    states, key = _states.get(), _state_key(call, arrays)
-    assert states is not None
-    if key not in states:
-        states[key] = call, evaluate(call, loop, cores, arrays)[1]
-    return states[key][1]
-
-
-def _state_key(call: Call, arrays: Sequence[Array]) -> tuple[object, ...]:
-    values = [(a.shape, a.dtype, hashlib.sha256(a.tobytes()).digest()) for a in arrays]
-    return call.definition, repr((call.args, call.kwargs)), *map(id, call.objects), *values

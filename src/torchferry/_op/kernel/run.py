@@ -18,16 +18,17 @@ import numpy as np
 import torch
 
 from torchferry._api import to_numpy
+from torchferry._compat import autograd
 from torchferry._errors import Refusal
 from torchferry._finite_differences.derivatives import require_memory
 from torchferry._op.calls import outputs
 from torchferry._op.calls.call import NO_KEYWORDS, Call
 from torchferry._op.calls.plan import Plan
-from torchferry._op.kernel import function
+from torchferry._op.calls.signature import Shape
+from torchferry._op.kernel import function, states
 from torchferry._op.kernel.derivatives import DerivativeKernel
 from torchferry._op.kernel.function import Array
-from torchferry._op.signature import Shape
-from torchferry._rules import casts
+from torchferry._rules import casts, promotion
 from torchferry._rules import dtypes as _dtypes
 
 _MAX_PLANS = 256
@@ -35,7 +36,7 @@ _MAX_PLANS = 256
 _WIDER = {
     dtype: np.dtype(np.complex64 if dtype.is_complex else np.float32)
     for dtype in _dtypes.PLAIN
-    if outputs.kind(dtype) >= 2 and dtype.to_real().itemsize < 4
+    if promotion.kind_rank(dtype) >= 2 and dtype.to_real().itemsize < 4
 }
 
 # From the C core: read-only arrays, a key of their shapes and dtypes, and if any requires grad.
@@ -50,6 +51,7 @@ def run(
     """The outputs of `call`. `views` save converting the tensors."""
     if views and (plan := call.plans.get((views[1], torch.get_default_dtype()))):
         return _run_planned(call, plan, views[0])
+    call.definition.prepare_to_run()
     arrays = views[0] if views else _arrays(call.definition.name, tensors)
     dtypes = [tensor.dtype for tensor in tensors]
     traits = views[1] if views else (*[a.shape for a in arrays], *dtypes), torch.get_default_dtype()
@@ -66,6 +68,18 @@ def run(
         return results
     device = outputs.result_device(call.definition.name, tensors)
     return [result.to(device) for result in results]
+
+
+def run_with_grad(
+    call: Call, tensors: Sequence[torch.Tensor], views: Views | None = None
+) -> list[torch.Tensor]:
+    """`run` in grad mode, where the caller had it on and a node or a compiled graph has not."""
+    was_enabled = torch.is_grad_enabled()
+    autograd.set_grad_enabled(True)
+    try:
+        return run(call, tensors, views)
+    finally:
+        autograd.set_grad_enabled(was_enabled)
 
 
 def _arrays(name: str, tensors: Sequence[torch.Tensor]) -> list[Array]:
@@ -89,11 +103,9 @@ def _run_unplanned(
     shapes = [array.shape for array in arrays]
     if not call.definition.out:
         return _run_planned(call, outputs.plan(call, shapes, dtypes), arrays)
-    if call.rule and call.rule.outputs not in call.results:
-        # A loaded program may call the rule first. Only `out` knows the structure of the output.
-        cores = [shape[call.batch :] for shape in shapes[: call.rule.inputs]]
-        plain = call.of_function().derive(batch=0)
-        outputs.DynamicSizes(plain, cores, dtypes[: call.rule.inputs]).plan()
+    if call.rule:
+        count = call.rule.inputs
+        outputs.learn_layout(call, shapes[:count], dtypes[:count], call.rule.outputs)
     sizes = outputs.DynamicSizes(call, shapes, dtypes)
     plan = sizes.plan()
     if sizes.bounds:
@@ -102,7 +114,7 @@ def _run_unplanned(
         plan = sizes.learn(plan, [result.shape for result in results])
         function.check(call, (), plan.outputs, results)
         if not call.is_derivative:
-            function.keep_state(call, arrays, state)
+            states.keep(call, arrays, state)
             return [_as_tensor(result) for result in _store(call, plan, results)]
     return _run_planned(call, plan, arrays)
 
@@ -117,14 +129,10 @@ def _run_planned(call: Call, plan: Plan, arrays: list[Array]) -> list[torch.Tens
         results = _run_slices(call, plan, arrays, functools.partial(_run_slice, call, plan))
         return [_as_tensor(result) for result in results]
     if definition.takes_views and call.kwargs is NO_KEYWORDS:
-        try:
-            returned = definition.function(*arrays)
-        except Exception as error:
-            function.explain_read_only(definition, error)
-            raise
+        returned = function.run(call, definition.function, arrays)
     else:
         returned, state = function.apply(call, loop, arrays)
-        function.keep_state(call, arrays, state)
+        states.keep(call, arrays, state)
     if plan.sole_output and type(returned) is np.ndarray:
         # The usual case, in which the steps below would find nothing to do but copy.
         shape, dtype = plan.sole_output
@@ -145,7 +153,7 @@ def _broadcast_to(array: Array, shape: Shape) -> Array:
 
 def _run_slice(call: Call, plan: Plan, arrays: Sequence[Array]) -> list[Array]:
     results, state = function.evaluate(call, (), plan.outputs, arrays)
-    function.keep_state(call, arrays, state)
+    states.keep(call, arrays, state)
     return results
 
 
@@ -158,7 +166,7 @@ def _run_derivative(call: Call, plan: Plan, arrays: list[Array]) -> list[Array]:
     rule_is_vectorized = not call.rule or definition.is_elementwise or definition.state
     at_once = not plan.loop or (definition.vectorized and rule_is_vectorized and all(plan.loop))
     kernel = DerivativeKernel(call, plan, plan.loop if at_once else ())
-    with function.keeping_states() if definition.state else contextlib.nullcontext():
+    with states.keeping() if definition.state else contextlib.nullcontext():
         if at_once:
             results = _store(call, declared, kernel.compute(arrays))
         else:
@@ -195,9 +203,10 @@ def _share(
     fill: Callable[[_Index], None], indices: Iterator[_Index], threads: int, name: str
 ) -> None:
     """Each thread takes the next index when it is free, and an error in one stops them all."""
-    stop = threading.Event()
+    stop, grad_enabled = threading.Event(), torch.is_grad_enabled()
 
     def work() -> None:
+        autograd.set_grad_enabled(grad_enabled)
         try:
             for index in indices:
                 if stop.is_set():
@@ -235,7 +244,7 @@ def _store(call: Call, plan: Plan, results: Sequence[Array]) -> list[Array]:
 
 def _check_cast(result: Array, dtype: torch.dtype) -> None:
     # Stricter than a cast that the user asks for, since the dtype may be only a default.
-    if outputs.kind(result.dtype) > outputs.kind(dtype):
+    if promotion.kind_rank(result.dtype) > promotion.kind_rank(dtype):
         raise Refusal(
             TypeError,
             f"has dtype {result.dtype}, which cannot become the declared {dtype} "

@@ -37,13 +37,13 @@ def meaning(function: types.FunctionType) -> Meaning:
 def _meaning(code: types.CodeType, source: str) -> Meaning:
     node = _find(code, source)
     if node is None:
-        return Meaning(" ".join(_bytecode(code)), _references(code, code.co_freevars))
+        return Meaning(" ".join(_bytecode(code)), references(code, code.co_freevars))
     tree = _stripped(node)
     module = ast.Module([tree if isinstance(tree, ast.FunctionDef) else ast.Expr(tree)], [])
     # Compiled alone, the function reads the variables of its closure as globals.
-    references = _references(_compile(ast.fix_missing_locations(module), optimize=0), ())
-    _number_locals(tree, {reference[0] for reference in references})
-    return Meaning(_dump(tree), references)
+    outer = references(_compile(ast.fix_missing_locations(module), optimize=0), ())
+    _number_locals(tree, {reference[0] for reference in outer})
+    return Meaning(_dump(tree), outer)
 
 
 def _compile(tree: ast.Module, optimize: int = -1) -> types.CodeType:
@@ -167,7 +167,7 @@ def _bytecode(code: types.CodeType) -> Iterator[str]:
             yield "code" if isinstance(value, types.CodeType) else ascii(value)
 
 
-def _references(code: types.CodeType, cells: tuple[str, ...]) -> list[tuple[str, ...]]:
+def references(code: types.CodeType, cells: tuple[str, ...]) -> list[tuple[str, ...]]:
     """The outer names that `code` reads. One that it also assigns is a cache or a counter."""
     chains: list[list[str]] = []
     assigned = set()
@@ -183,3 +183,14 @@ def _references(code: types.CodeType, cells: tuple[str, ...]) -> list[tuple[str,
             if name == "STORE_GLOBAL" or (name == "STORE_DEREF" and value in cells):
                 assigned.add(value)
     return sorted({tuple(chain) for chain in chains if chain[0] not in assigned})
+
+
+def assigned_names(code: types.CodeType) -> set[str]:
+    """The globals, outer variables and attributes that `code` assigns."""
+    return {
+        instruction.argval
+        for part in nested_code(code)
+        for instruction in dis.get_instructions(part)
+        if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR")
+        or (instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars)
+    }

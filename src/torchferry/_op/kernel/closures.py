@@ -1,0 +1,104 @@
+"""Refuses a function that reads a tensor which needs a derivative, but is not its argument.
+
+An op passes derivatives to its positional arguments alone. Such a tensor would get none, with no
+error. A function that detaches it, or reads it under no_grad, has said that it is a constant.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+from torchferry._compat import modes, wrappers
+from torchferry._op.calls import torch_calls
+
+
+def call_watched(name: str, function: Callable[..., object], arguments: Sequence[object]) -> object:
+    """``function(*arguments)``, which is the function of the op `name`."""
+    if not torch.is_grad_enabled() and wrappers.forward_ad_level() < 0:
+        return function(*arguments)
+    watch = _Watch()
+    modes.function_modes.push(watch)
+    try:
+        returned = function(*arguments)
+    except _Read as read:
+        raise _error(name, read.args[0]) from None
+    finally:
+        modes.function_modes.pop()
+    if watch.read:
+        gc.collect()  # A module that the function made for itself is gone by now.
+        for tensor in watch.read.values():
+            raise _error(name, tensor)
+    return returned
+
+
+def _error(name: str, tensor: torch.Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"{name}: the function reads a tensor of shape {tuple(tensor.shape)} that requires grad or "
+        "has a tangent, and is not one of its arguments, so it would get no derivative. Pass it "
+        "by position. If it is a constant here, detach it or call the op under torch.no_grad()."
+    )
+
+
+class _Read(RuntimeError):
+    """Stands in for the error of ``Tensor.numpy``, which advises detaching and nothing else."""
+
+
+class _Watch(TorchFunctionMode):
+    """Collects the tracked tensors that torch functions are given, and did not make."""
+
+    # Most functions call no torch function, so these are made at the first.
+    read: "weakref.WeakValueDictionary[int, torch.Tensor] | None" = None
+    _made: set[int]
+    __init__ = object.__init__
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if self.read is None:
+            self.read, self._made = weakref.WeakValueDictionary(), set()
+        name = torch_calls.name_of(func)
+        given = torch_calls.tensors_in((args, kwargs))
+        if name not in torch_calls.DETACHING:
+            for tensor in torch_calls.values_used(name, args, given):
+                if id(tensor) not in self._made and _is_tracked(tensor):
+                    self.read[id(tensor)] = tensor
+                    if name in ("numpy", "__array__", "__dlpack__"):
+                        raise _Read(tensor)
+        result = func(*args, **kwargs)
+        # A tensor from outside lives through the call, so none of these has its id.
+        made = {id(tensor) for tensor in torch_calls.tensors_in(result)} - set(map(id, given))
+        if name in ("requires_grad_", "requires_grad=") and id(args[0]) not in self.read:
+            made.add(id(args[0]))
+        self._made |= made
+        return result
+
+
+def _is_tracked(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    has_tangents = wrappers.forward_ad_level() >= 0
+    while True:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return True
+        inner = wrappers.unwrap_once(tensor)
+        if inner is tensor:
+            break
+        if has_tangents and wrappers.level(tensor) > 0 and not wrappers.is_batch(tensor):
+            return True  # The function runs below the transform, and cannot ask for the tangent.
+        tensor = inner
+    if not has_tangents or tensor.layout != torch.strided or tensor.is_inference():
+        return False
+    with modes.full_dispatch():
+        return forward_ad.unpack_dual(tensor).tangent is not None
