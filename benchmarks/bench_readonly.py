@@ -92,7 +92,7 @@ def measure_live_maps(folder: str, count: int) -> None:
 def main() -> None:
     values = np.ones(SIZE // 4, np.float32)
     values.flags.writeable = False
-    # The hook is built or loaded once in a process, and torch starts its threads once.
+    # The hook tests itself once in a process, and torch starts its threads once.
     to_torch(values[: 1 << 20], copy=False).sum()
     measure("512 MB in memory", values)
     with tempfile.TemporaryDirectory() as folder:

@@ -337,9 +337,25 @@ def check_leases(maker):
         assert all(np.array_equal(torchferry.to_numpy(t), expected) for t, expected in kept)
 
 
+def check_write_hook(maker):
+    """A write to a tensor on read-only memory reaches neither its source nor an earlier array."""
+    source = np.frombuffer(bytes(range(256)) * (1 + maker.below(4)), maker.choice(["u1", "i4"]))
+    part = source[maker.below(32) :: 1 + maker.below(3)]
+    content, tensor = source.tobytes(), outcome(torchferry.to_torch, part, copy=False)
+    if isinstance(tensor, type):  # This torch has no place for the hook.
+        return
+    kept = []
+    for _ in range(maker.below(4)):
+        array = torchferry.to_numpy(tensor)
+        maker.choice([*MOVES[:3], torch.Tensor.numpy, lambda t: None])(tensor)
+        kept.append(array)
+    assert all(np.array_equal(array, part) for array in kept)
+    assert not tensor.zero_().any() and source.tobytes() == content
+
+
 CHECKS = [check_tensor, check_collate, check_padded_field, check_conversion] * 3
 CHECKS += [check_walker, check_walker, check_gather, check_locate, check_image, check_holds]
-CHECKS += [check_leases] * (sys.platform == "linux")
+CHECKS += [check_leases, check_write_hook] * (sys.platform == "linux")
 
 
 def check(data):

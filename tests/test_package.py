@@ -53,7 +53,7 @@ assert vars(torch.Tensor).keys() == before[1].keys()
 print(*set(sys.modules) - modules)
 """)
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
-    assert packages <= {"torchferry", "numpy", "ml_dtypes", "cloudpickle", "filelock"}
+    assert packages <= {"torchferry", "numpy", "ml_dtypes", "cloudpickle"}
 
 
 def test_an_integration_without_its_library_names_its_extra():

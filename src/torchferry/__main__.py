@@ -19,7 +19,7 @@ def _installed_version(package: str) -> str:
 
 
 def main() -> None:
-    """Print the report. This also builds the write hook, if it is not in the cache."""
+    """Print the report."""
     versions = {
         "torchferry": _installed_version("torchferry"),
         "python": f"{platform.python_version()} on {platform.platform()}",
@@ -31,7 +31,7 @@ def main() -> None:
     for package, version in versions.items():
         print(f"  {package:<12}{version}")
     print("Mechanisms for sharing memory", flush=True)
-    for name, reason in _memory.mechanisms(retry=True).items():
+    for name, reason in _memory.mechanisms().items():
         print(f"  {name:<12}{'active' if reason is None else f'inactive: {reason}'}")
 
 

@@ -63,7 +63,7 @@ def check(path, feature):
 
 if __name__ == "__main__":
     # Each child would otherwise load these again.
-    for module in ("cloudpickle", "filelock", "ml_dtypes", "pytensor.tensor"):
+    for module in ("cloudpickle", "ml_dtypes", "pytensor.tensor"):
         importlib.import_module(module)
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     for path, feature in json.loads(sys.argv[1]):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 from torchferry import _memory
-from torchferry._memory.linux import Unavailable
-from torchferry._memory.readonly import hook_build, write_hook
+from torchferry._memory.readonly import write_hook
 
 SIZE = 1 << 19  # 2 MB of float32: large enough for either mechanism to be chosen.
 
@@ -17,10 +17,8 @@ def frozen(array):
 @pytest.fixture
 def hook():
     """Skip on a torch that cannot have the write hook. On any other it must work."""
-    try:
-        hook_build.headers()
-    except Unavailable as error:
-        pytest.skip(str(error))
+    if torch.__version__ < "2.13":
+        pytest.skip("the write hook needs torch 2.13")
     assert _memory.mechanisms()[write_hook.NAME] is None
 
 

@@ -6,6 +6,7 @@ It is a program of its own because importing the database changes torch's global
 """
 
 import collections
+import functools
 import json
 import mmap
 import random
@@ -47,7 +48,8 @@ class Twins:
             content = _dtypes.view_as_array(flat).tobytes()
             array = np.frombuffer(self._memory(content), _dtypes.TO_NUMPY[tensor.dtype])
             self.sources.append((array, content))
-            flat = (write_hook.load() if self.mechanism is write_hook else file_map).share(array)
+            share = functools.partial(file_map.share, may_copy=False)
+            flat = (write_hook.share if self.mechanism is write_hook else share)(array)
         twin = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
         return twin.requires_grad_(tensor.requires_grad)
 

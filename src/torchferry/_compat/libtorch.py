@@ -52,18 +52,22 @@ class Libtorch(NamedTuple):
 
 def find(dtype_names: Sequence[str]) -> Libtorch | None:
     """The functions of the running torch, or None if it lacks any."""
-    offset = _handle_offset()
-    if offset is None or _extension_path is None:
+    offset, functions = _handle_offset(), addresses(*_FUNCTIONS)
+    constants = ["device_type_cpu", "layout_strided", *(f"dtype_{name}" for name in dtype_names)]
+    getters = addresses(*(f"aoti_torch_{name}" for name in constants))
+    if offset is None or functions is None or getters is None:
+        return None
+    cpu, strided, *codes = (ctypes.CFUNCTYPE(ctypes.c_int32)(getter)() for getter in getters)
+    return Libtorch(functions, offset, cpu, strided, tuple(codes))
+
+
+def addresses(*names: str) -> tuple[int, ...] | None:
+    """The addresses of functions of libtorch, or None if it lacks any."""
+    if _extension_path is None:
         return None
     try:
         library = ctypes.CDLL(_extension_path)  # a look-up searches its dependencies too
-        return Libtorch(
-            tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS),
-            offset,
-            library.aoti_torch_device_type_cpu(),
-            library.aoti_torch_layout_strided(),
-            tuple(library[f"aoti_torch_dtype_{name}"]() for name in dtype_names),
-        )
+        return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
     except (AttributeError, OSError):
         return None
 

@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from torchferry._compat import libtorch
 from torchferry._compat.names import PrivateNames, optional
 
 _sharing = PrivateNames(
@@ -23,6 +25,7 @@ new_shared_storage: Callable[[int], torch.UntypedStorage] = optional(
 
 _impl_address = optional("torch:UntypedStorage._cdata", None)
 _shared_descriptor = optional("torch:UntypedStorage._get_shared_fd", None)
+_lazy_clone = optional("torch:_lazy_clone", None)
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -60,6 +63,43 @@ def find_layout() -> Layout | None:
         offsets = (_WORD * word for word in (outer.index(impl), first, context, deleter))
         found.add((*offsets, inner[deleter]))
     return Layout._make((*found.pop(), storage)) if len(found) == 1 else None
+
+
+class HookLayout(NamedTuple):
+    """What _native/write_hook.c needs: two offsets in a StorageImpl, and two functions."""
+
+    has_check: int  # of the flag that makes torch look at the materializer
+    materializer: int
+    allocate: int
+    release: int
+
+
+def find_hook_layout(layout: Layout) -> HookLayout | None:
+    """The layout for the write hook, or None if this torch has no materializers, as before 2.13.
+
+    A lazy clone sets the flag, and then torch's own materializer, whose name spells out its type.
+    """
+    functions = libtorch.addresses(
+        "_ZN3c104impl3cow15materialize_cowEPNS_11StorageImplE",
+        "_ZN3c109alloc_cpuEm",
+        "_ZN3c108free_cpuEPv",
+    )
+    if functions is None or _lazy_clone is None:
+        return None
+    materializer, allocate, release = functions
+    tensor = torch.empty(1, device="cpu")
+    impl = _impl_address.__get__(tensor.untyped_storage())
+    # After three words of the DataPtr come its device, the size, the flags and the materializer.
+    start, size = layout.data + 3 * _WORD, 4 * _WORD
+    before = ctypes.string_at(impl + start, size)
+    _lazy_clone(tensor)
+    after = ctypes.string_at(impl + start, size)
+    changed = [i for i in range(size - _WORD) if before[i] != after[i]]
+    if len(changed) != 1 or (before[changed[0]], after[changed[0]]) != (0, 1):
+        return None
+    if any(before[-_WORD:]) or int.from_bytes(after[-_WORD:], sys.byteorder) != materializer:
+        return None
+    return HookLayout(start + changed[0], start + size - _WORD, allocate, release)
 
 
 def _words(address: int, count: int) -> list[int]:

@@ -21,16 +21,13 @@ __all__ = [
 ]
 
 
-def mechanisms(*, retry: bool = False) -> dict[str, str | None]:
-    """For each mechanism, the reason why it is inactive, or None if it is active.
-
-    This builds the hook if need be. `retry` does so even if a build has failed before.
-    """
+def mechanisms() -> dict[str, str | None]:
+    """For each mechanism, the reason why it is inactive, or None if it is active."""
     checks: dict[str, Callable[[], object]] = {
         holds.NAME: holds.check,
         file_map.NAME: file_map.check,
         leases.NAME: leases.check,
-        write_hook.NAME: lambda: write_hook.load(retry=retry),
+        write_hook.NAME: write_hook.check,
         segments.NAME: segments.Ring,
     }
     reasons: dict[str, str | None] = dict.fromkeys(checks)

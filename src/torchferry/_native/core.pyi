@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchferry._compat.libtorch import Libtorch
-from torchferry._compat.storage import Layout
+from torchferry._compat.storage import HookLayout, Layout
 from torchferry._rules.padding import Pad
 
 _Fallback: TypeAlias = Callable[[Any, Any], tuple[Callable[[Any], Any], Callable[[Any], Any]]]
@@ -114,6 +114,12 @@ def gather(
 def has_room(size: float, limit: float, /) -> bool:
     """Whether the system has `size` bytes free now, and this process would stay within `limit`."""
 
+def install_hook(ticket: int, size: int, impl: int, address: int, /) -> bool:
+    """Make a new storage of `size` bytes copy itself before its first write.
+
+    `impl` is its StorageImpl. False, with nothing changed, unless its data lies at `address`.
+    """
+
 def locate(
     rows: NDArray[np.int64], first_rows: NDArray[np.int64], offsets: NDArray[np.int64] | None, /
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None, int]:
@@ -126,8 +132,14 @@ def locate(
 def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
     """Described in `torchferry._tree`."""
 
+def next_copied() -> int:
+    """The ticket of a storage that the hook has copied, each once, or 0 if there is none."""
+
 def own_mapping(address: int, size: int, /) -> object:
     """An object that unmaps this mapping when it is freed."""
+
+def prepare_hook(layout: HookLayout, collector: Callable[[], None], /) -> None:
+    """Once `can_hold`, make `install_hook` ready. `collector` is called soon after each copy."""
 
 def run_loop(
     steps: int,

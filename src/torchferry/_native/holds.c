@@ -7,8 +7,6 @@
  */
 #include "native.h"
 
-typedef void (*Deleter)(void *context);
-
 /* The memory of one context. The same context may serve several storages, such as slices. */
 typedef struct {
     PyObject_HEAD void *context;
@@ -85,17 +83,25 @@ static void put_off_deletion(void *context)
     PyGILState_Release(gil);
 }
 
-static void *field(PyObject *storage, Py_ssize_t offset)
+/* The fields of a c10::StorageImpl, once can_hold() is true. */
+DataPtr data_ptr_of(void *impl)
 {
-    return *(char **)((char *)storage + layout.impl) + offset;
+    char *start = impl;
+    return (DataPtr){(char **)(start + layout.data), (void **)(start + layout.context),
+                     (Deleter *)(start + layout.deleter)};
+}
+
+static DataPtr fields_of(PyObject *storage)
+{
+    return data_ptr_of(*(void **)((char *)storage + layout.impl));
 }
 
 /* Gives `storage` our deleter if it lacks it. A new reference to its Memory. No Python code runs.
  */
 static PyObject *take_over(PyObject *storage)
 {
-    void *context = *(void **)field(storage, layout.context);
-    Deleter *deleter = field(storage, layout.deleter);
+    void *context = *fields_of(storage).context;
+    Deleter *deleter = fields_of(storage).deleter;
     PyObject *key = PyLong_FromVoidPtr(context);
     Memory *memory = key ? (Memory *)Py_XNewRef(PyDict_GetItemWithError(memories, key)) : NULL;
     if (memory == NULL && !PyErr_Occurred() && (memory = PyObject_New(Memory, &MemoryType))) {
@@ -120,9 +126,9 @@ static PyObject *new_hold(PyObject *storage, bool takes_over)
     Hold *hold = PyObject_New(Hold, &HoldType);
     if (hold == NULL) return NULL;
     hold->storage = Py_NewRef(storage);
-    hold->data = *(const char **)field(storage, layout.data);
+    hold->data = *fields_of(storage).data;
     /* torch calls no deleter for a null context: something else owns such memory. */
-    takes_over = takes_over && *(void **)field(storage, layout.context) != NULL;
+    takes_over = takes_over && *fields_of(storage).context != NULL;
     hold->memory = takes_over ? take_over(storage) : NULL;
     if (takes_over && hold->memory == NULL) Py_CLEAR(hold);
     return (PyObject *)hold;
@@ -166,7 +172,7 @@ static int can_hold(void)
 /* A hold on an UntypedStorage on the CPU, once can_hold() is true. It may run Python code. */
 static PyObject *hold_storage(PyObject *storage)
 {
-    Deleter deleter = *(Deleter *)field(storage, layout.deleter);
+    Deleter deleter = *fields_of(storage).deleter;
     if (deleter == layout.usual_deleter || deleter == put_off_deletion) {
         return new_hold(storage, true);
     }

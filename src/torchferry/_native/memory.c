@@ -83,7 +83,7 @@ PyObject *py_own_mapping(PyObject *module, PyObject *args)
 
 /* Page faults take most of the time of a large copy into new memory. NumPy asks for huge
  * pages for that reason, and torch does not. */
-static void prefer_huge_pages(char *start, Py_ssize_t bytes)
+void prefer_huge_pages(char *start, Py_ssize_t bytes)
 {
 #ifdef MADV_HUGEPAGE
     if (bytes >= (1 << 22)) {

@@ -208,6 +208,16 @@ Status view_element(Job *job, PyObject *tensor, View *view);
 bool load_libtorch(PyObject *found);
 
 /* holds.c */
+typedef void (*Deleter)(void *context);
+
+/* Where a storage has the three fields of its c10::DataPtr. */
+typedef struct {
+    char **data;
+    void **context;
+    Deleter *deleter;
+} DataPtr;
+
+DataPtr data_ptr_of(void *impl);
 bool is_hold(PyObject *x);
 Status hold_tensor(PyObject *tensor, PyObject **hold);
 const char *held_data(PyObject *hold);
@@ -220,6 +230,7 @@ Status check_map(CheckedMaps *maps, PyArrayObject *array);
 
 /* memory.c */
 bool can_allocate(double bytes);
+void prefer_huge_pages(char *start, Py_ssize_t bytes);
 bool has_room(double bytes, double limit);
 Status new_tensor(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape, PyObject **tensor,
                   char **data);
@@ -256,6 +267,9 @@ PyObject *py_can_hold(PyObject *module, PyObject *unused);
 PyObject *py_view_storage(PyObject *module, PyObject *args);
 PyObject *py_take_memory(PyObject *module, PyObject *storage);
 PyObject *py_has_room(PyObject *module, PyObject *args);
+PyObject *py_install_hook(PyObject *module, PyObject *args);
+PyObject *py_next_copied(PyObject *module, PyObject *unused);
+PyObject *py_prepare_hook(PyObject *module, PyObject *args);
 PyObject *py_own_mapping(PyObject *module, PyObject *args);
 PyObject *py_take_lease(PyObject *module, PyObject *args);
 PyObject *py_run_loop(PyObject *module, PyObject *args);

@@ -1,6 +1,6 @@
 """Whether an array is worth sharing with torch, and by which mechanism."""
 
-from collections.abc import Callable
+import functools
 
 import numpy as np
 import torch
@@ -15,42 +15,34 @@ from torchferry._rules import dtypes
 _SMALL = 64 << 10
 # The hook copies the gaps between elements too. It may copy this many times the data.
 _MAX_SPREAD = 16
-# Building the hook takes seconds. It pays for one array of the first size, or once arrays of
-# the second size in all have been copied for lack of it.
-_WORTH_BUILDING, _WORTH_BUILDING_IN_ALL = 64_000_000, 1_000_000_000
-_copied_without_hook = 0
 
 
 def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     """A writable tensor that shares a read-only array, or the reason why there is none.
 
     The dtype, alignment and strides of `array` must be ones that torch can hold. `optional`
-    says that the caller will copy instead, so the hook is built only where that pays.
+    says that the caller will copy instead.
     """
-    global _copied_without_hook
     if array.size == 0:
         return dtypes.view_as_tensor(array.copy())
     check_source(array)
-    total = _copied_without_hook + array.nbytes
-    build = not optional or array.nbytes >= _WORTH_BUILDING or total >= _WORTH_BUILDING_IN_ALL
+    attempts = {
+        write_hook.NAME: write_hook.share,
+        file_map.NAME: functools.partial(file_map.share, may_copy=optional),
+    }
+    order = list(attempts)
     could_be_lost = leases.could_be_lost(array)
-    hooks = [lambda: write_hook.load(build=False), *([write_hook.load] if build else [])]
-    attempts: list[tuple[str, Callable[[], torch.Tensor]]] = [
-        (write_hook.NAME, lambda load=load: load().share(array)) for load in hooks
-    ]
+    if could_be_lost or file_map.is_stored_file(array):
+        order.reverse()
     # Only a mapping of our own can have a lease, so the hook would leave such a file unprotected.
     if could_be_lost and optional and leases.can_spare(array.nbytes):
-        attempts.clear()
-    mapped = file_map.NAME, lambda: file_map.share(array, may_copy=optional)
-    attempts.insert(0 if could_be_lost or file_map.is_stored_file(array) else 1, mapped)
+        order.remove(write_hook.NAME)
     reasons = {}
-    for name, attempt in attempts:
+    for name in order:
         try:
-            return attempt()
+            return attempts[name](array)
         except Unavailable as error:
             reasons[name] = str(error)
-    if not could_be_lost:
-        _copied_without_hook = total
     listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     return f"no copy-on-write mechanism can share it ({listed})"
 

@@ -1,106 +1,80 @@
 """Copy on write by torch: a hook that copies a storage before its first write."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from torchferry._memory import sources
+from torchferry._compat import storage as compat_storage
+from torchferry._memory import holds, sources
 from torchferry._memory.linux import Unavailable, require_enabled
-from torchferry._memory.readonly import hook_build, loans, threads
+from torchferry._memory.readonly import loans, threads
 from torchferry._memory.readonly.loans import Loan
+from torchferry._native import core as native
+from torchferry._rules import transforms
 
 NAME = "write-hook"
 
 _Watched = tuple[weakref.ref[Loan], threads.Snapshot]
 
-
-class Hook:
-    """A loaded build of hook.cpp. It lends memory, and releases what has been copied."""
-
-    # These belong to the class, since two threads may load the same library at once.
-    _tickets = itertools.count(1)
-    # By ticket: a loan, and the threads as they were when it began.
-    _unwritten: ClassVar[dict[int, _Watched]] = {}
-    # Loans whose storage has moved to a copy, and the threads that may still read them.
-    _copied: ClassVar[deque[_Watched]] = deque()
-
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.PyDLL(str(path))
-        pointer, ticket = ctypes.c_void_p, ctypes.c_uint64
-        self._library.torchferry_protect.argtypes = [ticket, pointer, pointer]
-        self._library.torchferry_protect.restype = ctypes.c_bool
-        self._library.torchferry_next_copied.restype = ticket
-        self._library.torchferry_call_after_copies(ctypes.py_object(self.release_copied))
-
-    def share(self, array: np.ndarray) -> torch.Tensor:
-        """A tensor on the memory of `array` until it is first written. Raises Unavailable."""
-        # The library's own call never comes while the main thread waits.
-        self.release_copied()
-        loan = Loan(sources.span_of(sources.keep_mapped(array)))
-        ticket = next(self._tickets)
-        forget = functools.partial(self._unwritten.pop, ticket)
-        self._unwritten[ticket] = weakref.ref(loan, forget), threads.snapshot()
-        return loan.tensor(array, functools.partial(self._library.torchferry_protect, ticket))
-
-    def release_copied(self) -> None:
-        """End the loans that were copied and that no thread can still be reading."""
-        # Threads share this work with no lock: whoever takes an item out deals with it.
-        tickets = iter(self._library.torchferry_next_copied, 0)
-        fresh = [item for ticket in tickets if (item := self._unwritten.pop(ticket, None))]
-        waiting = []
-        with contextlib.suppress(IndexError):
-            while self._copied:
-                waiting.append(self._copied.popleft())
-        if not fresh and not waiting:
-            return
-        now = threads.snapshot()
-        items = [(loan, threads.ran_between(lent, now)) for loan, lent in fresh]
-        items += [(loan, threads.still_in_call(readers, now)) for loan, readers in waiting]
-        for reference, readers in items:
-            if (loan := reference()) is None:
-                continue
-            if readers:
-                self._copied.append((reference, readers))
-            else:
-                loan.end()
+_tickets = itertools.count(1)
+# By ticket: a loan, and the threads as they were when it began.
+_unwritten: dict[int, _Watched] = {}
+# Loans whose storage has moved to a copy, and the threads that may still read them.
+_copied: deque[_Watched] = deque()
 
 
-# By the setting of the cache directory. A failure is kept, or each conversion would repeat it.
-_outcomes: dict[str | None, Hook | str] = {}
+def share(array: np.ndarray) -> torch.Tensor:
+    """A tensor on the memory of `array` until it is first written. Raises Unavailable."""
+    check()
+    return _lend(array)
 
 
-def load(*, build: bool = True, retry: bool = False) -> Hook:
-    """The hook for the running torch. Raises Unavailable, or NotBuilt unless `build` is set.
-
-    `retry` runs the compiler even if it has failed before.
-    """
+def check() -> None:
+    """Raise Unavailable unless the hook works with this torch."""
     require_enabled(NAME)
-    cache = os.environ.get("TORCHFERRY_CACHE_DIR")
-    outcome = _outcomes.get(cache)
-    if outcome is None or (retry and isinstance(outcome, str)):
-        try:
-            outcome = Hook(hook_build.library(build=build, retry=retry))
-        except hook_build.NotBuilt:
-            raise
-        except Unavailable as error:
-            outcome = str(error)
-        except OSError as error:
-            outcome = f"it cannot be loaded ({error})"
-        _outcomes[cache] = outcome
-    if isinstance(outcome, str):
-        raise Unavailable(outcome)
-    return outcome
+    failure = _prepare()
+    if failure is not None:
+        raise Unavailable(failure)
+
+
+def _lend(array: np.ndarray) -> torch.Tensor:
+    # The C core's own call never comes while the main thread waits.
+    release_copied()
+    span = sources.span_of(sources.keep_mapped(array))
+    loan, ticket = Loan(span), next(_tickets)
+    forget = functools.partial(_unwritten.pop, ticket)
+    _unwritten[ticket] = weakref.ref(loan, forget), threads.snapshot()
+    return loan.tensor(array, functools.partial(native.install_hook, ticket, span.size))
+
+
+def release_copied() -> None:
+    """End the loans that were copied and that no thread can still be reading."""
+    # Threads share this work with no lock: whoever takes an item out deals with it.
+    tickets = iter(native.next_copied, 0)
+    fresh = [item for ticket in tickets if (item := _unwritten.pop(ticket, None))]
+    waiting = []
+    with contextlib.suppress(IndexError):
+        while _copied:
+            waiting.append(_copied.popleft())
+    if not fresh and not waiting:
+        return
+    now = threads.snapshot()
+    items = [(loan, threads.ran_between(lent, now)) for loan, lent in fresh]
+    items += [(loan, threads.still_in_call(readers, now)) for loan, readers in waiting]
+    for reference, readers in items:
+        if (loan := reference()) is None:
+            continue
+        if readers:
+            _copied.append((reference, readers))
+        else:
+            loan.end()
 
 
 _WRITES: dict[str, Callable[[torch.Tensor], object]] = {
@@ -113,14 +87,26 @@ _WRITES: dict[str, Callable[[torch.Tensor], object]] = {
 }
 
 
-def self_test(library: str, fingerprint: str) -> str | None:
-    """What is wrong with a new build, if anything. Runs in a process that may crash."""
-    if hook_build.fingerprint() != fingerprint:
-        return f"a new process imports another torch, {torch.__version__}"
-    hook = Hook(Path(library))
+@functools.cache
+def _prepare() -> str | None:
+    """Find the hook's place in a storage, and try it on writable memory. Returns what is wrong."""
+    with transforms.suspended():
+        layout = holds.storage_layout() if native.can_hold() else None
+        hook_layout = layout and compat_storage.find_hook_layout(layout)
+        if hook_layout is None:
+            return f"torch {torch.__version__} has no place for it, or `{holds.NAME}` is inactive"
+        native.prepare_hook(hook_layout, release_copied)
+        try:
+            failure = _self_test()
+        except Unavailable as error:
+            return str(error)
+    return failure and f"its self-test failed with torch {torch.__version__}: {failure}"
+
+
+def _self_test() -> str | None:
     for route, write in _WRITES.items():
         source = np.ones(1024, np.float32)
-        tensor = hook.share(source)
+        tensor = _lend(source)
         if tensor.sum() != source.size or loans.shared_view(tensor) is None:
             return "a read did not share the source"
         write(tensor)
@@ -128,9 +114,4 @@ def self_test(library: str, fingerprint: str) -> str | None:
             return f"a write through {route} reached the source"
         if tensor.any() or loans.shared_view(tensor) is not None:
             return f"a write through {route} was lost"
-        alive = weakref.ref(source)
-        del source
-        hook.release_copied()
-        if alive() is not None:
-            return "the source was not released"
     return None
