@@ -48,7 +48,11 @@ def _view(x: Any) -> tuple[torch.Tensor, bool]:
     """A tensor on the memory of `x`, and whether that is marked read-only."""
     if hasattr(type(x), "__dlpack__"):
         export = _Export(x)
-        return from_dlpack(export), export.is_read_only  # which waits for the work that makes `x`
+        tensor = from_dlpack(export)  # which waits for the work that makes `x`
+        if tensor.numel() and tensor.data_ptr() == export.address_before_offset:  # on torch 2.9
+            problem = "is a DLPack export with a byte offset, which this torch ignores."
+            raise Refusal(ValueError, f"{problem} Export a copy.")
+        return tensor, export.is_read_only
     interface = dict(x.__cuda_array_interface__)
     if interface.get("mask") is not None:
         raise Refusal(ValueError, f"is {a_type(x)} with a mask on a device. Fill it first.")
@@ -80,6 +84,7 @@ class _Export:
     def __init__(self, array: Any) -> None:
         self._array = array
         self.is_read_only = False
+        self.address_before_offset: int | None = None  # if the export has an offset
 
     def __dlpack_device__(self) -> tuple[int, int]:
         kind, index = self._array.__dlpack_device__()
@@ -89,6 +94,7 @@ class _Export:
         capsule = self._array.__dlpack__(**options)
         tensor, self.is_read_only = dlpack.header(capsule)
         dlpack.check_layout(tensor)
+        self.address_before_offset = tensor.data if tensor.byte_offset else None
         if tensor.device_type == _CUDA_MANAGED:
             tensor.device_type = _CUDA
         return capsule
