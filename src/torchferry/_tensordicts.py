@@ -57,6 +57,20 @@ def opened(x: Any) -> tuple[Sequence[object], Sequence[Any], Callable[[list[Any]
     return list(entries), children, functools.partial(_rebuild, x, entries, children)
 
 
+def may_mix_dtypes(samples: Sequence[Any]) -> bool:
+    """Whether TensorDicts may hold tensors of several dtypes under one key."""
+    found: dict[object, torch.dtype] = {}
+    try:
+        for sample in samples:
+            for key, entry in sample.items(include_nested=True, leaves_only=True):
+                is_tensor = isinstance(entry, torch.Tensor)
+                if is_tensor and found.setdefault(key, entry.dtype) != entry.dtype:
+                    return True
+    except (AttributeError, KeyError, RuntimeError):  # no TensorDict, or an uneven lazy stack
+        return True
+    return False
+
+
 def with_entries(x: Any, entries: dict[str, Any], rows: int) -> Any:
     """A TensorDict like `x` that holds `entries`, which have `rows` rows."""
     first = next((entry for entry in entries.values() if _holds_tensors(entry)), x)

@@ -28,7 +28,7 @@ def partial(nested=False):
 
 
 def test_uncollate_gives_the_samples():
-    _, second = uncollate(batch(0, "ab"))
+    _, second = uncollate(batch(0, "ab"), keep=["name"])
     assert (type(second), second.batch_size) == (TensorDict, ())
     assert (second["x"].tolist(), second["inner", "y"].item()) == ([2, 3], 2)
     assert (second["name"], second["run"]) == ("b", "run 0")
@@ -65,6 +65,11 @@ def test_a_key_that_only_some_members_have_is_kept(nested):
     assert [(row["n"] if nested else row)["b"] for row in rows] == [[1, 1], None]
     with pytest.raises(ValueError, match="members differ"):
         tensor(stack)
+
+
+def test_collate_rounds_no_integer():
+    with pytest.raises(ValueError, match="would round"):
+        collate([TensorDict({"id": torch.tensor(value)}, []) for value in (2**24 + 1, 0.5)])
 
 
 def test_members_of_several_shapes_are_rows():

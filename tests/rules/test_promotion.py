@@ -92,6 +92,12 @@ def test_tensor_rounds_numbers_to_the_default_dtype_as_torch_does(build):
     assert torch.equal(build([BIG, 0.5]), torch.tensor([BIG, 0.5]))
 
 
+@pytest.mark.parametrize("other", [0.5, 1j])
+def test_an_object_array_is_not_rounded(other):
+    with pytest.raises(TypeError, match="Pass dtype="):
+        to_torch(np.array([BIG, other], object))
+
+
 class Module(torch.nn.Module):
     def forward(self, a, b):
         return tensor([a, b])

@@ -17,7 +17,7 @@ from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import Dense
 from torchferry._rules import dtypes, padding
 from torchferry._rules.options import Options
-from torchferry._tensordicts import is_tensordict
+from torchferry._tensordicts import is_tensordict, may_mix_dtypes
 
 # Real samples are shallower than this. Below it, parts that samples share are collated once.
 _REMEMBER_BELOW = 8
@@ -87,7 +87,7 @@ class _Collator:
             return list(column)
         first = column[0]
         for types, function in self._custom:
-            if isinstance(first, types) and not _needs_options(first, options):
+            if isinstance(first, types) and not _needs_our_rules(column, options):
                 return function(column)
         if options.fill_value is not None and options.dtype is None:
             options = _with_own_dtype(column, options, self._steps)
@@ -153,11 +153,11 @@ def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Op
     return options._replace(dtype=dtype) if steps.holds(dtype, options.fill_value) else options
 
 
-def _needs_options(sample: object, options: Options) -> bool:
-    """Whether `sample` is a TensorDict, whose own collate function would ignore an option."""
+def _needs_our_rules(column: Sequence[object], options: Options) -> bool:
+    """Whether these are TensorDicts, whose own collate function would ignore an option or round."""
     asked = options.dtype, options.casts, options.pad, options.by_name
     is_asked = options.nan_is_missing or any(option is not None for option in asked)
-    return is_asked and is_tensordict(type(sample))
+    return is_tensordict(type(column[0])) and (is_asked or may_mix_dtypes(column))
 
 
 def _read_each(column: Sequence[object], options: Options) -> list[object]:

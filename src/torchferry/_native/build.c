@@ -102,6 +102,16 @@ static Status apply_arrangement(Job *job, PyObject *arrangement)
     return job->lengths ? DONE : DECLINED;
 }
 
+static inline Py_ALWAYS_INLINE bool reaches(Kind kind, const char *floats, Py_ssize_t bytes,
+                                            double limit)
+{
+    double found = 0; /* a double, so that the compiler vectorizes the loop */
+    for (Py_ssize_t i = 0; i < bytes / kind_size(kind); i++) {
+        found = fabs(load(kind, floats + i * kind_size(kind)).re) >= limit ? 1 : found;
+    }
+    return found != 0;
+}
+
 /* Whether promotion may have rounded an integer where _rules/promotion.py does not allow it.
  * Such an integer is now a float so large that its neighbours are more than 1 apart. */
 static bool may_have_rounded(const Job *job, const char *out, Py_ssize_t bytes)
@@ -111,14 +121,13 @@ static bool may_have_rounded(const Job *job, const char *out, Py_ssize_t bytes)
     if (job->casts.is_fixed || kind <= K_I64 || kind != job->common) return false;
     if (!(job->accepted & integers)) return false;
     if (job->is_real_default && kind == job->real_kind && !job->has_integer_array) return false;
-    double limit = kind == K_BF16                   ? 0x1p8
-                   : kind == K_F16                  ? 0x1p11
-                   : kind == K_F32 || kind == K_C64 ? 0x1p24
-                                                    : 0x1p53;
-    for (Py_ssize_t at = 0; at < bytes; at += kind_size(kind)) {
-        if (fabs(load(kind, out + at).re) >= limit) return true;
+    switch (kind) {
+    case K_BF16: return reaches(K_BF16, out, bytes, 0x1p8);
+    case K_F16: return reaches(K_F16, out, bytes, 0x1p11);
+    case K_F32:
+    case K_C64: return reaches(K_F32, out, bytes, 0x1p24);
+    default: return reaches(K_F64, out, bytes, 0x1p53);
     }
-    return false;
 }
 
 static Status write_tensor(Job *job, PyObject *data, PyObject *pad, PyObject *empty,

@@ -30,11 +30,10 @@ static int find_keyword(PyObject *name, const Keyword *known, int count)
 bool read_keywords(PyObject *keywords, PyObject *const *passed, Keyword *known, int count,
                    PyObject **values)
 {
-    for (int k = 0; k < count; k++) {
-        values[k] = Py_None;
-        if (known[k].name == NULL) known[k].name = PyUnicode_InternFromString(known[k].text);
-        if (known[k].name == NULL) return false;
+    for (int k = 0; known[count - 1].name == NULL; k++) {
+        if ((known[k].name = PyUnicode_InternFromString(known[k].text)) == NULL) return false;
     }
+    for (int k = 0; k < count; k++) values[k] = Py_None;
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
         int k = find_keyword(PyTuple_GET_ITEM(keywords, i), known, count);
         if (k < 0) return false;

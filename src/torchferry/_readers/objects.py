@@ -57,10 +57,10 @@ def read(
     null_types = types & _null_types()
     types -= null_types
     if all(_is_number(cls) for cls in types):
-        return _read_numbers(values, types, null_types)
+        return _read_numbers(values, types, null_types, options)
     if not all(issubclass(cls, _ROWS) for cls in types):
         return None
-    alike = None if null_types else _read_alike(values, types)
+    alike = None if null_types else _read_alike(values, types, options)
     if alike is not None:
         return alike
     if not ancestors:
@@ -108,7 +108,9 @@ def _is_number(cls: type) -> bool:
     return issubclass(cls, numbers.Number)
 
 
-def _read_numbers(array: np.ndarray, types: set[type], null_types: set[type]) -> Dense:
+def _read_numbers(
+    array: np.ndarray, types: set[type], null_types: set[type], options: Options
+) -> Dense:
     found = {_dtype_of(cls) for cls in types}
     dtype = promotion.common_column_dtype(found) if found else _OBJECT
     if dtype.kind in "ifc" and any(d.kind in "iu" and d.itemsize == 8 for d in found):
@@ -120,8 +122,8 @@ def _read_numbers(array: np.ndarray, types: set[type], null_types: set[type]) ->
             if not _holds_integers(dtype, integers):
                 dtype = _OBJECT
                 break
-    if dtype.kind == "O" and any(d.kind == "c" for d in found):
-        dtype = np.dtype(np.complex128)
+    if dtype.kind == "O" and any(d.kind == "c" for d in found) and options.dtype is not None:
+        dtype = np.dtype(np.complex128)  # so that a cast to a real dtype is refused
 
     def blocks() -> Iterator[Block]:
         for tile in tiles(array.shape):
@@ -148,7 +150,7 @@ def _holds_integers(dtype: np.dtype[Any], values: np.ndarray) -> bool:
     return promotion.first_rounded(values, dtype) is None
 
 
-def _read_alike(array: np.ndarray, types: set[type]) -> Dense | None:
+def _read_alike(array: np.ndarray, types: set[type], options: Options) -> Dense | None:
     """The usual rows, in bulk: arrays of one shape and dtype, or flat lists of one length."""
     rows = array.reshape(-1).tolist()
     if types <= {list, tuple} and len(set(map(len, rows))) == 1 and len(rows[0]):
@@ -157,7 +159,7 @@ def _read_alike(array: np.ndarray, types: set[type]) -> Dense | None:
             return None
         shape = (*array.shape, len(rows[0]))
         flat = np.fromiter(itertools.chain.from_iterable(rows), _OBJECT, math.prod(shape))
-        return _read_numbers(flat.reshape(shape), elements, set())
+        return _read_numbers(flat.reshape(shape), elements, set(), options)
     if types != {np.ndarray} or len({(row.shape, row.dtype) for row in rows}) > 1:
         return None
     first = rows[0]

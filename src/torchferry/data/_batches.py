@@ -113,7 +113,7 @@ def uncollate(batch: object, /, *, keep: Collection[Hashable] = ()) -> list[Any]
 
 def _open(x: object) -> Node | None:
     node = open_node(x)
-    if node is None and hasattr(x, "columns"):
+    if node is None and (hasattr(x, "columns") or hasattr(type(x), "variables")):
         source = _readers.read(x, Options(""))
         return open_node(source.columns) if isinstance(source, Table) else None
     return node
@@ -137,6 +137,8 @@ def _possible_sizes(x: Any, options: Options, ancestors: tuple[object, ...]) -> 
     if x is None:
         return None
     if _tensordicts.has_rows(x):
+        for key in x.keys(include_nested=True) if options.by_name else ():
+            options.field(key if isinstance(key, str) else key[-1])  # so that its name has matched
         return {len(x)}
     if _is_plain_list(x):
         as_record = None if options.keep else _sizes_as_record(x, options, ancestors)

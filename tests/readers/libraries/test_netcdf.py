@@ -7,7 +7,7 @@ import torch
 
 from tests.readers.support import ENTRIES, FILLING, STACKING, over
 from torchferry import to_numpy, to_torch
-from torchferry.data import Rows
+from torchferry.data import Rows, uncollate
 
 netCDF4 = pytest.importorskip("netCDF4")
 
@@ -55,7 +55,7 @@ def test_a_file_gives_its_variables_and_groups(file):
         assert made["v"].tolist() == [1, 2, 3]
         assert made["name"].tolist() == ["a", "b", "c"]
         assert made["inner"]["w"].tolist() == [4, 5, 6]
-    assert Rows(file)[1] == {"v": 2, "name": "b", "inner": {"w": 5}}
+    assert Rows(file)[1] == uncollate(file)[1] == {"v": 2, "name": "b", "inner": {"w": 5}}
     with pytest.raises(ValueError, match="copy=False"):
         to_torch(file["v"], copy=False)
 
