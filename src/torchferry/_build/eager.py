@@ -18,7 +18,7 @@ from torchferry._containers import Node
 from torchferry._convert import tensor_casts
 from torchferry._memory.batches import hand_over
 from torchferry._native import core as native
-from torchferry._readers import tensors
+from torchferry._readers import tensor_memory
 from torchferry._rules import dtypes, fill, sharing, sizes, transforms
 from torchferry._rules.options import CPU, Options
 from torchferry._rules.padding import Padded
@@ -84,7 +84,7 @@ class Eager:
             return False
         if len({(t.shape, t.dtype, t.device, t.layout) for t in row}) > 1 or modes.has_jit_tracer():
             return False
-        return row[0].layout is torch.strided and tensors.all_have_memory(row)
+        return row[0].layout is torch.strided and tensor_memory.all_have_memory(row)
 
     def symbol_positions(self, row: Sequence[object]) -> list[int]:
         """Where the variables of a traced graph are, in a row of numbers and symbols."""
@@ -131,7 +131,7 @@ class Eager:
         if options.nan_is_missing:
             tensor = tensor_casts.without_nan(tensor, dtype, options)
         tensor = tensor_casts.move(tensor, options.device, dtype, options)
-        return tensors.copy_as(tensor, dtype) if copy and tensor is given else tensor
+        return tensor_memory.copy_as(tensor, dtype) if copy and tensor is given else tensor
 
     def promote(self, tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
         return tensor_casts.promote(tensor, dtype, options)

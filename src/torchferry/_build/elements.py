@@ -14,7 +14,7 @@ from torchferry import _readers
 from torchferry._build import tables
 from torchferry._convert import write
 from torchferry._errors import Refusal, a_type, each
-from torchferry._readers import ndarrays, tensors
+from torchferry._readers import ndarrays, tensor_memory
 from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import Dense, OnDevice, Ragged, Source, Sparse, Table, fresh, view
 from torchferry._rules import dtypes, sizes
@@ -50,8 +50,8 @@ def read(x: Any, options: Options) -> object:
     None stands for a missing value. The items of a list are left for the caller to read.
     """
     if isinstance(x, torch.Tensor):
-        tensors.check_memory(x)
-        return list(x.unbind()) if x.is_nested else tensors.to_dense(x)
+        tensor_memory.check_memory(x)
+        return list(x.unbind()) if x.is_nested else tensor_memory.to_dense(x)
     if isinstance(x, NUMBERS) and not isinstance(x, np.generic):
         return next(base(x) for base in NUMBERS if isinstance(x, base))
     if x is getattr(sys.modules.get("pandas"), "NA", None):

@@ -10,7 +10,7 @@ import torch
 from torchferry import _readers
 from torchferry._convert import to_numpy, to_torch, write
 from torchferry._errors import Refusal, each
-from torchferry._readers import tensors
+from torchferry._readers import tensor_memory
 from torchferry._readers.source import Dense, Ragged, Table
 from torchferry._rules import casts, dtypes, promotion
 from torchferry._rules.options import Options
@@ -71,7 +71,7 @@ def stack_of_tensors(table: Table, options: Options) -> torch.Tensor | None:
     if not columns or len(columns) < len(table.columns):
         return None
     if len({(column.shape, column.dtype) for column in columns}) == 1 and columns[0].ndim < 2:
-        each(tensors.check_memory, table.columns, columns)
+        each(tensor_memory.check_memory, table.columns, columns)
         dtype = columns[0].dtype
     else:
         _, dtype, _ = matrix(table, options)

@@ -14,7 +14,7 @@ import torch
 from torchferry import _memory, _tree
 from torchferry._compat import modes
 from torchferry._compat import tensors as compat_tensors
-from torchferry._readers import tensors
+from torchferry._readers import tensor_memory
 from torchferry._rules import dtypes, sharing, transforms
 
 # Above this size a tensor's copy takes longer than its launch, and packing gains nothing.
@@ -44,7 +44,7 @@ class Transfer:
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
         """Note `tensor`, which holds its own place in the structure until `complete`."""
-        tensors.check_memory(tensor)
+        tensor_memory.check_memory(tensor)
         self._waiting[id(tensor)] = tensor
         return tensor
 

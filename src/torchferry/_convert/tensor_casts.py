@@ -10,29 +10,29 @@ from torchferry._compat import modes, wrappers
 from torchferry._compat import tensors as compat_tensors
 from torchferry._convert import subclasses
 from torchferry._errors import Refusal, each
-from torchferry._readers import tensors
+from torchferry._readers import tensor_memory
 from torchferry._rules import casts, dtypes, fill, promotion, transforms
 from torchferry._rules.options import CPU, Options
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
     """A copy of `tensor` in `dtype`."""
-    tensors.check_memory(tensor)
+    tensor_memory.check_memory(tensor)
     if dtype == tensor.dtype:
-        return tensors.copy_as(tensor, dtype)
+        return tensor_memory.copy_as(tensor, dtype)
     if tensor.is_quantized or tensor.is_mkldnn:  # which have few dtypes
-        tensor = tensors.to_dense(tensor)
+        tensor = tensor_memory.to_dense(tensor)
     dtypes.holder(tensor.dtype)  # refuses packed bits
     if options.device is not None and dtypes.on_device(dtype, tensor.device) != dtype:
         tensor = tensor.to(options.device)
     if casts.limits_of_cast(tensor.dtype, dtype) is None:
-        return tensors.copy_as(tensor, dtype)
+        return tensor_memory.copy_as(tensor, dtype)
     try:
         plain = transforms.plain_values(tensor)
     except Refusal:  # under vmap or a tracer
         prepare_for_vmap()
         return _cast_in_graph(tensor, dtype, options)
-    result = tensors.copy_as(tensor, dtype)
+    result = tensor_memory.copy_as(tensor, dtype)
     with transforms.suspended():
         local = subclasses.local_tensor(plain)
         if local is not None and not local.is_meta:
@@ -42,7 +42,7 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Te
 
 def promote(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:
     """Integers in the inexact `dtype` that promotion gave them. Refuses one that it rounds."""
-    tensors.check_memory(tensor)
+    tensor_memory.check_memory(tensor)
     try:
         plain = transforms.plain_values(tensor)
     except Refusal:  # under vmap or a tracer
@@ -51,7 +51,7 @@ def promote(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> torch
     with transforms.suspended():
         local = subclasses.local_tensor(plain)
         if local is not None and not local.is_meta:
-            values = tensors.peek(tensors.to_dense(local).cpu())
+            values = tensor_memory.peek(tensor_memory.to_dense(local).cpu())
             promotion.check_exact(values, dtype, options.keywords)
     return cast(tensor, dtype, options)
 
@@ -77,7 +77,7 @@ def move(
     """`tensor` on `device` and in `dtype`. It is `tensor` itself if it is both already."""
     if tensor.device == device and tensor.dtype == dtype:
         return tensor
-    tensors.check_memory(tensor)
+    tensor_memory.check_memory(tensor)
     # In two steps, since either device may lack one of the dtypes.
     return (tensor if tensor.dtype == dtype else cast(tensor, dtype, options)).to(device)
 
@@ -86,7 +86,7 @@ def without_nan(tensor: torch.Tensor, dtype: torch.dtype, options: Options) -> t
     """`tensor` if it has no NaN, else a copy in `dtype` with ``options.fill_value`` for each."""
     if dtypes.number_kind(tensor.dtype) not in ("f", "c") or tensor.is_meta:
         return tensor
-    tensors.check_memory(tensor)
+    tensor_memory.check_memory(tensor)
     if tensor.layout != torch.strided:
         raise Refusal(TypeError, "is not dense, and nan_is_missing=True needs a dense tensor.")
     is_nan = tensor != tensor
@@ -118,13 +118,13 @@ def _check_values(tensor: torch.Tensor, dtype: torch.dtype) -> None:
         except Refusal as refusal:  # whose index is among the stored values, not in the tensor
             raise Refusal(refusal.kind, f"has an element that {refusal.problem}") from None
     elif tensor.numel() and (tensor.is_cpu or not _extremes_fit(tensor, dtype)):
-        casts.check_array(tensors.peek(tensor.cpu()), dtype)
+        casts.check_array(tensor_memory.peek(tensor.cpu()), dtype)
 
 
 def _extremes_fit(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether two numbers from a device show a cast to be sound, so that the rest may stay."""
     try:
-        casts.check_array(tensors.peek(torch.stack(torch.aminmax(tensor)).cpu()), dtype)
+        casts.check_array(tensor_memory.peek(torch.stack(torch.aminmax(tensor)).cpu()), dtype)
     except (Refusal, RuntimeError):  # some dtypes have no aminmax
         return False
     return True
@@ -176,11 +176,11 @@ def _takes_check(tensor: torch.Tensor) -> bool:
 
 def _checked_cast(tensor: torch.Tensor, dtype: torch.dtype, function: str) -> torch.Tensor:
     try:
-        tensors.check_memory(tensor)
+        tensor_memory.check_memory(tensor)
         if dtypes.number_kind(dtype) == "i":
             _check_values(tensor, dtype)
         else:
-            promotion.check_exact(tensors.peek(tensor.cpu()), dtype)
+            promotion.check_exact(tensor_memory.peek(tensor.cpu()), dtype)
     except Refusal as refusal:  # whose index would count the dimensions that vmap hides
         raise refusal.kind(f"{function}: an element of a tensor {refusal.problem}") from None
     return _unchecked_cast(tensor, dtype, function)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchferry import _readers, _tree
-from torchferry._convert import arrays, sparse, tensors
+from torchferry._convert import arrays, from_tensor, sparse
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal, each
 from torchferry._readers import ndarrays
@@ -29,7 +29,7 @@ from torchferry._rules.options import CPU, Options
 def structure(x: object, options: Options) -> Any:
     """`x` with every array leaf as a NumPy array."""
     if type(x) is torch.Tensor and not x.is_nested:
-        return tensors.to_numpy(x, options, None)
+        return from_tensor.to_numpy(x, options, None)
 
     def convert(value: object) -> object:
         result = leaf(options, value, transfer)
@@ -48,7 +48,7 @@ def structure(x: object, options: Options) -> Any:
 def leaf(options: Options, x: object, transfer: Transfer | None = None) -> Any:
     """One leaf, or one column of a table."""
     if isinstance(x, torch.Tensor):
-        return tensors.to_numpy(x, options, transfer)
+        return from_tensor.to_numpy(x, options, transfer)
     if isinstance(x, np.ndarray):
         return _ndarray(x, options)
     if isinstance(x, np.generic) and not dtypes.number_kind(x.dtype):
@@ -63,7 +63,7 @@ def leaf(options: Options, x: object, transfer: Transfer | None = None) -> Any:
     if isinstance(source, OnDevice):
         if source.reason:
             options.allow_copy(source.reason)
-        return tensors.to_numpy(source.tensor, options, transfer)
+        return from_tensor.to_numpy(source.tensor, options, transfer)
     if not isinstance(source, Table):
         return _elements(source, options)
     if source.records is not None:

@@ -1,7 +1,7 @@
 /* Reads CPU tensors through the functions that _compat/libtorch.py has found.
  *
- * Those check almost nothing, so this file repeats the guard of _readers/tensors.py. It declines
- * every tensor whose values are not simply the bytes at its address.
+ * Those check almost nothing, so this file repeats the guard of _readers/tensor_memory.py. It
+ * declines every tensor whose values are not simply the bytes at its address.
  */
 #include "native.h"
 

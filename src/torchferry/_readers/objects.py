@@ -13,7 +13,7 @@ import torch
 from torchferry import _memory, _tree
 from torchferry._errors import Refusal
 from torchferry._native import core as native
-from torchferry._readers import labels, ndarrays, tensors
+from torchferry._readers import labels, ndarrays, tensor_memory
 from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import (
     BLOCK,
@@ -218,9 +218,11 @@ def _read_row(item: Any, options: Options, ancestors: tuple[object, ...]) -> Den
         if values is not item:  # a transform follows it, as autograd does one that requires grad
             return None
         with transforms.suspended():
-            tensors.check_memory(item)
+            tensor_memory.check_memory(item)
             return view(
-                tensors.peek(item) if tensors.obstacle_to_view(item) else tensors.view(item, False)
+                tensor_memory.peek(item)
+                if tensor_memory.obstacle_to_view(item)
+                else tensor_memory.view(item, False)
             )
     if isinstance(item, np.ndarray):
         if item.dtype.kind != "O":

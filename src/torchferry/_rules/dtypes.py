@@ -137,7 +137,7 @@ def view_as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def view_as_array(tensor: torch.Tensor) -> np.ndarray:
-    """An array on the memory of a dense CPU tensor of our own. `_readers.tensors` reads others."""
+    """An array on the memory of a dense CPU tensor of our own. Those of users go by `_readers`."""
     carrier = _CARRIERS.get(tensor.dtype)
     if carrier is None:
         return tensor.numpy()

@@ -13,7 +13,7 @@ from torchferry import _readers, _tensordicts, _tree
 from torchferry._containers import Node, open_node
 from torchferry._convert import to_numpy
 from torchferry._errors import Attribute, Refusal, a_type, each
-from torchferry._readers import rows, tensors
+from torchferry._readers import rows, tensor_memory
 from torchferry._readers.source import Dense, Ragged, Table
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
@@ -163,7 +163,7 @@ def _open_table(value: object) -> Node | None:
 def _to_arrays(value: object) -> Any:
     def dense(leaf: object) -> object:
         is_tensor = isinstance(leaf, torch.Tensor) and not leaf.is_nested
-        return tensors.to_dense(leaf) if is_tensor else leaf  # type: ignore[arg-type]
+        return tensor_memory.to_dense(leaf) if is_tensor else leaf  # type: ignore[arg-type]
 
     return to_numpy.structure(_tree.map_leaves(dense, value), _COPYING)
 

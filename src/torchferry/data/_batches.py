@@ -16,7 +16,7 @@ from torchferry._build.eager import EAGER
 from torchferry._containers import Node, open_node
 from torchferry._convert import tensor_casts
 from torchferry._errors import Refusal, a_type, each
-from torchferry._readers import rows, tensors
+from torchferry._readers import rows, tensor_memory
 from torchferry._readers.source import Table
 from torchferry._rules import dtypes, fill, padding, promotion
 from torchferry._rules.options import Options, parse
@@ -236,7 +236,7 @@ def _split(x: Any, size: int, options: Options, is_root: bool = False) -> list[A
     node = _open(x)
     if node is None:
         if isinstance(x, torch.Tensor):
-            tensors.check_memory(x)
+            tensor_memory.check_memory(x)
             return list(x.unbind())
         return list(x) if isinstance(x, np.ndarray) else rows.values(x)
     pairs = node.keys, node.children
@@ -307,7 +307,7 @@ def _as_array(leaf: object) -> object:
 def _as_tensor(part: object) -> torch.Tensor:
     if not isinstance(part, torch.Tensor):
         raise Refusal(TypeError, f"is {a_type(part)}, but another batch has a tensor there.")
-    tensors.check_memory(part)
+    tensor_memory.check_memory(part)
     return part
 
 

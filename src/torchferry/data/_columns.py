@@ -20,7 +20,7 @@ from torchferry._convert import write
 from torchferry._errors import Refusal, a_type, each
 from torchferry._memory.sources import check_source, keep_mapped
 from torchferry._native import core as native
-from torchferry._readers import join, rows, tensors
+from torchferry._readers import join, rows, tensor_memory
 from torchferry._readers.libraries import arrow_codes
 from torchferry._readers.source import (
     MISSING,
@@ -208,9 +208,9 @@ class _Tensor(_Column):
         self._tensor, self.length = tensor, tensor.size(0)
 
     def take(self, indices: np.ndarray) -> torch.Tensor:
-        tensors.check_memory(self._tensor)
+        tensor_memory.check_memory(self._tensor)
         on_device = torch.as_tensor(indices, device=self._tensor.device)
-        return tensors.to_dense(self._tensor.index_select(0, on_device))
+        return tensor_memory.to_dense(self._tensor.index_select(0, on_device))
 
     def values(self, indices: np.ndarray) -> list[Any]:
         return [row.clone() for row in self.take(indices)]  # each with a storage of its own

@@ -16,7 +16,9 @@ needs_flags = pytest.mark.skipif(np.__version__ < "2.1", reason="no DLPack 1.0")
 @over("convert", ENTRIES)
 @pytest.mark.parametrize("dtype", [torch.int16, torch.bfloat16])
 def test_a_capsule_is_read(dtype, convert):
-    assert_tensor(convert(to_dlpack(torch.arange(6, dtype=dtype)[::2])), [0, 2, 4], dtype)
+    is_widened = dtype == torch.bfloat16 and convert is ENTRIES["to_numpy"]
+    made = convert(to_dlpack(torch.arange(6, dtype=dtype)[::2]))
+    assert_tensor(made, [0, 2, 4], torch.float32 if is_widened else dtype)
 
 
 def test_a_capsule_with_a_negative_stride():

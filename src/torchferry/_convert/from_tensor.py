@@ -11,7 +11,7 @@ from torchferry._compat import modes
 from torchferry._convert import sparse, subclasses, write
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal, each
-from torchferry._readers import tensors
+from torchferry._readers import tensor_memory
 from torchferry._rules import casts, dtypes, transforms
 from torchferry._rules.options import Options
 
@@ -44,7 +44,7 @@ def _values(
     if tensor.is_nested:
         rows = tensor.unbind()
         return each(lambda row: _values(row, options, is_tracked, transfer), count(), rows)
-    tensors.check_memory(tensor)
+    tensor_memory.check_memory(tensor)
     if not tensor.is_cpu:
         options.allow_copy(f"is on {tensor.device}")
         if transfer is not None:
@@ -58,20 +58,20 @@ def _values(
             convert = functools.partial(_values, is_tracked=is_tracked, transfer=None)
             return sparse.tensor_to_scipy(tensor, scipy, options, convert)
     options.allow_copy("is quantized" if tensor.is_quantized else f"has the layout {tensor.layout}")
-    return _dense_values(tensors.to_dense(tensor), options.copied(), False)
+    return _dense_values(tensor_memory.to_dense(tensor), options.copied(), False)
 
 
 def _dense_values(tensor: torch.Tensor, options: Options, is_tracked: bool) -> np.ndarray:
     source = dtypes.holder(tensor.dtype)
     target = options.result_dtype(source)
-    obstacle = tensors.obstacle_to_view(tensor)
+    obstacle = tensor_memory.obstacle_to_view(tensor)
     if source != target:
         options.allow_cast(source, target)
     elif not options.copy:
         if obstacle is None:
-            return tensors.view(tensor, is_tracked)
+            return tensor_memory.view(tensor, is_tracked)
         options.allow_copy(obstacle)
     is_sound = target in dtypes.TO_TORCH and casts.limits_of_cast(source, target) is None
     if is_sound and (tensor.numel() * target.itemsize < _HUGE_BYTES or obstacle):
-        return dtypes.view_as_array(tensors.copy_as(tensor, dtypes.TO_TORCH[target]))
-    return write.copy_array(tensors.peek(tensor), target)
+        return dtypes.view_as_array(tensor_memory.copy_as(tensor, dtypes.TO_TORCH[target]))
+    return write.copy_array(tensor_memory.peek(tensor), target)
