@@ -98,12 +98,6 @@ def open_node(x: Any) -> Node | None:
     return Node(keys, list(children), lambda new: _rebuilt(x, keys, new, context))
 
 
-@torch.compiler.assume_constant_result
-def kind_of(cls: type) -> str | None:
-    """`_containers.kind_of`, which Dynamo runs and does not trace."""
-    return _containers.kind_of(cls)
-
-
 def _opened(x: Any) -> tuple[Sequence[object], Any, object]:
     """The keys, children and context of a container that Dynamo can rebuild. Others have None.
 
@@ -115,7 +109,7 @@ def _opened(x: Any) -> tuple[Sequence[object], Any, object]:
         return list(x), x.values(), None
     if cls is list or cls is tuple:
         return range(len(x)), x, None
-    kind = kind_of(cls)
+    kind = _containers.kind_of(cls)
     if kind == "namedtuple":
         return [Attribute(name) for name in x._fields], x, None
     if kind == "registered":
@@ -152,7 +146,7 @@ def _rebuilt(x: Any, keys: Sequence[Any], children: list[Any], context: Any) -> 
         return (dict if cls is dict else OrderedDict)(zip(keys, children, strict=True))
     if cls is list or cls is tuple:
         return cls(children)
-    kind = kind_of(cls)
+    kind = _containers.kind_of(cls)
     if kind == "registered":
         return registries.PYTREES[cls].unflatten_fn(children, context)
     if kind == "mapping":
