@@ -1,7 +1,7 @@
 """Derivatives of any order by finite differences, with an estimate of their error, in NumPy.
 
-`stencils` evaluates and fits the function, and `step_search` chooses the steps. This module turns
-a request into axes to differentiate along, and judges the result. Inside, arrays have a row for
+`stencils` evaluates and fits the function, and `step_search` chooses the steps. This module runs
+them along each of the `axes` of a request, and judges the result. Inside, arrays have a row for
 each independent problem, and a column for each output element.
 """
 
@@ -9,25 +9,39 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from torchferry._finite_differences import jumps
+from torchferry._finite_differences.axes import (
+    Direction,
+    direction_axes,
+    epsilon,
+    float_info,
+    partial_axes,
+    row_min,
+)
 from torchferry._finite_differences.stencils import Axis, Function, Line, Neighbourhood, mixed_probe
-from torchferry._finite_differences.step_search import Array, Found, Limits, Probe, search
+from torchferry._finite_differences.step_search import (
+    CANCELLED,
+    Array,
+    Found,
+    Limits,
+    Probe,
+    search,
+)
 
 __all__ = ["Derivative", "Direction", "Function", "Partial", "differentiate", "require_memory"]
 
 Partial = tuple[int, bool]  # an input, and whether by its imaginary part
-Direction = Mapping[int, Array]  # a tangent for each of some inputs
 
+# An input of zero has no scale of its own. These cover the scales of physics in SI units.
 _LONGEST_STEP = 1e32
 _SHORTEST_STEP = 1e-40
-_CANCELLED = 1e-13  # the rounding that remains when terms of ordinary size cancel
-# The elements of a direction move together if their scales are within this ratio.
-_BAND = 2.0**16
-_MAX_BANDS = 12
+_REACH = 0.5  # of max(|x|, 1): a move that keeps the sign and the order of size of a large input
+_FAR_ABOVE = 100  # the margin by which an effect must exceed an estimate of rounding to be real
 _SET_NOISE = "register_finite_differences(noise=...), the relative error of its values"
 
 
@@ -102,6 +116,11 @@ class _AxisSurvey(NamedTuple):
     best: Probe
 
 
+class _Doubt(NamedTuple):
+    error: float
+    message: str
+
+
 class _Estimator:
     """Derivatives of one order at one point, and the doubts that arose about them."""
 
@@ -115,18 +134,31 @@ class _Estimator:
     ) -> None:
         self.near, self.moved, self.order = near, moved, order
         self.step, self.declared_noise = step, noise
-        inputs = max((_eps(near.arrays[index].dtype) for index in moved), default=0.0)
-        eps = np.repeat([max(_eps(dtype), inputs) for dtype in near.dtypes], near.widths)
+        self.is_noisy = noise is not None and noise > CANCELLED
+        inputs = max((epsilon(near.arrays[index].dtype) for index in moved), default=0.0)
+        eps = np.repeat([max(epsilon(dtype), inputs) for dtype in near.dtypes], near.widths)
         self.precision = np.maximum(2 * eps, noise or 0)[None]
+        # The search stops at two thirds of the digits. More would cost further probes.
         self.goal = self.precision**0.65
+        # What is refused: the relative tolerance of gradcheck is 1e-3, and this is 100 times less
+        # at first order. Noise allows no better than precision ** (4 / (4 + order)).
         self.tolerance = np.maximum(
             1e-5 * 10 ** min(order - 1, 2), 30 * self.precision ** (4 / (4 + order))
         )
+        # Half precision has the digits for a first derivative, and for no other.
+        self.is_half = np.asarray((eps > 1e-4) & (noise is None))
+        self.tolerance = np.where(self.is_half, 1e-2**order, self.tolerance)
+        # The residual of a function of ordinary shape meets the goal at this step.
         self.relative_step = min(float(self.precision.max()) ** (1 / 6.4), 0.25)
         self.wanted = np.isfinite(near.centre)
         self.impurity = np.where(self.wanted, np.nan_to_num(abs(near.repeat() - near.centre)), 0)
+        # Numbers that underflow have fewer digits than their dtype.
+        tiny = [float(float_info(dtype).smallest_subnormal) for dtype in near.dtypes]
+        self.least_noise = np.maximum(self.impurity, 2 * np.repeat(tiny, near.widths))
         self.level = np.zeros(near.centre.shape)  # the most uncertainty that any estimate saw
-        self.doubt: str | None = None
+        self.doubt: _Doubt | None = None  # about the entry with the largest error
+        self.responds = np.zeros((near.rows, 1), bool)  # whether any change exceeded the noise
+        self.varies = np.zeros_like(self.responds)
         self._partials: dict[Partial, list[list[Axis]]] = {}
         self._surveys: dict[Axis, _AxisSurvey] = {}
         self._estimates: dict[tuple[int, ...], tuple[Array, Array]] = {}
@@ -134,9 +166,9 @@ class _Estimator:
     def axes(self, entry: Partial | Direction) -> list[list[Axis]]:
         """For each element that `entry` appends, the axes whose derivatives add up to it."""
         if not isinstance(entry, tuple):
-            return [_direction_axes(self.near, entry, split=self.step is None)]
+            return [direction_axes(self.near, entry, split=self.step is None)]
         if entry not in self._partials:
-            self._partials[entry] = [[axis] for axis in _partial_axes(self.near, *entry)]
+            self._partials[entry] = [[axis] for axis in partial_axes(self.near, *entry)]
         return self._partials[entry]
 
     def along(self, axes: Sequence[Axis]) -> tuple[Array, Array]:
@@ -147,13 +179,16 @@ class _Estimator:
         weight = functools.reduce(np.multiply, [axis.weight for axis in axes])
         wanted = self.wanted & (weight != 0)
         if len(axes) == 1:
-            found, _ = self._search_line(self._line(axes[0]), 1, wanted)
+            line = self._line(axes[0])
+            found, _ = self._search_line(line, 1, wanted)
+            found = self._across_a_kink(line, found, self._is_bad(found, [], wanted))
+            self._check_flat(axes[0], found, wanted)
             self._judge(found, [], axes, wanted)
         else:
             found = self._search_mixed(axes, wanted)
         best, unmoved = found.best, np.where(weight == 0, 0, np.nan)
         # Values that are nothing but rounding, as in sin(x)**2 + cos(x)**2 - 1, have no slope.
-        is_rounding = (best.magnitude < 100 * best.level) & (best.level < _CANCELLED)
+        is_rounding = (best.magnitude < _FAR_ABOVE * best.level) & (best.level < CANCELLED)
         value = np.where(is_rounding & (abs(best.value) <= best.error), 0, best.value)
         estimate = (
             np.where(wanted, value * weight, unmoved),
@@ -164,16 +199,17 @@ class _Estimator:
         return estimate
 
     def _line(self, axis: Axis) -> Line:
-        return Line(self.near, axis, self.precision, self.impurity)
+        return Line(self.near, axis, self.precision, self.least_noise)
 
     def _limits(self, axis: Axis) -> Limits:
         if self.step is not None:
             step = np.full_like(axis.size, self.step)
-            return Limits(step, step * np.inf, step * 0, step * 0)
+            return Limits(step, step * np.inf, step * 0, step * 0, step)
         floor = np.where(axis.size > 0, 16 * axis.resolution, _SHORTEST_STEP)
         start = self.relative_step * np.where(axis.size > 0, axis.size, axis.unit)
-        ceiling = np.maximum(axis.size, _LONGEST_STEP)
-        return Limits(start, floor, ceiling, self.relative_step * axis.unit)
+        reach = _REACH * axis.unit
+        ceiling = reach if self.is_noisy else np.maximum(axis.size, _LONGEST_STEP)
+        return Limits(start, floor, ceiling, self.relative_step * axis.unit, reach)
 
     def _search_line(self, line: Line, order: int, wanted: Array) -> tuple[Found, Array]:
         """The derivative along a line, and the side that each row took: 0 for both."""
@@ -194,6 +230,31 @@ class _Estimator:
             sides = np.where(better.any(1, keepdims=True), sign, sides)
         return found, sides
 
+    def _across_a_kink(self, line: Line, found: Found, bad: Array) -> Found:
+        """The mean of the two slopes, where the function is smooth on each side of the point."""
+        if not bad.any():
+            return found
+        limits, sides = self._limits(line.axis), []
+        for sign in (1.0, -1.0):
+            probe = functools.partial(line.probe, 1, np.full_like(limits.start, sign))
+            side = search(probe, limits, 1, self.goal, bad)
+            best = side.best
+            is_exact = best.residual <= np.maximum(4 * best.rounding, self.goal * best.spread)
+            is_exact &= best.rounding <= np.maximum(self.goal * best.magnitude, CANCELLED)
+            bad = bad & is_exact & ~self._is_rough(side) & ~self._is_bad(side, [], bad)
+            if not bad.any():
+                return found
+            sides.append(side)
+        right, left = (side.best for side in sides)
+        # Noise and rounded values can be smooth over a short stretch too, but then the two sides
+        # are one curve.
+        differ = ~right.agrees_with(left) | (right.shows(right.spread) != left.shows(left.spread))
+        differ |= abs(right.value) + abs(left.value) <= right.error + left.error
+        bad = bad & differ & (right.spread + left.spread > 0)
+        steeper = _merged(sides[0], left.spread > right.spread, sides[1])
+        mean = steeper.best._replace(value=(right.value + left.value) / 2)
+        return _merged(found, bad, steeper._replace(best=mean))
+
     def _at_a_small_scale(self, line: Line, order: int, found: Found, at_zero: Array) -> Found:
         """Try far shorter steps at zero, where the input says nothing of the function's scale.
 
@@ -204,12 +265,12 @@ class _Estimator:
         best, hidden = found.best, at_zero
         while hidden.any():
             hidden = hidden & (best.signal > best.magnitude / 2) & (best.step > 1e-30)
-            hidden &= best.error > 100 * self.goal * abs(best.value)
+            hidden &= best.error > _FAR_ABOVE * self.goal * abs(best.value)
             if hidden.any():
                 start = np.where(hidden, best.step, 0).max(1, keepdims=True) * 1e-9
-                other = search(
-                    probe, Limits(start, start, start * 1e6, start * 0), order, self.goal, hidden
-                )
+                # Each round covers six of the nine powers of ten that it went down.
+                limits = Limits(start, start, start * 1e6, start * 0, start * 1e6)
+                other = search(probe, limits, order, self.goal, hidden)
                 best = other.best
                 hidden &= best.agrees_with(found.best) & (best.error < found.best.error)
                 found = _merged(found, hidden & (best.error < abs(best.value) / 10), other)
@@ -219,7 +280,7 @@ class _Estimator:
         if not missed.any():
             return found
         limits = self._limits(line.axis)
-        limits = Limits(line.close, limits.floor, limits.start, limits.start * 0)
+        limits = Limits(line.close, limits.floor, limits.start, limits.start * 0, limits.start)
         other = search(probe, limits, order, self.goal, missed)
         # Without curvature, it was rounding that hid a term at the short step.
         return _merged(found, missed & (other.best.level < 1e-3 * other.best.curvature), other)
@@ -230,19 +291,20 @@ class _Estimator:
         line, limits = self._line(axis), self._limits(axis)
         wanted = self.wanted & (axis.weight != 0)
         found, side = self._search_line(line, 2, wanted)
+        self._check_flat(axis, found, wanted)
         best = found.best
         curved, sloped = wanted & best.shows(best.curvature), wanted & best.shows(best.spread)
-        step = _row_min(best.step, curved)
+        step = row_min(best.step, curved)
         straight = sloped & np.isinf(step)
         if straight.any():
             # The search for curvature ended at a huge step, which would swamp the other axes.
             slope = self._search_line(line, 1, straight)[0].best
             modest = np.minimum(np.maximum(slope.step, axis.unit / 16), found.longest)
-            step = np.minimum(step, _row_min(modest, straight))
+            step = np.minimum(step, row_min(modest, straight))
             best = best.replaced(straight, slope._replace(signal=best.signal * 0))
         is_flat = np.isinf(step)
         usual = np.minimum(
-            np.maximum(limits.start, limits.ordinary), _row_min(found.longest, wanted)
+            np.maximum(limits.start, limits.ordinary), row_min(found.longest, wanted)
         )
         step = np.where(is_flat, usual, step)
         self._surveys[axis] = _AxisSurvey(step, side, is_flat, self._is_rough(found), best)
@@ -267,7 +329,15 @@ class _Estimator:
             floors = [self._limits(a).floor / s.step * scaled[a] for a, s in surveys.items()]
             ones = np.ones_like(floors[0])
             floor = functools.reduce(np.fmax, floors)
-            limits = Limits(start * ones, floor, ceiling * ones, 0 * ones)
+            reaches = [
+                np.where(scaled[a], self._limits(a).reach / s.step, np.inf)
+                for a, s in surveys.items()
+            ]
+            reach = np.minimum(functools.reduce(np.fmin, reaches), ceiling)
+            if self.is_noisy and self.step is None:
+                limits = Limits(np.minimum(start, reach), floor, reach, 0 * ones, reach)
+            else:
+                limits = Limits(start * ones, floor, ceiling * ones, 0 * ones, reach)
             return search(probe, limits, len(axes), self.goal, wanted)
 
         everywhere = dict.fromkeys(surveys, np.array(True))
@@ -297,81 +367,125 @@ class _Estimator:
         """Whether the function forced the step down so far that the error is large."""
         first = found.first
         visible = np.maximum(
-            100 * self.goal * np.maximum(first.spread, first.magnitude), _CANCELLED
+            _FAR_ABOVE * self.goal * np.maximum(first.spread, first.magnitude), CANCELLED
         )
-        forced = first.residual > visible
+        # Noise that is too slight to see still ruins an estimate from a far shorter step.
+        forced = (first.residual > visible) | (
+            (found.best.error > _FAR_ABOVE**2 * first.error) & (found.best.value != 0)
+        )
         return np.asarray(forced & (found.best.error > self.tolerance * first.signal * first.gain))
+
+    def _is_bad(self, found: Found, surveys: Sequence[_AxisSurvey], wanted: Array) -> Array:
+        """Whether an estimate is poor for any reason but the rounding of the values."""
+        best, fits, tolerance = found.best, [survey.best for survey in surveys], self.tolerance
+        # A derivative that is zero is judged against the terms of higher order.
+        signal = functools.reduce(np.maximum, [fit.signal for fit in fits], best.signal)
+        poor: Array = wanted & ~(best.level <= tolerance * signal)
+        if not poor.any():
+            return poor
+        size = functools.reduce(
+            np.maximum, [np.maximum(p.spread, p.magnitude) for p in (best, *fits)]
+        )
+        noisy = (best.level > _FAR_ABOVE * self.goal * size) & (best.level > CANCELLED)
+        noisy |= self.is_half & (best.spread > 0)
+        rough = functools.reduce(
+            np.logical_or, [s.is_rough for s in surveys], self._is_rough(found)
+        )
+        # A large constant term can round away a derivative of ordinary size. Below 1e-9 it is a
+        # function of ordinary size that has levelled off, as tanh does.
+        swamped = best.shows(best.signal) & (
+            best.level > np.maximum(_FAR_ABOVE * tolerance * signal, 1e-9)
+        )
+        return np.asarray(poor & (noisy | rough | swamped | np.isinf(best.residual)))
 
     def _judge(
         self, found: Found, surveys: Sequence[_AxisSurvey], axes: Sequence[Axis], wanted: Array
     ) -> None:
-        """Record a doubt if an estimate is poor for any reason but the rounding of the values."""
-        best, fits, tolerance = found.best, [survey.best for survey in surveys], self.tolerance
+        """Record a doubt if an estimate is bad, and worse than those before it."""
+        best = found.best
         self.level = np.fmax(self.level, _excess(best, self.precision))
-        # A derivative that is zero is judged against the terms of higher order.
-        signal = functools.reduce(np.maximum, [fit.signal for fit in fits], best.signal)
-        poor = wanted & ~(best.level <= tolerance * signal)
-        if self.doubt or not poor.any():
+        for fit in (best, *(survey.best for survey in surveys)):
+            self.responds |= (wanted & fit.shows(fit.spread)).any(1, keepdims=True)
+        self.varies |= (wanted & (best.value != 0)).any(1, keepdims=True)
+        bad = self._is_bad(found, surveys, wanted)
+        if not bad.any():
             return
-        size = functools.reduce(
-            np.maximum, [np.maximum(p.spread, p.magnitude) for p in (best, *fits)]
-        )
-        if (poor & np.isinf(best.residual)).any():
+        weight = functools.reduce(np.multiply, [axis.weight for axis in axes])
+        # A short step can fit one smooth piece of a noisy function, far from the trend.
+        errors = np.fmax(best.error, abs(best.value - found.first.value)) * weight
+        row, column = map(int, np.unravel_index(np.argmax(np.where(bad, errors, -1)), bad.shape))
+        error = float(errors[row, column])
+        if self.doubt and self.doubt.error >= error:
+            return
+        by = " and ".join(self.near.axis_name(row, axis) for axis in axes)
+        entry = f"the derivative of {self.near.output_name(row, column)} by {by}"
+        if np.isinf(best.residual[row, column]):
             cause = f"raises {self.near.failure!r}" if self.near.failure else "is not finite"
-            self.doubt = (
-                f"finite differences give NaN, because the function {cause} on both sides of "
-                "this point. Add a rule with register_vjp."
+            message = (
+                f"finite differences give NaN for {entry}, because the function {cause} on both "
+                "sides of this point. Add a rule with register_vjp."
             )
+        else:
+            message = (
+                f"finite differences give {(best.value * weight)[row, column]:.3g} for {entry}, "
+                f"with an error of about {error:.1g}. The function is noisy, not smooth at this "
+                "point, or changes too little for its precision. Add a rule with register_vjp, or "
+                f"pass {'another step=' if self.step else _SET_NOISE}."
+            )
+        self.doubt = _Doubt(error, message)
+
+    def _check_flat(self, axis: Axis, found: Found, wanted: Array) -> None:
+        """Record a doubt if an output that did not change is a rounded one."""
+        best = found.best
+        flat = wanted & (best.spread == 0)
+        if self.step is not None or not flat.any():
             return
-        noisy = (best.level > 100 * self.goal * size) & (best.level > _CANCELLED)
-        rough = functools.reduce(
-            np.logical_or, [s.is_rough for s in surveys], self._is_rough(found)
+        # An output that responds has shown that the input's own size is its scale.
+        has_scale = (wanted & ~flat).any(1, keepdims=True) & (axis.size > 0)
+        # Short of the reach, at which a round input would meet a round threshold.
+        reach = 0.9 * _REACH * np.where(has_scale, axis.size, axis.unit)
+        precision = _FAR_ABOVE * self.precision
+        jump = jumps.staircase(self.near, axis, reach, flat, precision, self.order)
+        if jump:
+            error = jump.size / float(reach[jump.row, 0])
+            if not self.doubt or self.doubt.error < error:
+                self.doubt = _Doubt(error, self._describe(jump, axis))
+
+    def _describe(self, jump: jumps.Jump, axis: Axis | None = None) -> str:
+        along = f" along {self.near.axis_name(jump.row, axis)}" if axis else ""
+        return (
+            f"the function is noisy: {self.near.output_name(jump.row, jump.column)} jumps by "
+            f"{jump.size:.1g} on both sides of this point{along}, as rounded values and adaptive "
+            "solvers do. Finite differences give the slope between two jumps, which may be far "
+            "from the trend. Add a rule with register_vjp, tighten the solver's tolerance, or pass "
+            f"{_SET_NOISE}."
         )
-        # A large constant term can round away a derivative of ordinary size.
-        swamped = best.shows(best.signal) & (
-            best.level > np.maximum(100 * tolerance * signal, 1e-9)
-        )
-        bad = poor & (noisy | rough | swamped)
-        if bad.any():
-            at = np.unravel_index(np.argmax(np.where(bad, best.error, -1)), bad.shape)
-            weight = math.prod(float(axis.weight[at[0], 0]) for axis in axes)
-            fix = "another step=" if self.step else _SET_NOISE
-            self.doubt = (
-                f"a derivative of order {self.order} by finite differences is "
-                f"{best.value[at] * weight:.3g}, with an error of about "
-                f"{best.error[at] * weight:.1g}. The function is noisy, not smooth at this point, "
-                f"or changes too little for its precision. Add a rule with register_vjp, or pass "
-                f"{fix}."
-            )
 
     def problem(self) -> str | None:
-        largest = np.where(self.wanted, abs(self.near.centre), 0).max(1, keepdims=True)
+        near = self.near
+        largest = np.where(self.wanted, abs(near.centre), 0).max(1, keepdims=True)
         # Sums that run on several threads differ in their last digits from call to call.
         if (self.impurity > np.maximum(1e-12, 16 * self.precision) * largest).any():
+            row, column = map(int, np.unravel_index(self.impurity.argmax(), self.impurity.shape))
             return (
                 f"the function is not pure: two calls with the same input differ by "
-                f"{self.impurity.max():.2g}, so finite differences are unreliable. Fix its random "
-                f"seed, or pass {_SET_NOISE}."
+                f"{self.impurity.max():.2g} in {near.output_name(row, column)}, so finite "
+                f"differences are unreliable. Fix its random seed, or pass {_SET_NOISE}."
             )
-        if self.doubt is None and self.step is None and self.declared_noise is None:
-            least = np.maximum(1e-7 if self.order == 1 else 1e-9, 100 * self.precision)
-            jump = _relative_jump(self.near, self.moved, least, 100 * self.level)
-            if jump:
-                return (
-                    f"the function is noisy: it jumps by {jump:.1g} of its value on both sides of "
-                    "this point, as adaptive solvers do. Finite differences give the slope between "
-                    "two jumps, which may be far from the trend. Tighten the solver's tolerance, "
-                    f"or pass {_SET_NOISE}."
-                )
-        return self.doubt
-
-
-def _eps(dtype: np.dtype[np.generic]) -> float:
-    return float(np.finfo(dtype.name if dtype.kind in "fc" else float).eps)
-
-
-def _row_min(values: Array, where: Array) -> Array:
-    return np.asarray(np.where(where, values, np.inf).min(1, keepdims=True))
+        if self.doubt:
+            return self.doubt.message
+        if self.is_noisy and (self.varies & ~self.responds).any():
+            return (
+                f"the function changes by less than noise={self.declared_noise:g} near this point, "
+                "so finite differences would measure the noise. Pass a smaller noise=, or a step= "
+                "over which it changes more."
+            )
+        if self.step is not None or self.declared_noise is not None:
+            return None
+        # Smaller jumps than these leave the slope between them within the tolerance.
+        least = np.maximum(1e-7 if self.order == 1 else 1e-9, _FAR_ABOVE * self.precision)
+        jump = jumps.small_jumps(near, self.moved, least, _FAR_ABOVE * self.level)
+        return self._describe(jump) if jump else None
 
 
 def _excess(probe: Probe, precision: Array) -> Array:
@@ -386,104 +500,3 @@ def _merged(found: Found, where: Array, other: Found) -> Found:
         found.left_domain,
         np.where(where, other.longest, found.longest),
     )
-
-
-def _partial_axes(near: Neighbourhood, index: int, imaginary: bool) -> list[Axis]:
-    sizes = np.nan_to_num(abs(near.elements(index)), posinf=0)
-    resolutions, sizes = np.spacing(sizes).astype(float), sizes.astype(float)
-    units, ones = np.maximum(sizes, 1), np.ones((near.rows, 1))
-    velocity = np.array(1j if imaginary else 1.0)
-    columns = [slice(column, column + 1) for column in range(sizes.shape[1])]
-    return [
-        Axis([(index, at, velocity)], sizes[:, at], units[:, at], resolutions[:, at], ones)
-        for at in columns
-    ]
-
-
-def _direction_axes(near: Neighbourhood, direction: Direction, split: bool) -> list[Axis]:
-    """Axes that add up to `direction`, each of which moves elements of a similar scale.
-
-    A step that suits a small element is lost in the rounding of a large one.
-    """
-    tangents = {
-        index: np.broadcast_to(tangent, near.arrays[index].shape).reshape(near.rows, -1)
-        for index, tangent in direction.items()
-        if near.arrays[index].size
-    }
-    if not tangents:
-        return []
-    speeds = np.concatenate([abs(tangent) for tangent in tangents.values()], 1, dtype=float)
-    sizes = np.concatenate([abs(near.elements(index)) for index in tangents], 1, dtype=float)
-    sizes = np.nan_to_num(sizes, posinf=0)
-    eps = max(_eps(near.arrays[index].dtype) for index in tangents)
-    bands = [speeds != 0]
-    if split:
-        # Zero says nothing of an element's scale, and is often the edge of its domain.
-        forward = np.concatenate([tangent.real > 0 for tangent in tangents.values()], 1)
-        zero, left = bands[0] & (sizes == 0), bands[0] & (sizes != 0)
-        bands = [zero & forward, zero & ~forward]
-        scales = np.log(sizes) - np.log(speeds)
-        width = math.log(min(_BAND, eps**-0.33))
-        for _ in range(_MAX_BANDS - 1):
-            bands.append(left & (scales <= _row_min(scales, left) + width))
-            left = left & ~bands[-1]
-            if not left.any():
-                break
-        bands.append(left)
-    ends = np.cumsum([tangent.shape[1] for tangent in tangents.values()])[:-1]
-    axes = []
-    for band in filter(np.any, bands):
-        weight = np.where(band, speeds, 0).max(1, keepdims=True)
-        moves = [
-            (index, slice(None), np.where(part, tangent / weight, 0))
-            for (index, tangent), part in zip(
-                tangents.items(), np.split(band, ends, 1), strict=True
-            )
-        ]
-        reach = np.where(band, sizes * (weight / speeds), 0)
-        size = np.nan_to_num(_row_min(reach, band), posinf=0)
-        unit = np.nan_to_num(
-            _row_min(np.maximum(sizes, 1) * (weight / speeds), band), nan=1, posinf=1
-        )
-        coarsest = np.fmin(reach.max(1, keepdims=True), _BAND * size)
-        axes.append(
-            Axis(moves, size, unit, np.spacing(coarsest) * (eps / _eps(size.dtype)), weight)
-        )
-    return axes
-
-
-def _relative_jump(near: Neighbourhood, moved: Sequence[int], least: Array, noise: Array) -> float:
-    """The size of the small jumps that an output makes on both sides of the point, or zero.
-
-    An adaptive solver is smooth between the inputs at which it changes its number of steps, so no
-    short probe shows its error. Jumps under `least` (relative) or `noise` (absolute) are ignored.
-    """
-    moves = []
-    for index in moved:
-        elements = near.elements(index) if near.arrays[index].size else np.zeros((near.rows, 0))
-        shares = 0.15 + 0.1 * np.cos(np.arange(elements.shape[1]) + index)
-        moves.append((index, slice(None), np.nan_to_num(elements, posinf=0, neginf=0) * shares))
-    ones = np.ones((near.rows, 1))
-    axis = Axis([move for move in moves if move[2].size], ones, ones, ones, ones)
-    candidates, jumps = np.isfinite(near.centre), []
-    for sign in (1, -1):
-        # Zoom in on the largest fourth difference. It vanishes unless there is a jump.
-        start, spacing = 0.0, sign / 4
-        values = np.stack([near.at([(axis, ones * spacing * i)]) for i in range(5)])
-        size = abs(values).max(0)
-        for _ in range(32):
-            bumps = abs(np.diff(values, 4, axis=0)) / size
-            bumps[~(candidates & (bumps > np.maximum(least, noise / size)) & (bumps < 1))] = 0
-            if not bumps.any():
-                return 0.0
-            window, row, column = np.unravel_index(np.argmax(bumps), bumps.shape)
-            start, spacing = start + int(window) * spacing, spacing / 2
-            coarse, values = values[window : window + 5], np.empty((9, *size.shape), values.dtype)
-            values[::2] = coarse
-            values[1::2] = [near.at([(axis, ones * (start + spacing * i))]) for i in (1, 3, 5, 7)]
-        jump = abs(np.diff(values, axis=0)).max(0) / size
-        candidates = bumps.any(0) & (jump < 0.1)
-        jumps.append(float(jump[row, column]))
-        if not candidates.any():
-            return 0.0
-    return max(jumps)

@@ -21,7 +21,7 @@ Function = Callable[[Sequence[Array]], list[Array]]
 _GRID = 16
 _CENTRAL = (-16, -11, -5, 0, 5, 11, 16)
 _ONE_SIDED = (0, 2, 5, 8, 11, 14, 16)
-_MAX_RETRIES = 64
+_MAX_RETRIES = 64  # calls spent on finding the rows for which the function raises
 _EPS = float(np.finfo(float).eps)
 
 
@@ -79,6 +79,22 @@ class Neighbourhood:
             for part, shape, dtype in zip(parts, self.shapes, self.dtypes, strict=True)
         ]
 
+    def output_name(self, row: int, column: int) -> str:
+        """An element of the matrix, such as ``output[2, 0]``."""
+        index = int(np.searchsorted(np.cumsum(self.widths), column, "right"))
+        place = row * self.widths[index] + column - sum(self.widths[:index])
+        name = "output" if len(self.shapes) == 1 else f"output {index}"
+        return name + _subscript(place, self.shapes[index])
+
+    def axis_name(self, row: int, axis: Axis) -> str:
+        """The element that `axis` moves, such as ``input[3]``."""
+        index, elements, _ = axis.moves[0]
+        if elements.start is None:
+            return "the tangent"
+        place = row * self.elements(index).shape[1] + elements.start
+        name = "input" if len(self.arrays) == 1 else f"input {index}"
+        return name + _subscript(place, self.arrays[index].shape)
+
     def elements(self, index: int) -> Array:
         return self.arrays[index].reshape(self.rows, -1)
 
@@ -121,6 +137,10 @@ class Neighbourhood:
         return self._flatten(self.function(arrays))
 
 
+def _subscript(place: int, shape: tuple[int, ...]) -> str:
+    return str([int(i) for i in np.unravel_index(place, shape)]) if shape else ""
+
+
 def _widened(array: Array) -> Array:
     if array.dtype.kind in "fc":
         array = array.astype(np.promote_types(array.dtype, np.float64), "C")
@@ -135,8 +155,10 @@ class Line:
         self.near, self.axis, self.precision, self.noise = near, axis, precision, noise
         self._values: dict[tuple[bytes, bytes], Array] = {}
         # A feature far narrower than the step can leave every node unchanged, but not this point.
+        # It lies halfway, in digits, between the size and the resolution. At zero it is below
+        # any scale of physics.
         self.close = np.where(axis.size > 0, np.sqrt(axis.size) * np.sqrt(axis.resolution), 1e-22)
-        self._close_change = near.at([(axis, self.close)]) - near.centre
+        self._close_changes: dict[bytes, Array] = {}
 
     def probe(self, order: int, side: Array | None, step: Array) -> Probe:
         """`side` is a column of signs for one-sided differences, or None for central ones."""
@@ -154,7 +176,11 @@ class Line:
         sizes = abs(terms)
         residual = np.maximum(sizes[-1], sizes[-2])
 
-        close, change = self.close, self._close_change
+        close = self.close if side is None else self.close * side
+        if close.tobytes() not in self._close_changes:
+            change = self.near.at([(self.axis, close)]) - self.near.centre
+            self._close_changes[close.tobytes()] = change
+        change = self._close_changes[close.tobytes()]
         far = step > self.axis.unit
         if far.any():
             # Values that are rounded coarsely can lie on a line by chance. One more point shows it.
@@ -165,6 +191,7 @@ class Line:
         missed = abs(change - (slope + bend * ratio) * ratio) / 2
         residual = np.where((abs(ratio) < 1e-3) & (missed > residual), missed, residual)
         explained = np.maximum(rounding * abs(ratio), self.precision * abs(self.near.centre))
+        # A miss counts if it reaches the digits of single precision, and is far above rounding.
         missed = np.where(
             (change != 0) & (missed > 1e-7 * abs(change) + 100 * explained), missed, 0
         )

@@ -16,9 +16,14 @@ import numpy as np
 
 Array = np.ndarray
 
-_MAX_PROBES = 16  # in each direction
+CANCELLED = 1e-13  # the rounding that remains when terms of ordinary size cancel
+
+_MAX_PROBES = 24  # in each direction; enough to cross 70 powers of ten and then bisect
 _MAX_GROWTH = 2.0**24  # a change that was lost in rounding stays small after this
-_NOISE_MARGIN = 4.0
+_FIRST_GROWTH_BEYOND_REACH = 8.0  # small, since an input may be the logarithm of what matters
+_NOISE_MARGIN = 4.0  # two samples of one noise seldom differ by more
+_TINY = 2.0**-12  # this far below the ordinary step, a term of second order can be rounded away
+_CLEAR = 1e-3  # an uncertainty this far below a term leaves no doubt that the term is real
 
 
 class Probe(NamedTuple):
@@ -69,6 +74,9 @@ class Limits(NamedTuple):
     # The start for an input of size 1. Far below it, part of a function can vanish in rounding:
     # exp(x) - 1 + x is exactly x near zero. Zero if that has been ruled out.
     ordinary: Array
+    # The longest step for a noisy function. Noise hides how a function bends, so it cannot show
+    # that a longer step is harmless.
+    reach: Array
 
 
 class Found(NamedTuple):
@@ -91,7 +99,7 @@ def search(
     state = _Lengthening(short, limits, order, goal, wanted, may_guess=True)
     state.run(probe, longer)
     # What was taken for rounding may be the function itself, as in 1e10 + sin(x).
-    unconfirmed = state.noise_is_guessed & ~(state.best.level < 1e-3 * state.best.signal)
+    unconfirmed = state.noise_is_guessed & ~(state.best.level < _CLEAR * state.best.signal)
     if unconfirmed.any():
         other = _Lengthening(short, limits, order, goal, unconfirmed, may_guess=False)
         other.run(probe, longer)
@@ -114,10 +122,13 @@ def _shorten(
     longer: list[Probe] = []
     last = current
     pending = wanted & ~_is_settled(current, goal) & (current.step > floor)
-    stalled = np.zeros_like(pending)
+    stalled, plateau = np.zeros_like(pending), np.zeros(pending.shape)
+    slight = 1e-5 * current.spread  # the error that is tolerated in the end
     while pending.any() and len(longer) < _MAX_PROBES:
         longer.append(last)
         roughness = current.residual / current.spread
+        # A fit that is within 1% has a residual that falls as the fourth power of the step. A
+        # worse one predicts nothing, so the cuts grow from 2**8 to 2**20.
         blind = 2.0 ** -min(5 + 3 * len(longer), 20)
         predicted = np.minimum((goal / roughness) ** 0.25 / 2, 0.25)
         factor = np.where((roughness < 1e-2) & ~stalled, predicted, blind)
@@ -130,7 +141,11 @@ def _shorten(
         # rounding could explain is taken for noise before the shortest step has been tried.
         at_floor = last.step <= 2 * floor
         noisy = stalled & (at_floor | (current.residual < goal * current.magnitude))
-        current = current.replaced(pending, last.with_noise(np.where(noisy, current.residual, 0)))
+        plateau = np.where(stalled & (current.residual < slight), current.residual, plateau)
+        # The rounding inside x - sin(x) can fit by chance, but not at one more point as well.
+        is_chance = (plateau > 0) & (last.missed > plateau / 100)
+        noise = np.maximum(np.where(noisy, current.residual, 0), np.where(is_chance, plateau, 0))
+        current = current.replaced(pending, last.with_noise(noise))
         pending &= ~(noisy | at_floor | _is_settled(current, goal))
     return current, longer
 
@@ -168,7 +183,7 @@ class _Lengthening:
         return np.asarray(np.clip(np.where(predictable, needed, limit), 4, limit))
 
     def _may_hide_terms(self, probe: Probe) -> Array:
-        tiny = probe.step < self.limits.ordinary * 2.0**-12
+        tiny = probe.step < self.limits.ordinary * _TINY
         return np.asarray(~probe.shows(probe.signal) | (tiny & ~probe.shows(probe.curvature)))
 
     def _consider(self, probe: Probe) -> None:
@@ -178,10 +193,10 @@ class _Lengthening:
         quiet = residual <= _NOISE_MARGIN * np.maximum(probe.rounding, self.noise)
         doubtful = self._may_hide_terms(best)
         # The first roughness above a featureless stretch may be the rounding that hid a term.
-        # It is, if a longer probe finds no more of it.
+        # It is, if a longer probe finds no more of it. Single precision rounds by less than 1e-6.
         guess = longer & doubtful & ~quiet & ~self.noise_is_guessed & self.may_guess
         guess &= (residual < 1e-6 * np.maximum(best.magnitude, 1)) & (
-            residual > 1e-3 * probe.curvature
+            residual > _CLEAR * probe.curvature
         )
         self.noise = np.where(guess, residual, self.noise)
         self.noise_is_guessed |= guess
@@ -194,7 +209,7 @@ class _Lengthening:
         agrees = probe.agrees_with(best) & ~saturated
         improves = agrees & (probe.error <= best.error) & (quiet | (residual < probe.signal / 10))
         reveals = (probe.level < self.goal * probe.spread) | (
-            quiet & (probe.level < 1e-3 * probe.spread)
+            quiet & (probe.level < _CLEAR * probe.spread)
         )
         self.best = best.replaced(longer & (improves | (doubtful & reveals)), probe)
 
@@ -220,9 +235,24 @@ class _Lengthening:
         met_roughness = np.isfinite(high)
         idle = responds.any(1, keepdims=True) | (met_roughness & (best.level < 1e-9))
         testing_guess = self.noise_is_guessed & ~met_roughness
-        pending &= responds | ~idle | testing_guess | (low < ordinary * 2.0**-12)
-        pending &= (high > 3 * low) & (2 * low < self.limits.ceiling)
+        pending &= responds | ~idle | testing_guess | (low < ordinary * _TINY)
+        ceiling = self._ceiling()
+        pending &= (high > 3 * low) & (2 * low < ceiling)
         step = np.minimum(low * self.growth, np.sqrt(low) * np.sqrt(high))
-        step = np.minimum(step, np.where(4 * low < ordinary, ordinary, self.limits.ceiling))
+        step = np.minimum(step, np.where(4 * low < ordinary, ordinary, ceiling))
         step = np.where(pending, step, np.inf).min(1, keepdims=True)
         return np.where(np.isfinite(step), step, 0)
+
+    def _ceiling(self) -> Array:
+        """The longest step that each element may ask for next.
+
+        Only a function that a polynomial fits to its last digits is followed beyond the reach, as
+        1e20 + x must be. It gets there by stages, each the square of the last.
+        """
+        best, low, reach = self.best, self.low, self.limits.reach
+        is_exact = best.level <= np.maximum(self.goal * best.magnitude, CANCELLED)
+        is_exact = (is_exact | self.noise_is_guessed | ~self.wanted).all(1, keepdims=True)
+        further = low * np.maximum(low / reach, _FIRST_GROWTH_BEYOND_REACH)
+        ceiling = np.where(is_exact & (2 * low >= reach), further, reach)
+        ceiling = np.where(np.isfinite(self.high), np.maximum(ceiling, self.high), ceiling)
+        return np.asarray(np.minimum(ceiling, self.limits.ceiling))

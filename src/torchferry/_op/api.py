@@ -203,7 +203,7 @@ class NumpyOp(Generic[_Wrapped]):
         *,
         step: float | None = None,
         noise: float | None = None,
-        on_inaccurate: OnInaccurate = "warn",
+        on_inaccurate: OnInaccurate = "raise",
     ) -> None:
         """Differentiate numerically where no rule applies, with these settings.
 
@@ -214,9 +214,9 @@ class NumpyOp(Generic[_Wrapped]):
             behaviour of the function.
         noise : float, optional
             The relative error of the function's values, such as the ``rtol`` of a solver.
-        on_inaccurate : {"warn", "raise", "ignore"}
-            What to do when the estimated error is large: give a RuntimeWarning, raise a
-            RuntimeError, or neither.
+        on_inaccurate : {"raise", "warn", "ignore"}
+            What to do when the estimated error is large: raise a RuntimeError, give a
+            RuntimeWarning, or neither.
 
         Examples
         --------

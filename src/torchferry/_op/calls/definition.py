@@ -54,7 +54,7 @@ class Definition:
     numpy_jvp: bool = False
     step: float | None = None
     noise: float | None = None
-    on_inaccurate: OnInaccurate = "warn"
+    on_inaccurate: OnInaccurate = "raise"
 
     def __post_init__(self) -> None:
         self.serial = next(_serials)
