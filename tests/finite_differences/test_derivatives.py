@@ -107,7 +107,7 @@ def test_a_term_that_is_lost_in_rounding_near_zero_is_found(order):
     "coefficients",
     [[0], [3], [0, 1], [2, -3], [0, 0, 1], [1, 0, 0, 1], [-1, 3, -3, 1], [0] * 7 + [1]],
 )
-def test_polynomials_draw_no_warning(coefficients, order):
+def test_polynomials_are_not_reported(coefficients, order):
     polynomial = np.polynomial.Polynomial(coefficients)
     x = np.array([0.0, 1e-20, 1e-4, 1.0, -2.5, 100.0])
     found = derive(polynomial, x, wrt=[X] * order, loop=1)
@@ -128,7 +128,7 @@ def test_polynomials_draw_no_warning(coefficients, order):
         (np.floor, [0.5, 2.25, -3.999]),
     ],
 )
-def test_zero_derivatives_draw_no_warning(function, x, order):
+def test_zero_derivatives_are_not_reported(function, x, order):
     assert_right(derive(function, x, wrt=[X] * order, loop=1), 0, atol=1e-7)
 
 
@@ -329,6 +329,83 @@ def predators(rates, **tolerances):
         return [a * y[0] - b * y[0] * y[1], d * y[0] * y[1] - c * y[1]]
 
     return solve_ivp(slope, (0, 5), [1.0, 1.0], **tolerances).y[0, -1]
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "slope"),
+    [
+        (abs, 0.0, 0),
+        (lambda x: np.maximum(x, 0), 0.0, 0.5),
+        (lambda x: np.maximum(x, 0) ** 2, 0.0, 0),
+        (lambda x: np.clip(x, 0, 1), 1.0, 0.5),
+        (lambda x: np.interp(x, [0, 1, 2], [0, 1, 4]), 1.0, 2),
+        (lambda x: abs(x - 0.3) + np.exp(x), 0.3, np.exp(0.3)),
+        (lambda x: 1e9 * abs(x - 1e-9) + 3e9 * x, 1e-9, 3e9),
+    ],
+)
+def test_a_clean_kink_has_the_mean_of_its_slopes(function, x, slope):
+    assert_right(derive(function, x), slope, atol=1e-9)
+    assert_right(derive(function, x, wrt=[{0: np.array(-2.0)}]), -2 * slope, atol=1e-9)
+
+
+def test_a_kink_has_no_second_derivative():
+    assert "not smooth" in derive(lambda x: 1 + np.maximum(x, 2), 2.0, wrt=[X, X])[2]
+
+
+ROUGH = {
+    **{f"{k} decimals": lambda x, k=k: np.round(np.sin(x), k) for k in (1, 3, 7, 12)},
+    "rounded input": lambda x: np.sin(np.round(x, 3)),
+    "eight bits": lambda x: np.floor(np.sin(x) * 256) / 256,
+    "float32 inside": lambda x: np.sin(x.astype("f4").astype(float)),
+    "float16 inside": lambda x: np.sin(x).astype("f2").astype(float),
+    "float16": lambda x: np.sin(x).astype("f2"),
+    **{f"noise {k}": lambda x, k=k: np.sin(x) + k * jitter(x) for k in (1e-2, 1e-8, 1e-11)},
+}
+
+
+@pytest.mark.parametrize("wrt", [[X], [X, X], [{0: np.array(1.0)}]], ids=["1", "2", "forward"])
+@pytest.mark.parametrize("name", ROUGH)
+def test_a_rough_function_is_right_or_reported(name, wrt):
+    for x in (0.0, 1e-6, 0.003, 0.3, 1.0, 2.5):
+        value, _, problem = derive(ROUGH[name], x, wrt=wrt)
+        assert problem or value == pytest.approx(np.sin(x + len(wrt) * np.pi / 2), 1e-2, 1e-3), x
+
+
+def test_the_worst_entry_is_named():
+    def function(x):
+        return np.array([np.sin(x[0]) + 1e-5 * jitter(x[0]), x[0], x[1] + 1e-2 * jitter(x[1])])
+
+    assert "output[2] by input[1]" in derive(function, [1.0, 2.0])[2]
+    problem = derive(lambda x: np.array([x.sum(), x[0] + np.round(x[1], 2)]), [1.0, 2.0])[2]
+    assert "output[1]" in problem
+    assert "input[1]" in problem
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("noise", [None, 1e-6, 1e-3])
+def test_a_noisy_function_is_probed_near_its_input(noise, order):
+    x, seen = np.array([-3.0, 17.0]), []
+
+    def function(x):
+        seen.append(x)
+        return np.array([np.sin(x[0]) + x[1], 1 + 1e-7 * x[1]]) * (1 + (noise or 1e-6) * jitter(x))
+
+    derive(function, x, wrt=[X] * order, noise=noise)
+    assert (abs(np.array(seen) - x) <= abs(x)).all()
+
+
+def test_a_change_below_the_declared_noise_is_reported():
+    found = derive(lambda x: 1e6 + x + 1e3 * jitter(x), 1.0, noise=1e-3)
+    assert "less than noise=" in found[2]
+
+
+def test_a_large_constant_does_not_hide_a_slope():
+    assert_right(derive(lambda x: 1e20 + x, 1.0), 1)
+    assert "changes too little" in derive(lambda x: 1e13 + np.sin(x), 1.0)[2]
+
+
+def test_rounding_inside_a_smooth_function_does_not_hide_its_curvature():
+    assert_right(derive(lambda x: x - np.sin(x), 1e-3, wrt=[X, X]), np.sin(1e-3), 1e-3)
 
 
 def test_an_adaptive_solver_is_reported_or_right_with_its_tolerance():

@@ -346,7 +346,8 @@ class _Estimator:
         else:
             # A higher order divides by a higher power of the step, so it needs a longer one.
             start = float(self.precision.max()) ** (1 / (len(axes) + 4) - 1 / 6)
-            found = run(everywhere, start, 16 * start, wanted)
+            # The steps of the surveys already suit a declared noise, and leave no room.
+            found = run(everywhere, start, (2 if self.is_noisy else 16) * start, wanted)
             # An axis along which nothing changed has not shown its scale: x in y * f(x) at y = 0.
             changes = {axis: s.best.spread.max(1, keepdims=True) for axis, s in surveys.items()}
             slight = 1e-6 * functools.reduce(np.maximum, changes.values())
