@@ -373,7 +373,7 @@ def test_a_rough_function_is_right_or_reported(name, wrt):
 
 def test_the_worst_entry_is_named():
     def function(x):
-        return np.array([np.sin(x[0]) + 1e-5 * jitter(x[0]), x[0], x[1] + 1e-2 * jitter(x[1])])
+        return np.array([x[0] + 1e-3 * (x[0] >= 1), x[0], x[1] + 1.0 * (x[1] >= 2)])
 
     assert "output[2] by input[1]" in derive(function, [1.0, 2.0])[2]
     problem = derive(lambda x: np.array([x.sum(), x[0] + np.round(x[1], 2)]), [1.0, 2.0])[2]

@@ -76,10 +76,10 @@ def sample(name, count):
 
 
 def exact(name, point, *wrt):
-    with mp.workdps(40):
+    with mp.workdps(60):
         orders = [wrt.count(i) for i in range(len(point))]
         function = TABLE[name][0]
-        found = mp.diff(function, [mp.mpf(x) for x in point], orders, h=mp.mpf(10) ** -12)
+        found = mp.diff(function, [mp.mpf(x) for x in point], orders, h=mp.mpf(10) ** -15)
         return float(mp.re(found))
 
 
@@ -102,26 +102,58 @@ def check_values_and_first_derivatives(name, points):
         assert not wrong.any(), (index, points[wrong], grad[wrong], slopes[wrong])
 
 
-def is_noisy_in_scipy(points):
-    a, b, _, x = points.T
-    return ((b - a) % 1 == 0) & (x < -2)
-
-
 @pytest.mark.parametrize("count", [6, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", TABLE)
 def test_values_and_first_derivatives(name, count):
-    points = sample(name, count)
-    if name == "hyp2f1":
-        points = points[~is_noisy_in_scipy(points)]
-    check_values_and_first_derivatives(name, points)
+    check_values_and_first_derivatives(name, sample(name, count))
 
 
-@pytest.mark.filterwarnings("ignore:.*a derivative of order 1 by finite differences")
-def test_hyp2f1_is_as_accurate_where_it_may_warn():
-    points = sample("hyp2f1", 300)
-    noisy = points[is_noisy_in_scipy(points)]
-    assert len(noisy) > 0
-    check_values_and_first_derivatives("hyp2f1", noisy)
+HARD = [
+    ("hyp2f1", -3.124922842722151, -6.124922842722042, 6.246998094357518, -4.81987622731288),
+    ("hyp2f1", 1.5, 3.5 + 1e-8, 2.25, -4.0),
+    ("hyp2f1", 1.5, 3.5, 2.25, -4.0),
+    ("hyp2f1", 1.25, 0.5, 2.75 + 1e-9, 0.97),
+    ("hyp2f1", 40.5, -30.25, 3.5, 0.6),
+    ("hyp2f1", 0.0, 2.0, 1.0, 1.0),
+    ("hyp2f1", -1.0, 2.0, 1.0, 1.0),
+    ("hyp1f1", -1.0, -2.0, 1.0),
+    ("hyp1f1", -60.5, 2.0, 40.0),
+    ("ive", 1.0, 2e9),
+    ("ive", 0.0, 1e6),
+    ("kve", 1.0, 1e6),
+    ("kve", 2.5, 1e14),
+    ("jv", 1.5, 1e12),
+    ("kv", 1.0, 700.0),
+    ("betaincinv", 50.0, 0.5, 0.999),
+    ("betaincinv", 5.0, 0.1, 0.999),
+    ("gammaincinv", 0.1, 1e-5),
+    ("lambertw", -0.367879),
+    ("expi", 90.0),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("case", HARD, ids=str)
+def test_values_and_slopes_at_hard_points(case, dtype):
+    name, *point = case
+    *parameters, x = (torch.tensor(value, dtype=dtype) for value in point)
+    point = [value.item() for value in (*parameters, x)]
+    found = torch.func.grad_and_value(lambda x: getattr(special, name)(*parameters, x))(x)
+    if name == "betaincinv":  # by symmetry, since the quantile is too close to 1
+        point = [point[1], point[0], 1 - point[2]]
+    slope, value = exact(name, point, len(parameters)), exact(name, point)
+    expected = [slope, 1 - value if name == "betaincinv" else value]
+    expected = torch.tensor(expected, dtype=torch.float64).to(dtype)
+    torch.testing.assert_close(torch.stack(found), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", TABLE)
+def test_no_second_derivative_is_refused_inside_the_domain(name, count):
+    inputs = leaves(*sample(name, count).T)
+    grads = torch.autograd.grad(getattr(special, name)(*inputs).sum(), inputs, create_graph=True)
+    for second in torch.autograd.grad(sum(grad.sum() for grad in grads), inputs):
+        assert second.isfinite().all()
 
 
 @pytest.mark.parametrize("name", TABLE)
@@ -180,6 +212,7 @@ def test_slopes_at_special_points(name, parameters, x, slope):
 def test_the_branches_of_lambertw():
     x = torch.tensor([-1.0, -np.exp(-1), -0.2, 1.0], dtype=torch.float64)
     np.testing.assert_allclose(special.lambertw(x), [np.nan, -1, -0.2591711018, 0.5671432904])
+    np.testing.assert_array_equal(special.lambertw(x, -1), special.lambertw(x, k=-1))
     np.testing.assert_allclose(special.lambertw(x, k=-1), [np.nan, -1, -2.542641358, np.nan])
     assert torch.autograd.gradcheck(functools.partial(special.lambertw, k=-1), leaves(-0.2))
     assert special.lambertw(x[3] + 0j, k=2).item() == pytest.approx(scipy.special.lambertw(1, 2))

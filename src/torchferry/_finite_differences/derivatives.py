@@ -41,6 +41,7 @@ Partial = tuple[int, bool]  # an input, and whether by its imaginary part
 _LONGEST_STEP = 1e32
 _SHORTEST_STEP = 1e-40
 _REACH = 0.5  # of max(|x|, 1): a move that keeps the sign and the order of size of a large input
+_LEVELLED_OFF = 1e-9  # A function of ordinary size that changes by less is flat, as tanh(11) is.
 _FAR_ABOVE = 100  # the margin by which an effect must exceed an estimate of rounding to be real
 _SET_NOISE = "register_finite_differences(noise=...), the relative error of its values"
 
@@ -113,6 +114,8 @@ class _AxisSurvey(NamedTuple):
     side: Array
     is_flat: Array
     is_rough: Array
+    is_level: Array  # whether the function has levelled off around the point
+    is_smooth: Array  # whether the first probe fitted it to three digits
     best: Probe
 
 
@@ -307,7 +310,12 @@ class _Estimator:
             np.maximum(limits.start, limits.ordinary), row_min(found.longest, wanted)
         )
         step = np.where(is_flat, usual, step)
-        self._surveys[axis] = _AxisSurvey(step, side, is_flat, self._is_rough(found), best)
+        first = found.first
+        is_level = first.spread < _LEVELLED_OFF * np.minimum(first.magnitude, 1)
+        is_smooth = first.residual <= np.maximum(first.rounding, 1e-3 * first.spread)
+        self._surveys[axis] = _AxisSurvey(
+            step, side, is_flat, self._is_rough(found), is_level, is_smooth, best
+        )
         return self._surveys[axis]
 
     def _search_mixed(self, axes: Sequence[Axis], wanted: Array) -> Found:
@@ -348,6 +356,12 @@ class _Estimator:
             start = float(self.precision.max()) ** (1 / (len(axes) + 4) - 1 / 6)
             # The steps of the surveys already suit a declared noise, and leave no room.
             found = run(everywhere, start, (2 if self.is_noisy else 16) * start, wanted)
+            # The corners lie further out than the surveys went, and may have left the domain.
+            outside = wanted & np.isinf(found.first.residual)
+            if outside.any():
+                nearer = start / (2 * len(axes))
+                other = run(everywhere, nearer, nearer, outside)
+                found = _merged(found, outside & np.isfinite(other.first.residual), other)
             # An axis along which nothing changed has not shown its scale: x in y * f(x) at y = 0.
             changes = {axis: s.best.spread.max(1, keepdims=True) for axis, s in surveys.items()}
             slight = 1e-6 * functools.reduce(np.maximum, changes.values())
@@ -361,7 +375,12 @@ class _Estimator:
             if unsure.any() and len(surveys) > 1:
                 other = run(flat, 1, _LONGEST_STEP, unsure)
                 found = _merged(found, unsure & other.best.shows(other.best.signal), other)
-        self._judge(found, list(surveys.values()), axes, wanted)
+        # In the tail of a distribution, a step that is long enough to see a change sees the bulk.
+        is_zero = functools.reduce(np.logical_or, [s.is_level for s in surveys.values()])
+        is_zero = functools.reduce(np.logical_and, [s.is_smooth for s in surveys.values()], is_zero)
+        is_zero = is_zero & (abs(found.best.value) <= 2 * found.best.error)
+        found = found._replace(best=found.best._replace(value=found.best.value * ~is_zero))
+        self._judge(found, list(surveys.values()), axes, wanted & ~is_zero)
         return found
 
     def _is_rough(self, found: Found) -> Array:
@@ -392,10 +411,9 @@ class _Estimator:
         rough = functools.reduce(
             np.logical_or, [s.is_rough for s in surveys], self._is_rough(found)
         )
-        # A large constant term can round away a derivative of ordinary size. Below 1e-9 it is a
-        # function of ordinary size that has levelled off, as tanh does.
+        # A large constant term can round away a derivative of ordinary size.
         swamped = best.shows(best.signal) & (
-            best.level > np.maximum(_FAR_ABOVE * tolerance * signal, 1e-9)
+            best.level > np.maximum(_FAR_ABOVE * tolerance * signal, _LEVELLED_OFF)
         )
         return np.asarray(poor & (noisy | rough | swamped | np.isinf(best.residual)))
 
@@ -475,7 +493,7 @@ class _Estimator:
             )
         if self.doubt:
             return self.doubt.message
-        if self.is_noisy and (self.varies & ~self.responds).any():
+        if (self.declared_noise or 0) > _LEVELLED_OFF and (self.varies & ~self.responds).any():
             return (
                 f"the function changes by less than noise={self.declared_noise:g} near this point, "
                 "so finite differences would measure the noise. Pass a smaller noise=, or a step= "

@@ -14,15 +14,18 @@ Examples
 tensor(-0.2518)
 """
 
+import functools
+import operator
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.special as sc
 import torch
 
-from torchferry._op.api import numpy_op
+from torchferry._op.api import NumpyOp, numpy_op
 from torchferry._rules.dtypes import number_kind
+from torchferry.scipy import _special_values as values
 
 __all__ = [
     "betainc",
@@ -51,7 +54,7 @@ _Special: TypeAlias = Callable[..., torch.Tensor]
 _Slope: TypeAlias = Callable[..., torch.Tensor | None]
 
 # The relative error of SciPy's values, which sets the step of finite differences.
-_NOISE = 1e-13
+_NOISE = 2e-13
 
 
 def _special(
@@ -62,8 +65,8 @@ def _special(
 ) -> _Special:
     """The function that `form`, such as ``"jv(v, x)"``, names in `scipy.special`, or `compute`.
 
-    ``slope(*arguments, value)`` is the derivative by the last argument. The others have no closed
-    form, and come from finite differences.
+    ``slope(*arguments, value)`` is the derivative by the last argument, in double precision. The
+    others have no closed form, and come from finite differences.
     """
     name, *parameters = form.replace("(", " ").replace(",", "").rstrip(")").split()
     function = compute or getattr(sc, name)
@@ -76,23 +79,29 @@ def _special(
     def vjp(
         inputs: tuple[torch.Tensor, ...], value: torch.Tensor, grad: torch.Tensor, **options: int
     ) -> tuple[torch.Tensor | None, ...]:
-        # Half precision could not hold an order plus one.
-        least = torch.promote_types(value.real.dtype, torch.float32)
-        wide = [x.to(torch.promote_types(x.dtype, least)) for x in (*inputs, value)]
-        last = slope(*wide) if slope else None
-        return *[None] * (len(inputs) - 1), None if last is None else grad * last.conj()
+        last = None
+        if slope:
+            # A narrower dtype would round an order plus one, and a value near the end of its range.
+            wide = [_in_double(x) for x in inputs]
+            is_wide = value.real.dtype == torch.float64
+            last = slope(*wide, value if is_wide else op(*wide, **options))
+        if last is not None:
+            last = (_in_double(grad) * last.conj()).to(grad.dtype).to(grad.device)
+        return *[None] * (len(inputs) - 1), last
 
-    op = numpy_op(
+    op: NumpyOp[Any] = numpy_op(
         in_double,
         signature=",".join(["()"] * len(parameters)) + "->()",
         vectorized=True,
-        finite_differences=True,
         name=f"special.{name}",
         version="1",
     )
     op.register_vjp(vjp)
+    op.register_finite_differences(noise=_NOISE)
 
     def call(*args: _Argument, **options: int) -> torch.Tensor:
+        if name == "lambertw" and len(args) == 2:  # SciPy's order
+            args, options = args[:1], dict(k=operator.index(args[1]), **options)  # type: ignore[arg-type]
         result: torch.Tensor = op(*_with_a_float(args), **options)
         return result
 
@@ -119,63 +128,73 @@ def _as_float(arg: _Argument) -> _Argument:
     return arg
 
 
-def _real_lambertw(x: np.ndarray, k: int = 0) -> np.ndarray:
-    w: np.ndarray = sc.lambertw(x, k)
-    if x.dtype.kind == "c":
-        return w
-    if k not in (0, -1):
-        raise ValueError(f"special.lambertw: branch k={k} has no real values. Pass a complex x.")
-    # SciPy gives NaN for the float that is nearest to the branch point.
-    return np.where(x == -np.exp(-1), -1, np.where(w.imag == 0, w.real, np.nan))
+def _in_double(x: torch.Tensor) -> torch.Tensor:
+    x = x.cpu() if x.is_mps else x  # which has no float64
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
 
 
-def _student_density(df: np.ndarray, t: np.ndarray) -> np.ndarray:
-    finite = sc.poch(df / 2, 0.5) / np.sqrt(df / 2) * np.exp(-(df + 1) / 2 * np.log1p(t * t / df))
-    return np.asarray(np.where(df == np.inf, np.exp(-t * t / 2), finite) / np.sqrt(2 * np.pi))
+def _bessel(name: str, summary: str, slope: _Slope) -> _Special:
+    return _special(f"{name}(v, x)", summary, slope, functools.partial(values.bessel, name))
 
 
-# Derivatives whose terms cancel, and which therefore need double precision whatever the dtype.
-_beta_pdf = _special(
-    "beta_pdf(a, b, x)",
-    compute=lambda a, b, x: np.exp(sc.xlogy(a - 1, x) + sc.xlog1py(b - 1, -x) - sc.betaln(a, b)),
+def _hyp1f1_slope(a: torch.Tensor, b: torch.Tensor, x: torch.Tensor, _: object) -> torch.Tensor:
+    b = torch.where((a == 0) & _is_pole(b), 1, b)  # The series is 1, and never reaches the pole.
+    return a / b * hyp1f1(a + 1, b + 1, x)
+
+
+def _hyp2f1_slope(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, x: torch.Tensor, _: object
+) -> torch.Tensor:
+    # The series is 1 if a or b is 0, even where the next one has a pole or diverges.
+    diverges = (x.real > 1) & (not x.is_complex()) | ((x == 1) & (c - a - b <= 1))
+    is_one = (a == 0) | (b == 0)
+    c, x = torch.where(is_one & _is_pole(c), 1, c), torch.where(is_one & diverges, 0, x)
+    return a * b / c * hyp2f1(a + 1, b + 1, c + 1, x)
+
+
+def _is_pole(x: torch.Tensor) -> torch.Tensor:
+    return (x <= 0) & (x == x.round())
+
+
+# Derivatives whose terms cancel or overflow if they are written with the functions below.
+_beta_pdf = _special("beta_pdf(a, b, x)", compute=values.beta_density)
+_gamma_pdf = _special("gamma_pdf(a, x)", compute=values.gamma_density)
+_student_pdf = _special("student_pdf(df, t)", compute=values.student_density)
+_betaincinv_slope = _special("betaincinv_slope(a, b, p)", compute=values.betaincinv_slope)
+_ive_slope, _kve_slope = (
+    _special(f"{name}_slope(v, x)", compute=functools.partial(values.scaled_bessel_slope, name))
+    for name in ("ive", "kve")
 )
-_gamma_pdf = _special(
-    "gamma_pdf(a, x)",
-    compute=lambda a, x: np.where(x == np.inf, 0, np.exp(sc.xlogy(a - 1, x) - x - sc.gammaln(a))),
-)
-_student_pdf = _special("student_pdf(df, t)", compute=_student_density)
 _ellipk_slope = _special("ellipk_slope(m)", compute=lambda m: sc.elliprd(0, 1, 1 - m) / 6)
 _ellipe_slope = _special("ellipe_slope(m)", compute=lambda m: -sc.elliprd(0, 1 - m, 1) / 6)
 
-jv: _Special = _special(
-    "jv(v, x)",
+jv: _Special = _bessel(
+    "jv",
     "the Bessel function of the first kind",
     lambda v, x, y: (jv(v - 1, x) - jv(v + 1, x)) / 2,
 )
-yv: _Special = _special(
-    "yv(v, x)",
+yv: _Special = _bessel(
+    "yv",
     "the Bessel function of the second kind",
     lambda v, x, y: (yv(v - 1, x) - yv(v + 1, x)) / 2,
 )
-iv: _Special = _special(
-    "iv(v, x)",
+iv: _Special = _bessel(
+    "iv",
     "the modified Bessel function of the first kind",
     lambda v, x, y: (iv(v - 1, x) + iv(v + 1, x)) / 2,
 )
-kv: _Special = _special(
-    "kv(v, x)",
+kv: _Special = _bessel(
+    "kv",
     "the modified Bessel function of the second kind",
     lambda v, x, y: -(kv(v - 1, x) + kv(v + 1, x)) / 2,
 )
-ive: _Special = _special(
-    "ive(v, x)",
+ive: _Special = _bessel(
+    "ive",
     "``iv(v, x) * exp(-abs(x.real))``",
     # The scaling is not holomorphic, so a complex x has no single slope.
-    lambda v, x, y: None if x.is_complex() else (ive(v - 1, x) + ive(v + 1, x)) / 2 - x.sign() * y,
+    lambda v, x, y: None if x.is_complex() else _ive_slope(v, x),
 )
-kve: _Special = _special(
-    "kve(v, x)", "``kv(v, x) * exp(x)``", lambda v, x, y: y - (kve(v - 1, x) + kve(v + 1, x)) / 2
-)
+kve: _Special = _bessel("kve", "``kv(v, x) * exp(x)``", lambda v, x, y: _kve_slope(v, x))
 betainc = _special(
     "betainc(a, b, x)",
     "the regularized incomplete beta function",
@@ -185,7 +204,7 @@ betaincc = _special(
     "betaincc(a, b, x)", "``1 - betainc(a, b, x)``", lambda a, b, x, y: -_beta_pdf(a, b, x)
 )
 betaincinv = _special(
-    "betaincinv(a, b, p)", "the inverse of `betainc`", lambda a, b, p, y: 1 / _beta_pdf(a, b, y)
+    "betaincinv(a, b, p)", "the inverse of `betainc`", lambda a, b, p, y: _betaincinv_slope(a, b, p)
 )
 gammainc = _special(
     "gammainc(a, x)",
@@ -202,18 +221,20 @@ stdtr = _special(
 hyp1f1: _Special = _special(
     "hyp1f1(a, b, x)",
     "the confluent hypergeometric function",
-    lambda a, b, x, y: a / b * hyp1f1(a + 1, b + 1, x),
+    _hyp1f1_slope,
+    values.hyp1f1,
 )
 hyp2f1: _Special = _special(
     "hyp2f1(a, b, c, x)",
     "the Gauss hypergeometric function",
-    lambda a, b, c, x, y: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x),
+    _hyp2f1_slope,
+    values.hyp2f1,
 )
 lambertw = _special(
     "lambertw(x)",
-    "branch ``k=0`` of the Lambert W function, which is real or NaN for a real `x`",
+    "branch `k`, by default 0, of the Lambert W function, which is real or NaN for a real `x`",
     lambda x, y: torch.exp(-y) / (1 + y),
-    _real_lambertw,
+    values.lambertw,
 )
 ellipk = _special(
     "ellipk(m)", "the complete elliptic integral of the first kind", lambda m, y: _ellipk_slope(m)
