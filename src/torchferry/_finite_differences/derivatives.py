@@ -393,6 +393,7 @@ class _Estimator:
         forced = (first.residual > visible) | (
             (found.best.error > _FAR_ABOVE**2 * first.error) & (found.best.value != 0)
         )
+        forced &= np.isfinite(first.residual)  # The edge of the domain is no roughness.
         return np.asarray(forced & (found.best.error > self.tolerance * first.signal * first.gain))
 
     def _is_bad(self, found: Found, surveys: Sequence[_AxisSurvey], wanted: Array) -> Array:
