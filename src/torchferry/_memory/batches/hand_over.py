@@ -111,7 +111,7 @@ class _Packer:
     def dumps(self, message: object) -> memoryview:
         file = io.BytesIO()
         pickler = ForkingPickler(file)
-        pickler.dispatch_table |= {  # type: ignore[operator]
+        pickler.dispatch_table |= {
             torch.UntypedStorage: self._reduce_storage,
             torch.Tensor: _reduce_tensor,
         }

@@ -231,9 +231,9 @@ def _receive(path: str, inode: int, flag: int, size: int) -> torch.UntypedStorag
 
 def _read(file: io.FileIO, offset: int, size: int) -> torch.UntypedStorage:
     content = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned as torch aligns
-    done = os.preadv(file.fileno(), [content], offset)
+    done = os.preadv(file.fileno(), [content.data], offset)
     while done < size:  # One read gives at most 2 GB.
-        done += os.preadv(file.fileno(), [content[done:]], offset + done)
+        done += os.preadv(file.fileno(), [content.data[done:]], offset + done)
     return _keeping(torch.from_numpy(content), content)
 
 

@@ -1,6 +1,7 @@
 """Whether an array is worth sharing with torch, and by which mechanism."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     if array.size == 0:
         return dtypes.view_as_tensor(array.copy())
     check_source(array)
-    attempts = {
+    attempts: dict[str, Callable[[np.ndarray], torch.Tensor]] = {
         write_hook.NAME: write_hook.share,
         file_map.NAME: functools.partial(file_map.share, may_copy=optional),
     }
