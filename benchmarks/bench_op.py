@@ -38,6 +38,27 @@ custom.register_autograd(
 )
 
 
+sine = torchferry.numpy_op(np.sin)
+sine.register_vjp(lambda inputs, output, grad_output: grad_output * inputs[0].cos())
+
+
+@torch.library.custom_op("bench::sine", mutates_args=())
+def custom_sine(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.sin(x.numpy(force=True)))
+
+
+custom_sine.register_fake(torch.empty_like)
+custom_sine.register_autograd(
+    lambda ctx, grad_output: grad_output * ctx.saved_tensors[0].cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+stateless = torchferry.numpy_op(lambda x: x @ x, signature="(n)->()")
+stateless.register_vjp(lambda inputs, output, grad: 2 * grad * inputs[0], numpy=True)
+stateful = torchferry.numpy_op(lambda x: (x @ x, 2), signature="(n)->()", state=True)
+stateful.register_vjp(lambda inputs, output, grad, state: state * grad * inputs[0], numpy=True)
+
+
 @jax.jit
 def callback(order, x):
     def host(order, x):
@@ -72,6 +93,17 @@ def main():
         "numpy_op: forward and backward",
         lambda: torch.autograd.grad(ours(order, leaf), leaf, ones),
         {"custom_op": Peer(lambda: torch.autograd.grad(custom(order, leaf), leaf, ones), 1.5)},
+    )
+    compare(
+        "numpy_op: both passes, a plain torch rule",
+        lambda: torch.autograd.grad(sine(leaf), leaf, ones),
+        {"custom_op": Peer(lambda: torch.autograd.grad(custom_sine(leaf), leaf, ones), 1.2)},
+    )
+    large = torch.rand(4_000_000, dtype=torch.float64, requires_grad=True)
+    compare(
+        "numpy_op: both passes, state, 32 MB",
+        lambda: torch.autograd.grad(stateful(large), large),
+        {"no state": Peer(lambda: torch.autograd.grad(stateless(large), large), 0.8)},
     )
 
 

@@ -137,3 +137,9 @@ def with_own_autograd(w):
 )
 def test_what_is_stated_to_be_constant_may_be_read(read):
     assert scale(read, weight())(X.clone().requires_grad_()).tolist() == [2, 6]
+
+
+def test_a_weight_in_a_static_argument_raises():
+    op = numpy_op(lambda x, *, layer: x * layer.bias.tolist())
+    with pytest.raises(RuntimeError, match="not one of its arguments"):
+        op(X, layer=torch.nn.Linear(2, 2))

@@ -69,6 +69,8 @@ class NumpyOp(Generic[_Wrapped]):
         count = len(definition.signature.inputs) if definition.signature else -1
         self._tensors_only = Call(definition, ("tuple", *[structure.TENSOR] * count))
         self._count = count
+        # The calls with no keywords, by which of their operands are numbers.
+        self._calls = {self._tensors_only.args: self._tensors_only}
         self.__qualname__ = definition.name
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = definition.name
@@ -122,8 +124,13 @@ class NumpyOp(Generic[_Wrapped]):
                 return result
         definition, splitter = self._definition, structure.Splitter()
         positional = arguments.split_positional(definition, splitter, args)
-        keywords = arguments.split_keywords(definition.name, splitter, kwargs)
-        call = Call(definition, positional, keywords, splitter.objects)
+        if definition.signature and not kwargs:
+            call = self._calls.get(positional) or self._calls.setdefault(
+                positional, Call(definition, positional)
+            )
+        else:
+            keywords = arguments.split_keywords(definition.name, splitter, kwargs)
+            call = Call(definition, positional, keywords, splitter.objects)
         return entry.invoke(call, splitter.tensors)
 
     @overload
@@ -244,6 +251,7 @@ class NumpyOp(Generic[_Wrapped]):
         definition = self._definition
         definition.finite_differences, definition.on_inaccurate = True, on_inaccurate
         definition.step, definition.noise = step and float(step), noise and float(noise)
+        definition.rules_changed()
 
     if TYPE_CHECKING:  # `_Method` binds the instance.
 

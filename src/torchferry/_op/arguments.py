@@ -34,7 +34,8 @@ def split_positional(definition: Definition, splitter: Splitter, args: Sequence[
         args = labels.aligned(definition.name, definition.signature, args)
     parts = []
     for position, arg in enumerate(args):
-        tensor = splitter.array_as_tensor(arg)
+        is_known = not splitter.is_traced and type(arg) in (torch.Tensor, int, float)
+        tensor = None if is_known else splitter.array_as_tensor(arg)
         is_tensor = tensor is None and isinstance(arg, torch.Tensor)
         if tensor is None:
             tensor = _as_operand(splitter, definition.name, position, arg)

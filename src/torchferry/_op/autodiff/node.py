@@ -40,7 +40,7 @@ def evaluate_directly(call: Call, tensors: Tensors, views: kernel.Views | None) 
     # The C core gives no views in forward mode.
     grad_enabled = torch.is_grad_enabled()
     if (requires_grad and grad_enabled) or (not views and wrappers.forward_ad_level() >= 0):
-        is_watched = grad_enabled and call.definition.may_read_tensors and not call.is_derivative
+        is_watched = grad_enabled and call.may_read_tensors and not call.is_derivative
         run = kernel.run_with_grad if is_watched else kernel.run
         return node_class().apply(call, functools.partial(run, views=views), *tensors)
     return kernel.run(call, tensors, views)
@@ -63,6 +63,13 @@ def node_class() -> autograd.Function:
     return autograd.single_level_function("NumpyOp", forward=_forward, backward=_backward, jvp=_jvp)
 
 
+@functools.cache
+def computed_node_class() -> autograd.Function:
+    """Its ``apply(call, [output], *inputs)`` records, in reverse mode, a call that has run."""
+    dispatcher.hide_from_dynamo(_backward)
+    return autograd.single_level_function("NumpyOp", forward=_record, backward=_backward)
+
+
 # The methods of the node. torch's type for `ctx` lacks most of its attributes.
 
 
@@ -82,6 +89,16 @@ def _forward(ctx: Any, call: Call, compute: Compute, *inputs: torch.Tensor) -> T
     ctx.save_for_backward(*inputs, *outputs, *holders)
     ctx.save_for_forward(*inputs, *outputs, *holders)
     return tuple(outputs)
+
+
+def _record(
+    ctx: Any, call: Call, outputs: list[torch.Tensor], *inputs: torch.Tensor
+) -> torch.Tensor:
+    count = len(inputs)
+    ctx.site = call, count, count + 1
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs, outputs[0])
+    return outputs[0]
 
 
 def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
@@ -125,19 +142,14 @@ def _with_states(call: Call, saved: Tensors) -> contextlib.AbstractContextManage
 
 def _is_simple(call: Call, grad: torch.Tensor) -> bool:
     """Whether one call of a torch rule, which nothing observes, is the whole backward pass."""
-    definition, signature = call.definition, call.definition.signature
-    return bool(
-        signature
-        and definition.vjp
-        and not (definition.numpy_vjp or definition.state or definition.finite_differences)
-        and not call.is_derivative
-        and (
-            (definition.vectorized and definition.is_elementwise)
-            or grad.ndim == len(signature.outputs[0])
-        )
-        and grad.is_cpu
-        and not (torch.is_autocast_enabled("cpu") or torch_rules.may_be_differentiated())
-    )
+    definition = call.definition
+    if not definition.has_plain_vjp or call.is_derivative or not grad.is_cpu:
+        return False
+    assert definition.signature
+    takes_batches = definition.vectorized and definition.is_elementwise
+    if not takes_batches and grad.ndim != len(definition.signature.outputs[0]):
+        return False
+    return not (torch.is_autocast_enabled("cpu") or torch_rules.may_be_differentiated())
 
 
 def _simple_backward(ctx: Any, call: Call, grad: torch.Tensor) -> Sequence[torch.Tensor | None]:
@@ -145,6 +157,8 @@ def _simple_backward(ctx: Any, call: Call, grad: torch.Tensor) -> Sequence[torch
     saved = ctx.saved_tensors
     inputs = saved[:-1]
     returned = rules.bind(call, "vjp")(inputs, saved[-1], grad)
+    if len(inputs) == 1 and type(returned) is torch.Tensor:
+        return None, None, torch_rules.as_gradient(call, 0, returned, inputs[0])
     needed, edges = ctx.needs_input_grad, None
     results: list[torch.Tensor | None] = [None] * len(needed)
     for index, found in enumerate(rules.gradients_in(call, len(inputs), returned)):

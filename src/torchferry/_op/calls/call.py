@@ -95,6 +95,9 @@ class Call:
     def __post_init__(self) -> None:
         self.is_differenced = bool(self.wrt or self.along)
         self.is_derivative = self.is_differenced or self.rule is not None or bool(self.deferred)
+        # Whether the function could reach a tensor that is no argument of the op.
+        has_objects = bool(self.objects) and not self.definition.is_built_in
+        self.may_read_tensors = self.definition.may_read_tensors or has_objects
         # Only with a signature do the shapes and dtypes of the inputs settle a plan.
         form = (self.args, self.rule, self.along) if self.definition.signature else ()
         self.plans = self.definition.plans.setdefault(form, {})

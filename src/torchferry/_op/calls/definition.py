@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from torchferry._op.calls.plan import Plan
 from torchferry._op.calls.signature import Signature
+from torchferry._op.version import source
 from torchferry._op.version.snapshot import Snapshot
 from torchferry._op.version.walk import Digest
 
@@ -72,17 +72,22 @@ class Definition:
         self.tangents_used: set[tuple[object, ...]] = set()
         module = getattr(self.function, "__module__", None) or ""
         self.is_built_in = module.partition(".")[0] == "torchferry"
-        self.may_read_tensors = not (self.is_built_in or isinstance(self.function, np.ufunc))
+        self.may_read_tensors = not (self.is_built_in or source.reads_only_numpy(self.function))
         # Compiled graphs know the op by this. It is random, because torch's caches outlive the
         # process and know nothing of the shapes that a graph was traced with.
         self.token = uuid.uuid4().hex
         # The calls that graphs name. They live as long as the op.
         self.traced_calls: set[object] = set()
+        self.rules_changed()
 
     def rules_changed(self) -> None:
         """Forget what was learnt about the rules. No compiled graph holds any of it."""
         self.rule_defaults.clear()
         self.tangents_used.clear()
+        # Whether a torch rule is all there is to a backward pass.
+        self.has_plain_vjp = bool(self.signature and self.vjp) and not (
+            self.numpy_vjp or self.state or self.finite_differences
+        )
 
     def current_version(self) -> str:
         """What a saved program knows the op by, together with its name."""

@@ -43,9 +43,10 @@ def plan(call: Call, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> 
     is_one_float = declared in ([torch.float32], [torch.float64])
     if is_one_float and not call.definition.out and 0 not in loop + outputs[0]:
         sole = loop + outputs[0], _dtypes.TO_NUMPY[declared[0]]
-    return Plan(
-        loop, inputs, outputs, declared, [i for i, s in enumerate(loops) if s != loop], sole
-    )
+    is_one_run = call.definition.vectorized or not loop
+    is_plain = bool(sole) and is_one_run and call.definition.takes_views
+    partial = [index for index, own in enumerate(loops) if own != loop]
+    return Plan(loop, inputs, outputs, declared, partial, sole, is_plain)
 
 
 def _declared(

@@ -21,6 +21,8 @@ class Plan(NamedTuple):
     # shape and NumPy dtype of the result if that is one array of floats, not empty.
     broadcast: Sequence[int] = ()
     sole_output: tuple[Shape, np.dtype[Any]] | None = None
+    # Whether one call of the function, on its arrays as they are, gives that sole output.
+    is_plain: bool = False
 
     def differenced(self, wrt: Sequence[tuple[int, bool]]) -> "Plan":
         """The plan with finite differences by the inputs `wrt` in place of the values."""

@@ -20,10 +20,12 @@ def invoke_on_tensors(call: Call, args: tuple[torch.Tensor, ...]) -> object:
         if dispatcher.is_needed(args):
             return NotImplemented
         _require_dense(call, args)
-    if views and not (views[2] and torch.is_grad_enabled()):
-        results: Tensors = kernel.run(call, args, views)
-    else:
-        results = node.evaluate_directly(call, args, views)
+    elif (plan := call.plans.get(views[1])) and plan.is_plain:
+        result = kernel.run_plain(call, plan, views[0])
+        if views[2] and torch.is_grad_enabled():
+            return node.computed_node_class().apply(call, [result], *args)
+        return result
+    results = node.evaluate_directly(call, args, views)
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -17,26 +17,7 @@ from torchferry._compat import modes, wrappers
 from torchferry._op.calls import torch_calls
 
 
-def call_watched(name: str, function: Callable[..., object], arguments: Sequence[object]) -> object:
-    """``function(*arguments)``, which is the function of the op `name`."""
-    if not torch.is_grad_enabled() and wrappers.forward_ad_level() < 0:
-        return function(*arguments)
-    watch = _Watch()
-    modes.function_modes.push(watch)
-    try:
-        returned = function(*arguments)
-    except _Read as read:
-        raise _error(name, read.args[0]) from None
-    finally:
-        modes.function_modes.pop()
-    if watch.read:
-        gc.collect()  # A module that the function made for itself is gone by now.
-        for tensor in watch.read.values():
-            raise _error(name, tensor)
-    return returned
-
-
-def _error(name: str, tensor: torch.Tensor) -> RuntimeError:
+def refusal(name: str, tensor: torch.Tensor) -> RuntimeError:
     return RuntimeError(
         f"{name}: the function reads a tensor of shape {tuple(tensor.shape)} that requires grad or "
         "has a tangent, and is not one of its arguments, so it would get no derivative. Pass it "
@@ -44,17 +25,23 @@ def _error(name: str, tensor: torch.Tensor) -> RuntimeError:
     )
 
 
-class _Read(RuntimeError):
+class Read(RuntimeError):
     """Stands in for the error of ``Tensor.numpy``, which advises detaching and nothing else."""
 
 
-class _Watch(TorchFunctionMode):
+class Watch(TorchFunctionMode):
     """Collects the tracked tensors that torch functions are given, and did not make."""
 
     # Most functions call no torch function, so these are made at the first.
     read: "weakref.WeakValueDictionary[int, torch.Tensor] | None" = None
     _made: set[int]
     __init__ = object.__init__
+
+    def check(self, name: str) -> None:
+        """Raise if the function of the op `name`, which has returned, read such a tensor."""
+        gc.collect()  # A module that the function made for itself is gone after this.
+        for tensor in (self.read or {}).values():
+            raise refusal(name, tensor)
 
     def __torch_function__(
         self,
@@ -75,7 +62,7 @@ class _Watch(TorchFunctionMode):
                 if id(tensor) not in self._made and _is_tracked(tensor):
                     self.read[id(tensor)] = tensor
                     if name in ("numpy", "__array__", "__dlpack__"):
-                        raise _Read(tensor)
+                        raise Read(tensor)
         result = func(*args, **kwargs)
         # A tensor from outside lives through the call, so none of these has its id.
         made = {id(tensor) for tensor in torch_calls.tensors_in(result)} - set(map(id, given))

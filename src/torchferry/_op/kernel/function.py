@@ -1,12 +1,14 @@
 """Calls the function of an op on arrays, and checks its results."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry import _readers
 from torchferry._api import to_numpy
+from torchferry._compat import modes, wrappers
 from torchferry._convert.arrays import as_array as dense_as_array
 from torchferry._errors import Refusal, a_type
 from torchferry._op.calls import structure
@@ -37,16 +39,24 @@ def apply(call: Call, loop: Shape, arrays: Sequence[Array]) -> tuple[object, obj
     return returned[0], returned[1]
 
 
-def run(call: Call, function: Callable[..., object], arguments: Sequence[object]) -> object:
+def run(call: Call, function: Callable[..., object], arguments: Sequence[Any]) -> object:
     """``function(*arguments)``, for the function of the op with its static arguments."""
-    definition = call.definition
+    definition, watch = call.definition, None
+    if call.may_read_tensors and (torch.is_grad_enabled() or wrappers.forward_ad_level() >= 0):
+        modes.function_modes.push(watch := closures.Watch())
     try:
-        if definition.may_read_tensors:
-            return closures.call_watched(definition.name, function, arguments)
-        return function(*arguments)
+        returned = function(*arguments)
+    except closures.Read as read:
+        raise closures.refusal(definition.name, read.args[0]) from None
     except Exception as error:
         add_context(definition, error)
         raise
+    finally:
+        if watch is not None:
+            modes.function_modes.pop()
+    if watch is not None and watch.read:
+        watch.check(definition.name)
+    return returned
 
 
 def prepared(definition: Definition, loop: Shape, arrays: Sequence[Array]) -> Sequence[Array]:

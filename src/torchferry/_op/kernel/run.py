@@ -25,6 +25,7 @@ from torchferry._op.calls import outputs
 from torchferry._op.calls.call import NO_KEYWORDS, Call
 from torchferry._op.calls.plan import Plan
 from torchferry._op.calls.signature import Shape
+from torchferry._op.calls.structure import SCALAR
 from torchferry._op.kernel import function, states
 from torchferry._op.kernel.derivatives import DerivativeKernel
 from torchferry._op.kernel.function import Array
@@ -49,12 +50,15 @@ def run(
     call: Call, tensors: Sequence[torch.Tensor], views: Views | None = None
 ) -> list[torch.Tensor]:
     """The outputs of `call`. `views` save converting the tensors."""
-    if views and (plan := call.plans.get((views[1], torch.get_default_dtype()))):
+    # A number may take the default dtype.
+    default = torch.get_default_dtype() if SCALAR in call.args else None
+    traits: object = views and (views[1] if default is None else (views[1], default))
+    if views and (plan := call.plans.get(traits)):
         return _run_planned(call, plan, views[0])
     call.definition.prepare_to_run()
     arrays = views[0] if views else _arrays(call.definition.name, tensors)
     dtypes = [tensor.dtype for tensor in tensors]
-    traits = views[1] if views else (*[a.shape for a in arrays], *dtypes), torch.get_default_dtype()
+    traits = traits or (*[array.shape for array in arrays], *dtypes, default)
     if not call.definition.signature:
         results = _run_unplanned(call, arrays, dtypes)
     elif plan := call.plans.get(traits):
@@ -120,6 +124,8 @@ def _run_unplanned(
 
 
 def _run_planned(call: Call, plan: Plan, arrays: list[Array]) -> list[torch.Tensor]:
+    if plan.is_plain and call.kwargs is NO_KEYWORDS and not call.is_derivative:
+        return [run_plain(call, plan, arrays)]
     definition, loop = call.definition, plan.loop
     for index in plan.broadcast:
         arrays[index] = _broadcast_to(arrays[index], loop + plan.inputs[index])
@@ -128,20 +134,31 @@ def _run_planned(call: Call, plan: Plan, arrays: list[Array]) -> list[torch.Tens
     if loop and (0 in loop or not definition.vectorized):
         results = _run_slices(call, plan, arrays, functools.partial(_run_slice, call, plan))
         return [_as_tensor(result) for result in results]
-    if definition.takes_views and call.kwargs is NO_KEYWORDS:
-        returned = function.run(call, definition.function, arrays)
-    else:
-        returned, state = function.apply(call, loop, arrays)
-        states.keep(call, arrays, state)
+    returned, state = function.apply(call, loop, arrays)
+    states.keep(call, arrays, state)
+    return _as_tensors(call, plan, returned)
+
+
+def run_plain(call: Call, plan: Plan, arrays: list[Array]) -> torch.Tensor:
+    """`run`, for a plan that `is_plain` and a call with no keywords."""
+    assert plan.sole_output
+    definition, (shape, dtype) = call.definition, plan.sole_output
+    for index in plan.broadcast:
+        arrays[index] = _broadcast_to(arrays[index], plan.loop + plan.inputs[index])
+    returned = function.run(call, definition.function, arrays)
+    if type(returned) is np.ndarray and returned.dtype is dtype and returned.shape == shape:
+        return torch.from_numpy(returned.copy())
+    return _as_tensors(call, plan, returned)[0]
+
+
+def _as_tensors(call: Call, plan: Plan, returned: object) -> list[torch.Tensor]:
     if plan.sole_output and type(returned) is np.ndarray:
         # The usual case, in which the steps below would find nothing to do but copy.
         shape, dtype = plan.sole_output
-        if returned.shape == shape and returned.dtype is dtype:
-            return [torch.from_numpy(returned.copy())]
         if returned.shape == shape and returned.dtype.kind == "f":
             return [torch.from_numpy(returned.astype(dtype, "C"))]
     results = function.split(call, len(plan.dtypes), returned)
-    function.check(call, loop, plan.outputs, results)
+    function.check(call, plan.loop, plan.outputs, results)
     return [_as_tensor(result) for result in _store(call, plan, results)]
 
 

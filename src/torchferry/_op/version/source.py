@@ -14,6 +14,8 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 _Function = ast.FunctionDef | ast.Lambda
 _IGNORED_FIELDS = ("ctx", "kind", "type_comment", "type_params", "annotation", "returns")
 
@@ -194,3 +196,21 @@ def assigned_names(code: types.CodeType) -> set[str]:
         if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR")
         or (instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars)
     }
+
+
+def reads_only_numpy(function: object) -> bool:
+    """Whether all that `function` takes from outside its arguments is NumPy, SciPy or math."""
+    if not isinstance(function, types.FunctionType):
+        return isinstance(function, np.ufunc)
+    if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
+        return False
+    for part in nested_code(function.__code__):
+        for instruction in dis.get_instructions(part):
+            if instruction.opname == "IMPORT_NAME":
+                return False
+            if instruction.opname == "LOAD_GLOBAL":
+                value = function.__globals__.get(instruction.argval)
+                name = value.__name__ if isinstance(value, types.ModuleType) else ""
+                if name.partition(".")[0] not in ("numpy", "scipy", "math"):
+                    return False
+    return True
