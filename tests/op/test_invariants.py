@@ -97,7 +97,7 @@ def test_a_changed_global_or_weight_is_followed(op, point, power):
 
 def with_callback(x, w):
     debug_callback(lambda value: None, x)
-    return x * w
+    return x * x * w
 
 
 @pytest.mark.parametrize(
