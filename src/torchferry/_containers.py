@@ -151,8 +151,6 @@ def make(cls: Any, items: Any, attributes: Mapping[str, Any]) -> Any:
     if issubclass(cls, tuple):
         if is_struct_sequence(cls):
             return cls(items)
-        if torch.compiler.is_dynamo_compiling() and not attributes and is_plain_named_tuple(cls):
-            return cls(*items)  # torch 2.9 fails on tuple.__new__ of a class met within the graph
         made = tuple.__new__(cls, items)
     elif issubclass(cls, list):
         made = list.__new__(cls)
@@ -178,12 +176,6 @@ def make(cls: Any, items: Any, attributes: Mapping[str, Any]) -> Any:
 def is_struct_sequence(cls: type) -> bool:
     """Whether `cls` is a tuple type made in C, such as os.stat_result."""
     return hasattr(cls, "n_sequence_fields")
-
-
-def is_plain_named_tuple(cls: Any) -> bool:
-    """Whether `cls` has only the constructor that ``namedtuple`` wrote, which changes nothing."""
-    is_generated = (cls.__new__.__module__ or "").startswith("namedtuple_")
-    return is_generated and cls.__init__ is tuple.__init__
 
 
 def attributes_of(x: Any) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from torchferry._rules.options import Options
 tensor_casts.prepare_for_vmap()  # now, since Dynamo (torch 2.13) cannot trace it
 # Dynamo runs these and does not trace them.
 torch.compiler.assume_constant_result(modes.is_exporting)
-torch.compiler.assume_constant_result(_containers.is_plain_named_tuple)
 torch.compiler.assume_constant_result(_containers.is_struct_sequence)
 torch.compiler.assume_constant_result(_containers.kind_of)
 torch.compiler.assume_constant_result(_containers.offers_array)
@@ -151,7 +150,20 @@ def _rebuilt(x: Any, keys: Sequence[Any], children: list[Any], context: Any) -> 
         return registries.PYTREES[cls].unflatten_fn(children, context)
     if kind == "mapping":
         return _containers.make(cls, dict(zip(keys, children, strict=True)), context)
+    if kind == "namedtuple" and _needs_its_constructor(cls):
+        return cls(*children)
     return _containers.with_children(x, kind, children)
+
+
+@torch.compiler.assume_constant_result
+def _needs_its_constructor(cls: Any) -> bool:
+    """Whether Dynamo must call a named tuple's constructor, and that would change nothing.
+
+    On torch 2.9 it fails on ``tuple.__new__`` of a class that it met within the graph.
+    """
+    is_generated = (cls.__new__.__module__ or "").startswith("namedtuple_")
+    is_plain = is_generated and cls.__init__ is tuple.__init__ and not cls.__dictoffset__
+    return is_plain and torch.__version__ < "2.13"
 
 
 def with_torch_dtypes(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
