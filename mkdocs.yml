@@ -23,6 +23,7 @@ nav:
       - What each source gives: sources.md
       - When it copies: copies.md
       - Sharp edges and limits: sharp-edges.md
+      - Global state: global-state.md
       - API: api.md
       - Benchmarks: benchmarks.md
       - Versions: versions.md

@@ -67,7 +67,7 @@ CALLS = {
     ),
     "numpy_function": lambda t: t.numpy_function(torch.exp)(np.ones(2)),
     "numpy_op": lambda t: sine(t)(_one()),
-    "numpy_op of a Python function": lambda t: t.numpy_op(lambda x: -x)(_one()),
+    "numpy_op of a Python function": lambda t: t.numpy_op(lambda x: abs(x))(_one()),
     "numpy_op with out=": lambda t: t.numpy_op(np.sin, out=torch.empty_like)(_one()),
     "numpy_op under transforms and tracers": lambda t: make_fx(sine(t))(_one().requires_grad_()),
     "tracing a numpy_op": lambda t: make_fx(lambda x: sine(t)(x), tracing_mode="fake")(_one()),

@@ -276,7 +276,7 @@ def test_empty_arrays():
 def test_a_jacobian_that_cannot_fit_is_refused_at_once():
     function = Counted(np.cumsum)
     with pytest.raises(MemoryError, match="GB for this Jacobian"):
-        derive(function, np.ones(10**6))
+        derive(function, np.ones(10**6), fits_in_memory=lambda nbytes: nbytes < 10**9)
     assert function.calls == 1
 
 

@@ -28,7 +28,7 @@ set_grad_enabled: Callable[[bool], object] = optional(
 )
 
 
-class Function(Protocol):
+class NodeClass(Protocol):
     def apply(self, *args: object) -> tuple[torch.Tensor, ...]: ...
 
 
@@ -41,14 +41,14 @@ def forward_grad_mode(enabled: bool) -> AbstractContextManager[None]:
     return mode
 
 
-def single_level_function(name: str, **methods: Callable[..., object]) -> Function:
+def single_level_function(name: str, **methods: Callable[..., object]) -> NodeClass:
     """Like a subclass of autograd.Function, but one that torch.func does not take over."""
     methods["_compiled_autograd_key"] = _torch.compiled_autograd_key
     members = {key: staticmethod(method) for key, method in methods.items()}
     return type(name, (_torch.single_level_function,), members)  # type: ignore[return-value]
 
 
-def apply_at_one_level(function: Function, *args: object) -> tuple[torch.Tensor, ...]:
+def apply_at_one_level(function: NodeClass, *args: object) -> tuple[torch.Tensor, ...]:
     """Apply a `single_level_function` to the innermost transform's wrappers as they are."""
     with _levels.allow_single_level():
         return function.apply(*args)

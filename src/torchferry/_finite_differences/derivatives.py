@@ -8,8 +8,7 @@ each independent problem, and a column for each output element.
 import functools
 import itertools
 import math
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ from torchferry._finite_differences.step_search import (
     search,
 )
 
-__all__ = ["Derivative", "Direction", "Function", "Partial", "differentiate", "require_memory"]
+__all__ = ["Derivative", "Direction", "Function", "Partial", "differentiate", "jacobian_too_large"]
 
 Partial = tuple[int, bool]  # an input, and whether by its imaginary part
 
@@ -60,12 +59,14 @@ def differentiate(
     *,
     step: float | None = None,
     noise: float | None = None,
+    fits_in_memory: Callable[[int], bool] = lambda nbytes: True,
 ) -> Derivative:
     """The derivative of each output of `function` by every entry of `wrt` in turn.
 
     A partial derivative appends the core dimensions of its input, and a direction appends none.
     The first `loop` dimensions of the outputs, and of the inputs in `wrt`, are independent
     problems. `step` fixes the step, and `noise` is the relative error of the function's values.
+    `fits_in_memory` is asked about the size of the result, before any work is spent on it.
 
     Examples
     --------
@@ -78,7 +79,8 @@ def differentiate(
         cores = [near.arrays[entry[0]].shape[loop:] for entry in wrt if isinstance(entry, tuple)]
         trailing = tuple(itertools.chain(*cores))
         shape = (*near.centre.shape, math.prod(trailing))
-        require_memory(math.prod(shape) * (near.centre.itemsize + 8))
+        if not fits_in_memory(nbytes := math.prod(shape) * (near.centre.itemsize + 8)):
+            raise jacobian_too_large(nbytes)
         values, errors = np.zeros(shape, near.centre.dtype), np.zeros(shape)
         problem = None
         if values.size:
@@ -94,17 +96,12 @@ def differentiate(
     return Derivative(near.unflatten(values, trailing), errors_by_output, problem)
 
 
-def require_memory(nbytes: int) -> None:
-    """Refuse a result that cannot fit. The system would grant it, and fail as it is filled."""
-    if not hasattr(os, "sysconf"):  # Windows refuses the allocation itself.
-        return
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if nbytes > total:
-        raise MemoryError(
-            f"Finite differences need {nbytes / 1e9:,.0f} GB for this Jacobian, and the machine "
-            f"has {total / 1e9:,.0f} GB. Add a rule with register_vjp, use forward mode, or give "
-            'an elementwise function signature="()->()".'
-        )
+def jacobian_too_large(nbytes: int) -> MemoryError:
+    return MemoryError(
+        f"Finite differences need {nbytes / 1e9:,.0f} GB for this Jacobian, which does not fit in "
+        "memory. Add a rule with register_vjp, use forward mode, or give an elementwise function "
+        'signature="()->()".'
+    )
 
 
 class _AxisSurvey(NamedTuple):

@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torchferry._compat import dispatcher
-from torchferry._compat import modes as compat_modes
-from torchferry._op.autodiff import modes
+from torchferry._compat import dispatcher, modes
+from torchferry._op.autodiff import both_modes
 from torchferry._op.autodiff.points import Point, Tensors, Vectors, is_differentiable
 from torchferry._op.calls import keys, outputs
-from torchferry._op.calls.call import Call, Mode, Step
+from torchferry._op.calls.call import Call, DeferredStep, Mode
 from torchferry._op.calls.signature import Shape
 from torchferry._rules import vmap
 
@@ -38,19 +37,19 @@ def push_forward(point: Point, tangents: Vectors) -> Vectors:
 def _defer(mode: Mode, point: Point, vectors: Vectors, wanted: Sequence[int]) -> Vectors:
     call, inputs = point.call, point.inputs
     saved = () if call.deferred else point.outputs
-    step = Step(mode, len(inputs), len(saved), tuple(vectors), tuple(wanted))
+    step = DeferredStep(mode, len(inputs), len(saved), tuple(vectors), tuple(wanted))
     derivative = call.derive(deferred=(*call.deferred, step))
     results = keys.dispatch(derivative, [*inputs, *saved, *vectors.values()])
     return dict(zip(wanted, results, strict=True))
 
 
-def empty_results(steps: Sequence[Step], tensors: Tensors) -> list[torch.Tensor]:
+def empty_results(steps: Sequence[DeferredStep], tensors: Tensors) -> list[torch.Tensor]:
     """Tensors with the shapes, dtypes and devices of the results."""
     likes = _likes(steps, [tuple(tensor.shape) for tensor in tensors])
     return [tensors[index].new_empty(shape) for index, shape in likes]
 
 
-def _likes(steps: Sequence[Step], shapes: Sequence[Shape]) -> list[tuple[int, Shape]]:
+def _likes(steps: Sequence[DeferredStep], shapes: Sequence[Shape]) -> list[tuple[int, Shape]]:
     """For each result: the tensor whose dtype and device it has, and its shape."""
     *before, step = steps
     if step.kind == "vmap":
@@ -76,13 +75,13 @@ def run(
             function = functools.partial(_map, function, call.deferred[:count])
         else:
             function = functools.partial(_differentiate, function, step)
-    with compat_modes.full_dispatch(), torch.no_grad():
+    with modes.full_dispatch(), torch.no_grad():
         results = function([tensor.detach() for tensor in tensors])
         return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
 def _differentiate_op(
-    call: Call, step: Step, evaluate: Callable[[Call, Tensors], Tensors], tensors: Tensors
+    call: Call, step: DeferredStep, evaluate: Callable[[Call, Tensors], Tensors], tensors: Tensors
 ) -> Tensors:
     end = step.inputs + step.outputs
     point = Point(call, tensors[: step.inputs], tensors[step.inputs : end], evaluate)
@@ -91,13 +90,13 @@ def _differentiate_op(
         outputs.learn_layout(call, shapes, dtypes, step.outputs)
     vectors = dict(zip(step.given, tensors[end:], strict=True))
     if step.kind == "vjp":
-        found = modes.pull_back(point, vectors, step.wanted)
+        found = both_modes.pull_back(point, vectors, step.wanted)
     else:
-        found = modes.push_forward(point, vectors)
+        found = both_modes.push_forward(point, vectors)
     return [found[index] for index in step.wanted]
 
 
-def _differentiate(function: _Function, step: Step, tensors: Tensors) -> Tensors:
+def _differentiate(function: _Function, step: DeferredStep, tensors: Tensors) -> Tensors:
     inputs, vectors = tensors[: step.inputs], tuple(tensors[step.inputs :])
     moved, kept = (step.wanted, step.given) if step.kind == "vjp" else (step.given, step.wanted)
 
@@ -115,7 +114,7 @@ def _differentiate(function: _Function, step: Step, tensors: Tensors) -> Tensors
     return found
 
 
-def _map(function: _Function, steps: Sequence[Step], tensors: Tensors) -> Tensors:
+def _map(function: _Function, steps: Sequence[DeferredStep], tensors: Tensors) -> Tensors:
     given = steps[-1].given
     if len(tensors[given[0]]) == 0:
         return empty_results(steps, tensors)

@@ -16,7 +16,7 @@ from torchferry._op.calls import signature, structure, torch_calls
 from torchferry._op.calls.call import Call
 
 
-class Watch(TorchFunctionMode):
+class RuleWatch(TorchFunctionMode):
     """Sees which tensors a rule reads, and which of them it hides from autograd."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ def _depth() -> int:
     return levels.innermost_transform().level() if modes.has_transforms() else 0
 
 
-def guarded(point: Point, results: Vectors, watch: Watch | None) -> Vectors:
+def guarded(point: Point, results: Vectors, watch: RuleWatch | None) -> Vectors:
     """The `results` of a rule, which refuse a derivative by the tensors that it hid.
 
     A factor, unlike an added zero, survives when the rule is transposed.

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from torchferry._compat import autograd, dispatcher, wrappers
 from torchferry._native import core as native
-from torchferry._op.autodiff import deferred, modes, torch_rules
+from torchferry._op.autodiff import both_modes, deferred, torch_rules
 from torchferry._op.autodiff.points import (
     Point,
     Tensors,
@@ -57,14 +57,14 @@ def is_needed(tensors: Tensors) -> bool:
 
 
 @functools.cache
-def node_class() -> autograd.Function:
+def node_class() -> autograd.NodeClass:
     """Its ``apply(call, compute, *inputs)`` records a call whose outputs `compute` gives."""
     dispatcher.hide_from_dynamo(_backward)
     return autograd.single_level_function("NumpyOp", forward=_forward, backward=_backward, jvp=_jvp)
 
 
 @functools.cache
-def computed_node_class() -> autograd.Function:
+def computed_node_class() -> autograd.NodeClass:
     """Its ``apply(call, [output], *inputs)`` records, in reverse mode, a call that has run."""
     dispatcher.hide_from_dynamo(_backward)
     return autograd.single_level_function("NumpyOp", forward=_record, backward=_backward)
@@ -118,7 +118,7 @@ def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Sequence[torch.Te
     if grads and wanted:
         saved = ctx.saved_tensors
         point = Point(call, saved[:count], saved[count:end], evaluate)
-        pull_back = deferred.pull_back if _is_deferred(call) else modes.pull_back
+        pull_back = deferred.pull_back if _is_deferred(call) else both_modes.pull_back
         with _with_states(call, saved):
             found = pull_back(point, grads, wanted)
         for index in wanted:
@@ -186,7 +186,7 @@ def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Sequence[torch.Tensor 
         saved = ctx.saved_tensors
         inputs = [forward_ad.unpack_dual(x, level=0).primal for x in saved[:count]]
         point = Point(call, inputs, saved[count:end], evaluate)
-        push_forward = deferred.push_forward if _is_deferred(call) else modes.push_forward
+        push_forward = deferred.push_forward if _is_deferred(call) else both_modes.push_forward
         with _with_states(call, saved):
             found = push_forward(point, tangents)
     return tuple(found.get(index) for index in range(end - count))

@@ -17,7 +17,7 @@ from torchferry._op.calls.call import Call, Mode
 def apply_vjp(point: Point, wanted: Iterable[int], grads: Vectors) -> Vectors:
     """The gradients of those `wanted` inputs for which the torch rule gives one."""
     call, inputs, outputs, _ = point
-    watch = hidden_inputs.Watch() if may_be_differentiated() else None
+    watch = hidden_inputs.RuleWatch() if may_be_differentiated() else None
     returned = _run(point, "vjp", call.result(with_zeros(grads, outputs)), watch)
     found = rules.gradients_in(call, len(inputs), returned)
     results = {i: as_gradient(call, i, found[i], inputs[i]) for i in wanted if found[i] is not None}
@@ -45,7 +45,7 @@ def apply_jvp(point: Point, ignored: set[int], tangents: Vectors) -> Vectors:
     """
     call, inputs, outputs, _ = point
     filled = with_zeros(tangents, inputs)
-    watch = hidden_inputs.Watch()
+    watch = hidden_inputs.RuleWatch()
     returned = _run(point, "jvp", call.arguments(filled), watch)
     watch.read.update(map(id, _tree.flatten(returned).leaves))
     unread = {index for index, tangent in enumerate(filled) if id(tangent) not in watch.read}
@@ -65,7 +65,9 @@ def may_be_differentiated() -> bool:
     return torch.is_grad_enabled() or wrappers.forward_ad_level() >= 0 or modes.is_intercepted()
 
 
-def _run(point: Point, mode: Mode, vectors: object, watch: hidden_inputs.Watch | None) -> object:
+def _run(
+    point: Point, mode: Mode, vectors: object, watch: hidden_inputs.RuleWatch | None
+) -> object:
     call, inputs, outputs, _ = point
     rule, arguments = rules.bind(call, mode), (call.arguments(inputs), call.result(outputs))
     with watch or contextlib.nullcontext():

@@ -48,7 +48,7 @@ class NumpyRule(NamedTuple):
         return self.of if self.mode == "vjp" else self.saved
 
 
-class Step(NamedTuple):
+class DeferredStep(NamedTuple):
     """One transform in a derivative that a compiled graph leaves for run time.
 
     The first step differentiates the op, and its tensors are the op's inputs and outputs, then
@@ -78,7 +78,7 @@ class Call:
     wrt: tuple[tuple[int, bool], ...] = ()
     along: tuple[tuple[int, ...], ...] = ()
     # Makes this a derivative of the call that is described above.
-    deferred: tuple[Step, ...] = ()
+    deferred: tuple[DeferredStep, ...] = ()
     # What a compiled graph does not show when it runs: whether it was called in grad mode, and
     # whether it has a backward pass for this call.
     grad_enabled: bool = False

@@ -20,7 +20,7 @@ import torch
 from torchferry._compat import dispatcher, modes
 from torchferry._errors import type_name
 from torchferry._op.calls import definition as definitions
-from torchferry._op.calls.call import Call, NumpyRule, Step
+from torchferry._op.calls.call import Call, DeferredStep, NumpyRule
 from torchferry._op.calls.definition import Definition
 from torchferry._rules.pickling import is_importable
 
@@ -148,7 +148,7 @@ def _decode(key: str) -> Call:
         rule and NumpyRule(*_as_tuples(rule)),
         _as_tuples(fields["wrt"]),
         _as_tuples(fields.get("along", [])),
-        tuple(Step(*step) for step in _as_tuples(fields.get("deferred", []))),
+        tuple(DeferredStep(*step) for step in _as_tuples(fields.get("deferred", []))),
         fields.get("grad_enabled", False),
         fields.get("has_backward", False),
         key,

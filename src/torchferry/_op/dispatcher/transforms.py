@@ -13,7 +13,7 @@ from torchferry._compat.levels import Transform
 from torchferry._op.autodiff import node, transpose
 from torchferry._op.autodiff.points import Tensors
 from torchferry._op.calls import keys
-from torchferry._op.calls.call import Call, Step
+from torchferry._op.calls.call import Call, DeferredStep
 
 
 def through_transform(tensors: Tensors, key: str) -> list[torch.Tensor]:
@@ -89,7 +89,7 @@ def _dispatch_batch(
     """One call for the whole batch, which becomes the first loop dimension."""
     if call.deferred:
         mapped = tuple(index for index, (_, dim) in enumerate(unwrapped) if dim is not None)
-        steps = (*call.deferred, Step("vmap", len(unwrapped), 0, mapped, ()))
+        steps = (*call.deferred, DeferredStep("vmap", len(unwrapped), 0, mapped, ()))
         batches = [x if dim is None else x.movedim(dim, 0) for x, dim in unwrapped]
         return keys.dispatch(call.derive(deferred=steps), batches)
     if not call.definition.signature:

@@ -25,11 +25,11 @@ def refusal(name: str, tensor: torch.Tensor) -> RuntimeError:
     )
 
 
-class Read(RuntimeError):
+class TrackedRead(RuntimeError):
     """Stands in for the error of ``Tensor.numpy``, which advises detaching and nothing else."""
 
 
-class Watch(TorchFunctionMode):
+class ClosureWatch(TorchFunctionMode):
     """Collects the tracked tensors that torch functions are given, and did not make."""
 
     # Most functions call no torch function, so these are made at the first.
@@ -62,7 +62,7 @@ class Watch(TorchFunctionMode):
                 if id(tensor) not in self._made and _is_tracked(tensor):
                     self.read[id(tensor)] = tensor
                     if name in ("numpy", "__array__", "__dlpack__"):
-                        raise Read(tensor)
+                        raise TrackedRead(tensor)
         result = func(*args, **kwargs)
         # A tensor from outside lives through the call, so none of these has its id.
         made = {id(tensor) for tensor in torch_calls.tensors_in(result)} - set(map(id, given))

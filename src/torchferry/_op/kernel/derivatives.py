@@ -13,8 +13,9 @@ from torchferry._op.calls.plan import Plan
 from torchferry._op.calls.signature import Shape
 from torchferry._op.kernel import function, states
 from torchferry._op.kernel.function import Array
+from torchferry._rules import sizes
 
-_Step = finite_differences.Partial | finite_differences.Direction
+_Order = finite_differences.Partial | finite_differences.Direction
 
 
 class DerivativeKernel:
@@ -48,7 +49,7 @@ class DerivativeKernel:
         return function.evaluate(self._plain, self._loop, self._cores, arrays)[0]
 
     def _differentiate(
-        self, subject: finite_differences.Function, arrays: Sequence[Array], steps: Sequence[_Step]
+        self, subject: finite_differences.Function, arrays: Sequence[Array], steps: Sequence[_Order]
     ) -> list[Array]:
         definition = self._definition
         try:
@@ -59,6 +60,7 @@ class DerivativeKernel:
                 len(self._loop),
                 step=definition.step,
                 noise=definition.noise,
+                fits_in_memory=sizes.fits_in_memory,
             )
         except MemoryError as error:
             raise MemoryError(f"{definition.name}: {error}") from None

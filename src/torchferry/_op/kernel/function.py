@@ -43,10 +43,10 @@ def run(call: Call, function: Callable[..., object], arguments: Sequence[Any]) -
     """``function(*arguments)``, for the function of the op with its static arguments."""
     definition, watch = call.definition, None
     if call.may_read_tensors and (torch.is_grad_enabled() or wrappers.forward_ad_level() >= 0):
-        modes.function_modes.push(watch := closures.Watch())
+        modes.function_modes.push(watch := closures.ClosureWatch())
     try:
         returned = function(*arguments)
-    except closures.Read as read:
+    except closures.TrackedRead as read:
         raise closures.refusal(definition.name, read.args[0]) from None
     except Exception as error:
         add_context(definition, error)

@@ -20,7 +20,7 @@ import torch
 from torchferry._api import to_numpy
 from torchferry._compat import autograd
 from torchferry._errors import Refusal
-from torchferry._finite_differences.derivatives import require_memory
+from torchferry._finite_differences.derivatives import jacobian_too_large
 from torchferry._op.calls import outputs
 from torchferry._op.calls.call import NO_KEYWORDS, Call
 from torchferry._op.calls.plan import Plan
@@ -29,7 +29,7 @@ from torchferry._op.calls.structure import SCALAR
 from torchferry._op.kernel import function, states
 from torchferry._op.kernel.derivatives import DerivativeKernel
 from torchferry._op.kernel.function import Array
-from torchferry._rules import casts, promotion
+from torchferry._rules import casts, promotion, sizes
 from torchferry._rules import dtypes as _dtypes
 
 _MAX_PLANS = 256
@@ -110,12 +110,12 @@ def _run_unplanned(
     if call.rule:
         count = call.rule.inputs
         outputs.learn_layout(call, shapes[:count], dtypes[:count], call.rule.outputs)
-    sizes = outputs.DynamicSizes(call, shapes, dtypes)
-    plan = sizes.plan()
-    if sizes.bounds:
+    dynamic = outputs.DynamicSizes(call, shapes, dtypes)
+    plan = dynamic.plan()
+    if dynamic.bounds:
         returned, state = function.apply(call, (), arrays)
         results = function.split(call, len(plan.dtypes), returned)
-        plan = sizes.learn(plan, [result.shape for result in results])
+        plan = dynamic.learn(plan, [result.shape for result in results])
         function.check(call, (), plan.outputs, results)
         if not call.is_derivative:
             states.keep(call, arrays, state)
@@ -188,7 +188,9 @@ def _run_derivative(call: Call, plan: Plan, arrays: list[Array]) -> list[Array]:
             results = _store(call, declared, kernel.compute(arrays))
         else:
             pairs = zip(declared.outputs, declared.dtypes, strict=True)
-            require_memory(sum(math.prod(plan.loop + core) * d.itemsize for core, d in pairs))
+            nbytes = sum(math.prod(plan.loop + core) * d.itemsize for core, d in pairs)
+            if not sizes.fits_in_memory(nbytes):
+                raise jacobian_too_large(nbytes)
             results = _run_slices(call, declared, arrays, kernel.compute)
     kernel.warn_of_problems()
     return results

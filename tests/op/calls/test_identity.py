@@ -137,7 +137,7 @@ def test_saved_programs_run_in_a_process_that_defines_the_op(tmp_path):
     output = run_python(
         """
         import pickle, torch
-        from tests.op.test_identity import scaler, value_and_slope
+        from tests.op.calls.test_identity import scaler, value_and_slope
         ops = scaler(3), scaler(2), scaler(5)
         print(value_and_slope(pickle.load(open("op.pickle", "rb"))))
         for name in ("jv", "two", "four"):

@@ -93,7 +93,7 @@ def test_optimised_python_gives_the_same_version(tmp_path):
     (tmp_path / "a.py").write_text(SOURCE)
     script = f"""
         import runpy, torchferry
-        from tests.op.test_version import version_of
+        from tests.op.version.test_version import version_of
         print(version_of(torchferry.numpy_op(runpy.run_path({str(tmp_path / "a.py")!r})["f"])))
     """
     command = [sys.executable, "-OO", "-c", textwrap.dedent(script)]

@@ -243,3 +243,9 @@ def test_bad_rule_results_raise(register, rule, error, message, mode):
     getattr(op, register)(rule)
     with pytest.raises(error, match=message):
         mode(op)(torch.ones(2), torch.ones(2))
+
+
+def test_a_jacobian_that_cannot_fit_is_refused():
+    op = numpy_op(np.cumsum, signature="(n)->(n)", finite_differences=True)
+    with pytest.raises(MemoryError, match="cumsum: .* GB for this Jacobian"):
+        op(torch.ones(10**6, requires_grad=True)).sum().backward()
