@@ -80,7 +80,7 @@ def _vectorised(
 
 
 class _JoinByPadding(TorchFunctionMode):
-    """Under vmap, torch's cat and stack fix a symbolic batch size: one graph for each size."""
+    """Under vmap, cat and stack fix a symbolic batch size (torch 2.9 and 2.13)."""
 
     def __torch_function__(
         self,
