@@ -75,6 +75,12 @@ def check(build, *values, mode=None, rtol=None, atol=None):
     return ours
 
 
+def versions(f):
+    """How many pieces of compiled code a plain call of `f` can choose from."""
+    caches = [stretch.runner.caches.get(()) for stretch in f.vm.graph.latest.program.stretches]
+    return sum(len(cache.versions) for cache in caches if cache)
+
+
 def table(cases):
     """Arguments for `parametrize`, from a dict of named cases."""
     return {"argvalues": list(cases.values()), "ids": list(cases)}

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 import torch
 
-from tests.linker import test_control_flow, test_elemwise, test_linalg, test_tensor_ops
+from tests.linker.lowerings import test_control_flow, test_elemwise, test_linalg, test_tensor_ops
 from tests.linker.ops import SmoothCbrt
 from tests.linker.oracle import check, normal, plain, table
 from torchferry.pytensor import mode

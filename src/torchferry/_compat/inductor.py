@@ -39,10 +39,12 @@ def trace_without_data(
     """The ATen graph of `fn`, free of mutation. Raises if `fn` reads the values in a tensor."""
 
     def trace(fn: Callable[..., Any], table: Decompositions) -> torch.fx.GraphModule:
-        with _torch.python_dispatcher():
+        # Inside Dynamo, make_fx would take over the fake mode of the graph that is being traced.
+        with _torch.tracing(None), _torch.python_dispatcher():
             return make_fx(fn, table, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
-    # In two passes, because under functionalize `.numpy()` gives garbage and does not raise.
+    # In two passes, because under functionalize `.numpy()` gives garbage and does not raise
+    # (torch 2.13).
     module = trace(fn, {})
     if not all(map(_has_static_result, module.graph.nodes)):
         raise RuntimeError("the traced function reads the values in a tensor.")

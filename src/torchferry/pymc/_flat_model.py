@@ -1,67 +1,92 @@
 """The graphs of a PyMC model as functions of one flat, unconstrained vector."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import grad
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, applys_between
 
-from torchferry.pytensor import _own_gradients
-from torchferry.pytensor._gradient import NO_GRADIENT
-from torchferry.pytensor._types import Var
+from torchferry.pytensor._graph import own_gradients
+
+Var: TypeAlias = Variable[Any, Any]
+
+
+class Scope(NamedTuple):
+    """The part of a model that a density covers. The model may gain variables later."""
+
+    # The initial value of each free variable, by its name.
+    starts: dict[str, np.ndarray]
+    # The names of the observed variables and the potentials, and those of the deterministics.
+    terms: list[str]
+    deterministics: list[str]
+
+    @classmethod
+    def of(cls, model: pm.Model) -> Self:
+        """All that `model` has now."""
+        _require_continuous(model)
+        point = model.initial_point(random_seed=0)
+        return cls(
+            {rv.name: point[model.rvs_to_values[rv].name] for rv in model.free_RVs},
+            [variable.name for variable in model.observed_RVs + model.potentials],
+            [variable.name for variable in model.deterministics],
+        )
 
 
 class FlatModel:
-    """`x` holds the value variables of `model`, in order. `data` are those a call may replace."""
+    """`x` holds the value variables of `scope`, in order. `data` are those a call may replace."""
 
-    def __init__(self, model: pm.Model, data: Sequence[Var]) -> None:
-        _require_continuous(model)
-        point = model.initial_point(random_seed=0)
-        starts = [point[value.name] for value in model.value_vars]
-        dtype = np.result_type(*[value.type.dtype for value in model.value_vars])
+    def __init__(self, model: pm.Model, scope: Scope, data: Sequence[Var]) -> None:
+        free, terms, deterministics = ([model.named_vars[n] for n in names] for names in scope)
+        self.values = [model.rvs_to_values[rv] for rv in free]
+        starts = list(scope.starts.values())
+        dtype = np.result_type(*[value.type.dtype for value in self.values])
         self.start = np.concatenate([start.ravel() for start in starts], dtype=dtype)
         self.x = pt.tensor("x", shape=self.start.shape, dtype=dtype.name)
-        self._model = model
+        self._model, self._named = model, free + deterministics
         self._parts: dict[Var, Var] = {}
         offset = 0
-        for value, start in zip(model.value_vars, starts, strict=True):
+        for value, start in zip(self.values, starts, strict=True):
             part = self.x[offset : offset + start.size].reshape(start.shape)
             self._parts[value] = _in_type_of(value, part)
             offset += start.size
-        self._logp = model.logp()
+        self._logp = model.logp(free + terms)
         used = set(ancestors([self._logp]))
-        self._given = [self.x, *(variable for variable in data if variable in used)]
+        self._given = [self.x, *(_as_tensor(variable) for variable in data if variable in used)]
+        ops = [node.op for node in applys_between([], [self._logp])]
+        self.needs_torch_gradient = any(map(own_gradients.has_wrong_symbolic_gradient, ops))
         # Those rewrites keep a gradient finite, but would remove `zero_grad` and the like.
-        if not any(_own_gradients.has_own_gradient(n.op) for n in applys_between([], [self._logp])):
+        if not any(map(own_gradients.has_own_gradient, ops)):
             self._logp = rewrite_pregrad(self._logp)
 
     def log_density(self) -> Var:
         """The log-density, which is minus infinity wherever the model is not defined."""
         (logp,) = self._on_x([self._logp])
-        # A NaN that the caller passed is not hidden.
+        # A NaN that the caller passed is not hidden, nor is it by a comparison or a cast.
         passed_nan = pt.any([pt.isnan(variable).any() for variable in self._given])
-        is_outside = pt.isneginf(logp) | (pt.isnan(logp) & ~passed_nan)
-        result: Var = pt.switch(is_outside, np.array(-np.inf, logp.type.dtype), logp)
+        undefined = pt.switch(passed_nan, *np.array([np.nan, -np.inf], logp.type.dtype))
+        result: Var = pt.switch(pt.isneginf(logp) | pt.isnan(logp), undefined, logp)
         return result
 
     def log_density_and_gradient(self) -> list[Var] | None:
         """Both, with a zero gradient outside the support. None if an Op has no gradient."""
         try:
             parts: Any = grad(self._logp, list(self._parts), disconnected_inputs="ignore")
-        except NO_GRADIENT:
+        except own_gradients.NO_GRADIENT:
             return None
         (gradient,) = self._on_x([pt.concatenate([pt.flatten(_as_tensor(part)) for part in parts])])
         logp = self.log_density()
+        gradient = pt.switch(pt.isnan(logp), logp, gradient)
         return [logp, pt.switch(pt.isneginf(logp), 0, gradient).astype(self.x.dtype)]
 
     def constrained(self) -> dict[str, Var]:
         """The free variables and the deterministics, by name."""
-        named = self._model.free_RVs + self._model.deterministics
+        named = self._named
         values = self._on_x(list(map(_as_tensor, self._model.replace_rvs_by_values(named))))
         return {variable.name: value for variable, value in zip(named, values, strict=True)}
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import cloudpickle
@@ -10,17 +10,19 @@ import numpy as np
 import pymc as pm
 import torch
 from numpy.typing import ArrayLike
+from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _errors
 from torchferry._api import tensor, to_numpy, to_torch
 from torchferry._compat import wrappers
-from torchferry.pymc._batched import Batched
-from torchferry.pymc._flat_model import FlatModel
+from torchferry._rules import dtypes
+from torchferry.pymc._flat_model import FlatModel, Scope, Var
 from torchferry.pymc._inference_data import inference_data
-from torchferry.pytensor import _checks, _tensors, mode
-from torchferry.pytensor._types import Var
+from torchferry.pytensor import mode
+from torchferry.pytensor._core import checks
+from torchferry.pytensor._function.batched import Batched
 
 _Array: TypeAlias = torch.Tensor | ArrayLike
 
@@ -74,12 +76,22 @@ class LogDensity:
     ) -> None:
         if not isinstance(model, pm.Model):
             raise TypeError(f"LogDensity: model is {_errors.a_type(model)}. Pass a pymc.Model.")
+        self._link(model, Scope.of(model), data, device, compile)
+
+    def _link(
+        self,
+        model: pm.Model,
+        scope: Scope,
+        data: Iterable[str],
+        device: torch.device | str | int | None,
+        compile: bool | Literal["auto"],
+    ) -> None:
         linked = mode(False, device, compile)
-        self._model, self._compile = model, compile
+        self._model, self._scope, self._compile = model, scope, compile
         variables = _data_variables(model, [data] if isinstance(data, str) else data)
-        self._data = {n: (_tensors.dtype_of(v), v.type.shape) for n, v in variables.items()}
-        flat = FlatModel(model, list(variables.values()))
-        link = functools.partial(Batched, flat.x, variables)
+        self._data = {name: dtypes.torch_dtype(v.type.dtype) for name, v in variables.items()}
+        flat = FlatModel(model, scope, list(variables.values()))
+        link = functools.partial(_batched, flat.x, variables)
         with model:
             self._value = link([flat.log_density()], linked, outside=[-math.inf])
             if self._value.is_random:
@@ -87,16 +99,18 @@ class LogDensity:
                     "LogDensity: the log-density draws random numbers, as with pm.Minibatch or "
                     "pm.Simulator. Use pm.Data, name it in data=, and pass each batch to the call."
                 )
-            both, named = flat.log_density_and_gradient(), flat.constrained()
+            self._needs_torch_gradient = flat.needs_torch_gradient
+            both = None if flat.needs_torch_gradient else flat.log_density_and_gradient()
+            named = flat.constrained()
             self._with_gradient = (
                 None if both is None else link(both, linked, outside=[-math.inf, 0])
             )
             # It is often called just once, which would not repay compiling.
             self._constrained = link(list(named.values()), mode(False, device, compile and "auto"))
-        self._names = list(named)
+        self._names, self._value_names = list(named), [value.name for value in flat.values]
         self.size: int = len(flat.start)
-        self.dtype: torch.dtype = _tensors.dtype_of(flat.x)
-        self.device: torch.device = self._value.vm.context.device
+        self.dtype: torch.dtype = dtypes.torch_dtype(flat.x.type.dtype)
+        self.device: torch.device = self._value.device
         self._start = to_torch(flat.start, device=self.device)
 
     def __repr__(self) -> str:
@@ -105,7 +119,7 @@ class LogDensity:
     def __reduce__(self) -> tuple[object, ...]:
         # A model holds closures, which plain pickle refuses.
         options = {"data": list(self._data), "device": self.device, "compile": self._compile}
-        return _load, (cloudpickle.dumps(self._model), options)
+        return _load, (cloudpickle.dumps(self._model), options, tuple(self._scope))
 
     def __call__(self, x: _Array, /, **data: _Array) -> torch.Tensor:
         """The log-density at each point. Gradients flow to `x`, `data` and wrapped modules."""
@@ -117,12 +131,26 @@ class LogDensity:
 
     def value_and_grad(self, x: _Array, /, **data: _Array) -> tuple[torch.Tensor, torch.Tensor]:
         """The log-density at each point and its gradient there, from one pass."""
+        if self._needs_torch_gradient:
+            return self._value_and_torch_gradient(self._points(x), self._given(data))
         if self._with_gradient is None:
             raise NotImplementedError(
                 "LogDensity: an Op of the model has no gradient. model.dlogp() names it."
             )
         value, gradient = self._with_gradient(self._points(x), self._given(data) if data else {})
         return value, gradient
+
+    def _value_and_torch_gradient(
+        self, x: torch.Tensor, data: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # Each set of data in a batch gets its own gradient.
+        x = x.expand(*self._value.batch_shape(x, data), self.size)
+        value, pull_back, *_ = torch.func.vjp(lambda x: self._value(x, data)[0], x)
+        (gradient,) = pull_back(torch.ones_like(value))
+        at_value = value.unsqueeze(-1)
+        return value, gradient.masked_fill(at_value.isneginf(), 0).masked_fill(
+            at_value.isnan(), math.nan
+        )
 
     def initial_point(self) -> torch.Tensor:
         """The model's initial point, as a new tensor of shape ``(size,)``."""
@@ -154,7 +182,7 @@ class LogDensity:
         if x.ndim == 0 or x.shape[-1] != self.size:
             raise ValueError(
                 f"LogDensity: {name} has shape {tuple(x.shape)}, and its last axis must have "
-                f"length {self.size}, to hold {[v.name for v in self._model.value_vars]}."
+                f"length {self.size}, to hold {self._value_names}."
             )
         return x
 
@@ -166,14 +194,7 @@ class LogDensity:
                     f"LogDensity: got {name}=, but a call may replace only {list(self._data)}. "
                     "Name it in LogDensity(model, data=...)."
                 )
-            dtype, declared = self._data[name]
-            given[name] = self._tensor(name, value, dtype)
-            shape = given[name].shape
-            if not _tensors.fits(shape[max(len(shape) - len(declared), 0) :], declared):
-                raise ValueError(
-                    f"LogDensity: {name} has shape {tuple(shape)}, and the model's has "
-                    f"{declared}. Pass that shape, with any batch axes in front."
-                )
+            given[name] = self._tensor(name, value, self._data[name])
         return given
 
     def _tensor(self, name: str, value: _Array, dtype: torch.dtype) -> torch.Tensor:
@@ -187,15 +208,25 @@ class LogDensity:
 
     def _needs_only_gradient_of(self, x: torch.Tensor, data: Mapping[str, torch.Tensor]) -> bool:
         """Whether plain autograd records this call, and follows nothing else into it."""
-        context = self._value.vm.context
         return (
             not is_dynamo_compiling()
             and x.requires_grad
             and torch.is_grad_enabled()
-            and not context.unknown_closures
             and wrappers.forward_ad_level() < 0
-            and not _tensors.is_recorded([*data.values(), *context.captured.values()])
+            and self._value.follows_only_points(data)
         )
+
+
+def _batched(
+    x: Var,
+    data: Mapping[str, Var],
+    outputs: Sequence[Var],
+    linked: Mode,
+    outside: Sequence[float] = (),
+) -> Batched:
+    # PyMC's version turns each failed check of a parameter into minus infinity.
+    function = pm.pytensorf.compile([x], list(outputs), mode=linked, on_unused_input="ignore")
+    return Batched("LogDensity", function, data, outside)
 
 
 def _converted(value: _Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -206,7 +237,7 @@ def _converted(value: _Array, dtype: torch.dtype, device: torch.device) -> torch
         found = tensor(value, dtype=torch.float64, device="cpu")
     if found.is_floating_point() and not dtype.is_floating_point:
         advice = "a value is no whole number. Create the pm.Data from floats."
-        _checks.require(found == found.round(), lambda: ValueError(f"LogDensity: {advice}"))
+        checks.require(found == found.round(), lambda: ValueError(f"LogDensity: {advice}"))
     return to_torch(found, dtype=dtype, device=device)
 
 
@@ -222,8 +253,11 @@ def _data_variables(model: pm.Model, names: Iterable[str]) -> dict[str, Var]:
     return variables
 
 
-def _load(model: bytes, options: dict[str, Any]) -> LogDensity:
-    return LogDensity(cloudpickle.loads(model), **options)
+def _load(pickled: bytes, options: dict[str, Any], scope: tuple[Any, ...] = ()) -> LogDensity:
+    """A density from its pickle. One of format 2 has no `scope`, and covers the whole model."""
+    model, density = cloudpickle.loads(pickled), LogDensity.__new__(LogDensity)
+    density._link(model, Scope(*scope) if scope else Scope.of(model), **options)
+    return density
 
 
 class _SavedGradient(torch.autograd.Function):
@@ -235,7 +269,7 @@ class _SavedGradient(torch.autograd.Function):
     ) -> torch.Tensor:
         value, gradient = both(x, data)
         ctx.save_for_backward(x, gradient)
-        ctx.both, ctx.data = both, data
+        ctx.both, ctx.data, ctx.state = both, data, both.state()
         return value
 
     @staticmethod
@@ -243,5 +277,12 @@ class _SavedGradient(torch.autograd.Function):
         x, gradient = ctx.saved_tensors
         if torch.is_grad_enabled():
             # For a second derivative.
-            gradient = ctx.both(x, ctx.data)[1]
+            saved, gradient = gradient, ctx.both(x, ctx.data, ctx.state)[1]
+            # Half the digits, since compiled code may have taken over and sums in another order.
+            rtol = torch.finfo(saved.dtype).eps ** 0.5
+            if not torch.allclose(gradient, saved, rtol, rtol, equal_nan=True):
+                raise RuntimeError(
+                    "LogDensity: data or a wrapped module was changed in place after the density "
+                    "was computed. Take the gradient before changing it."
+                )
         return cotangent.unsqueeze(-1) * gradient, None, None

@@ -13,9 +13,9 @@ if importlib.util.find_spec("pytensor") is None:
 from pytensor.compile.mode import predefined_modes
 
 from torchferry.pytensor import _lowerings, stored  # noqa: F401
+from torchferry.pytensor._core.registry import Kernel, register_lowering
 from torchferry.pytensor._linker import TorchLinker, fallbacks, mode
-from torchferry.pytensor._registry import Kernel, register_lowering
-from torchferry.pytensor._wrap_torch import wrap_torch
+from torchferry.pytensor._wrap.api import wrap_torch
 
 __all__ = ["Kernel", "TorchLinker", "fallbacks", "mode", "register_lowering", "wrap_torch"]
 

@@ -9,16 +9,16 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.link.basic import Container, PerformLinker
+from pytensor.link.basic import Container
 
 from torchferry import _errors
-from torchferry.pytensor import _graphs, _own_gradients, _scan_buffers
-from torchferry.pytensor._registry import Context
-from torchferry.pytensor._types import Cell, Node
-from torchferry.pytensor._vm import VM
+from torchferry.pytensor._core.context import BaseLinker, Context
+from torchferry.pytensor._core.types import Cell, Node
+from torchferry.pytensor._function.vm import VM
+from torchferry.pytensor._graph import graphs, own_gradients, scan_buffers
 
 
-class TorchLinker(PerformLinker):
+class TorchLinker(BaseLinker):
     """A PyTensor linker that runs graphs on PyTorch.
 
     Parameters
@@ -44,7 +44,7 @@ class TorchLinker(PerformLinker):
     tensor(3., dtype=torch.float64)
     """
 
-    incompatible_rewrites = _graphs.EXCLUDED_REWRITES
+    incompatible_rewrites = graphs.EXCLUDED_REWRITES
 
     def __init__(
         self,
@@ -65,8 +65,8 @@ class TorchLinker(PerformLinker):
     @property
     def required_rewrites(self) -> tuple[str, ...]:  # type: ignore[override]
         """The rewrites that every mode with this linker includes."""
-        protection = [] if self.coerce_to_numpy else [_own_gradients.REWRITE]
-        return ("minimum_compile", _scan_buffers.REWRITE, *protection)
+        protection = [] if self.coerce_to_numpy else [own_gradients.REWRITE]
+        return ("minimum_compile", scan_buffers.REWRITE, *protection)
 
     def __repr__(self) -> str:
         device = None if self.device is None else str(self.device)
@@ -94,9 +94,7 @@ class TorchLinker(PerformLinker):
         # "cuda" becomes "cuda:0", which is what tensors report.
         device = torch.empty(0, device=self.device).device
         context = Context(device, self.compile, self.fallback, not self.coerce_to_numpy)
-        # Constants made in inference mode could not be saved for a later backward pass.
-        with torch.inference_mode(False):
-            vm = VM(self.fgraph, input_storage, output_storage, context)
+        vm = VM(self.fgraph, input_storage, output_storage, context)
         return vm, vm.input_containers, vm.output_containers, [], []
 
 
@@ -158,4 +156,4 @@ def fallbacks(function: object) -> list[Op]:
             f"fallbacks: this {_errors.type_name(function)} was not made by a TorchLinker. "
             'Pass the result of pytensor.function(..., mode="TORCHFERRY").'
         )
-    return list(vm.context.fallen_back)
+    return list(vm.graph.latest.context.findings.fallen_back)

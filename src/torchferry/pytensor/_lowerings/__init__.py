@@ -4,15 +4,13 @@ from torchferry.pytensor._lowerings import (  # noqa: F401
     blockwise,
     creation,
     elemwise,
-    factorizations,
     indexing,
-    products,
     pymc,
     reductions,
     scalar,
-    scan,
     shapes,
-    solvers,
     sorting,
     special,
 )
+from torchferry.pytensor._lowerings.linalg import factorizations, products, solvers  # noqa: F401
+from torchferry.pytensor._lowerings.scan import python_loop  # noqa: F401

@@ -10,5 +10,5 @@ from numpy.typing import NDArray
 Host: TypeAlias = NDArray[Any]
 Tensors: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 # The torch code for a node with any number of outputs, and for a node with one.
-Function: TypeAlias = Callable[..., Tensors]
+KernelFunction: TypeAlias = Callable[..., Tensors]
 TensorFunction: TypeAlias = Callable[..., torch.Tensor]

@@ -1,8 +1,7 @@
 """Blockwise: a core Op over leading batch axes."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,13 +9,14 @@ from pytensor.graph.basic import Constant
 from pytensor.tensor.basic import constant
 from pytensor.tensor.math import Dot
 
-from torchferry.pytensor import _checks
-from torchferry.pytensor._complex_factors import refuse_misdeclared, retyped
-from torchferry.pytensor._lowerings import casts, products, validation
-from torchferry.pytensor._plan import plan
-from torchferry.pytensor._program import Program
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import ListFunction, Node, Value
+from torchferry.pytensor._graph.complex_factors import refuse_misdeclared, retyped
+from torchferry.pytensor._lowerings import casts, validation
+from torchferry.pytensor._lowerings.linalg import products
+from torchferry.pytensor._planner.plan import plan
+from torchferry.pytensor._program import transforms
 
 
 @lowers("tensor.Blockwise")
@@ -53,10 +53,10 @@ def _blockwise(node: Node, context: Context) -> Kernel:
         ]
         if not any(batched):
             results = [result[None] for result in core(flat)]
-        elif 0 in shape:
-            results = _empty_batch(core, flat, batched)
+        elif core.traceable and 0 not in shape:
+            results = transforms.vectorised_then_checked(core, batched, flat)
         else:
-            results = (_vectorised if core.traceable else _looped)(core, flat, batched)
+            results = transforms.looped(_with_same_shapes(core), batched, flat)
         return [result.reshape(shape + result.shape[1:]) for result in results]
 
     return Kernel(run, traceable=core.traceable)
@@ -69,46 +69,16 @@ def _batch_shape(node: Node, inputs: Sequence[torch.Tensor], ndim: int) -> tuple
     return shape
 
 
-def _vectorised(
-    core: Program, inputs: Sequence[torch.Tensor], batched: Sequence[bool]
-) -> list[torch.Tensor]:
-    errors: list[Callable[[], Exception]] = []
+def _with_same_shapes(core: ListFunction) -> ListFunction:
+    """`core`, which raises unless all its calls give results of the same shapes."""
+    first: list[tuple[int, ...]] = []
 
-    def call(*values: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        with _checks.deferred() as checks:
-            results = core(values)
-        errors.extend(check.error for check in checks)
-        return results, [check.holds for check in checks]
+    def checked(values: Sequence[Value]) -> list[Value]:
+        results = core(values)
+        shapes = [tuple(result.shape) for result in results]
+        first[:] = first or shapes
+        if shapes != first:
+            raise ValueError(f"The results in a batch have different shapes: {first}, {shapes}.")
+        return results
 
-    results: list[torch.Tensor]
-    results, outcomes = torch.vmap(call, tuple(0 if varies else None for varies in batched))(
-        *inputs
-    )
-    for holds, error in zip(outcomes, errors, strict=True):
-        _checks.require(holds, error)
-    return results
-
-
-def _looped(
-    core: Program, inputs: Sequence[torch.Tensor], batched: Sequence[bool]
-) -> list[torch.Tensor]:
-    columns = [
-        x if varies else itertools.repeat(x) for x, varies in zip(inputs, batched, strict=True)
-    ]
-    rows = [core(values) for values in zip(*columns, strict=False)]
-    outputs = list(zip(*rows, strict=True))
-    for results in outputs:
-        if len(shapes := {tuple(result.shape) for result in results}) > 1:
-            raise ValueError(f"The results in a batch have different shapes: {sorted(shapes)}.")
-    return [torch.stack(results) for results in outputs]
-
-
-def _empty_batch(
-    core: Program, inputs: Sequence[torch.Tensor], batched: Sequence[bool]
-) -> list[torch.Tensor]:
-    # Only running the core tells its shapes. The made-up values may fail its checks.
-    values = [
-        x.new_ones(x.shape[1:]) if varies else x for x, varies in zip(inputs, batched, strict=True)
-    ]
-    with _checks.deferred():
-        return [result[None][:0] for result in core(values)]
+    return checked

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 
 from torchferry._rules import dtypes as _dtypes
-from torchferry.pytensor import _tensors
-from torchferry.pytensor._types import Node, Var
+from torchferry.pytensor._core import forms
+from torchferry.pytensor._core.types import Node, Var
 
 Result = TypeVar("Result")
-
-_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def working_dtype(*dtypes: str) -> torch.dtype:
@@ -20,24 +18,13 @@ def working_dtype(*dtypes: str) -> torch.dtype:
 
     Wide unsigned integers become int64, which wraps as they do but does not order uint64.
     """
-    name = np.result_type(*dtypes).name
-    return torch.int64 if name in _tensors.WIDE_UNSIGNED else _dtypes.torch_dtype(name)
-
-
-def supported(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """`dtype`, or its single-precision form on a device that has no float64, such as MPS."""
-    if dtype not in _SINGLE:
-        return dtype
-    try:
-        torch.empty(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
-        return _SINGLE[dtype]
-    return dtype
+    dtype = _dtypes.torch_dtype(np.result_type(*dtypes))
+    return torch.int64 if dtype in _dtypes.WIDE_UNSIGNED else dtype
 
 
 def casting(run: Callable[..., Result], dtype: torch.dtype) -> Callable[..., Result]:
     """`run`, with every argument cast to `dtype` first."""
-    return lambda *inputs: run(*[_tensors.cast(x, dtype) for x in inputs])
+    return lambda *inputs: run(*[forms.cast(x, dtype) for x in inputs])
 
 
 def in_output_dtype(node: Node, run: Callable[..., Result]) -> Callable[..., Result]:
@@ -52,4 +39,4 @@ def is_ordered(*variables: Var) -> bool:
 
 def movable(x: torch.Tensor) -> torch.Tensor:
     """`x`, in a dtype that torch can flip, gather and scatter."""
-    return x.long() if x.dtype in (torch.uint16, torch.uint32, torch.uint64) else x
+    return x.long() if x.dtype in _dtypes.WIDE_UNSIGNED else x

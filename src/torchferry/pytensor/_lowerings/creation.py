@@ -5,11 +5,12 @@ import math
 import numpy as np
 import torch
 
-from torchferry.pytensor import _tensors
+from torchferry.pytensor._core import forms
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import Node
 from torchferry.pytensor._lowerings import casts, validation
-from torchferry.pytensor._lowerings.aliases import Function, Host
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node
+from torchferry.pytensor._lowerings.aliases import Host, KernelFunction
 
 
 @lowers("tensor.Alloc")
@@ -25,7 +26,7 @@ def _alloc(node: Node, context: Context) -> Kernel:
 @lowers("tensor.AllocEmpty")
 def _alloc_empty(node: Node, context: Context) -> Kernel:
     # Zeros, so that runs agree and no stray NaN reaches a gradient. As a view they cost nothing.
-    dtype = _tensors.dtype_of(node.outputs[0])
+    dtype = forms.dtype_of(node.outputs[0])
     return Kernel(
         lambda *sizes: torch.zeros((), dtype=dtype, device=context.device).expand(
             validation.as_sizes(sizes)
@@ -35,7 +36,7 @@ def _alloc_empty(node: Node, context: Context) -> Kernel:
 
 
 @lowers("tensor.MakeVector")
-def _make_vector(node: Node, context: Context) -> Function:
+def _make_vector(node: Node, context: Context) -> KernelFunction:
     if not node.inputs:
         return lambda: torch.zeros(0, device=context.device)
     return casts.in_output_dtype(node, lambda *items: torch.stack(items))
@@ -92,13 +93,13 @@ def _fill_diagonal(node: Node, context: Context) -> Kernel:
         for _ in range(x.ndim - 2):
             mask = mask[..., None] & square
         x = casts.movable(x)
-        return torch.where(mask, _tensors.cast(value, x.dtype), x)
+        return torch.where(mask, forms.cast(value, x.dtype), x)
 
     return Kernel(fill, host_inputs=[2])
 
 
 @lowers("tensor.BlockDiagonal")
-def _block_diagonal(node: Node, context: Context) -> Function:
+def _block_diagonal(node: Node, context: Context) -> KernelFunction:
     def block_diagonal(*blocks: torch.Tensor) -> torch.Tensor:
         rows, left, width = [], 0, sum(block.shape[1] for block in blocks)
         for block in blocks:

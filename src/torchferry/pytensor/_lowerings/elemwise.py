@@ -8,17 +8,18 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import toposort
 from pytensor.scalar.basic import ScalarOp, get_scalar_type
 
-from torchferry.pytensor import _registry, _tensors
+from torchferry.pytensor._core import forms, registry
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, as_step_function, lowers
+from torchferry.pytensor._core.types import Node
 from torchferry.pytensor._lowerings import validation
-from torchferry.pytensor._lowerings.aliases import Function, Tensors
-from torchferry.pytensor._registry import Context, Kernel, as_step_function, lowers
-from torchferry.pytensor._types import Node
+from torchferry.pytensor._lowerings.aliases import KernelFunction, Tensors
 
 
 def lower_scalar_op(op: ScalarOp, dtypes: Sequence[str], context: Context) -> Kernel | None:
     """The kernel of a scalar Op on operands of `dtypes`."""
     node = op.make_node(*[get_scalar_type(dtype)() for dtype in dtypes])
-    return _registry.lower(node, context)
+    return registry.lower(node, context)
 
 
 @lowers("tensor.Elemwise")
@@ -36,7 +37,7 @@ def _elemwise(node: Node, context: Context) -> Kernel | None:
             groups.append((axis, list(lengths)))
     if not groups:
         return kernel
-    run: Function = kernel.run
+    run: KernelFunction = kernel.run
 
     def checked(*inputs: torch.Tensor) -> Tensors:
         for axis, positions in groups:
@@ -59,12 +60,12 @@ def _lower_graph(outer: Node, context: Context) -> Kernel | None:
     """A kernel for the inner graph of a node. Its results have the inputs' common shape."""
     op = outer.op
     nodes = list(toposort(op.outputs, blockers=op.inputs))
-    kernels = [_registry.lower(node, context) for node in nodes]
+    kernels = [registry.lower(node, context) for node in nodes]
     found = [kernel for kernel in kernels if kernel is not None]
     if len(found) < len(nodes):
         return None
     constants = {
-        v: _tensors.literal(v.data, _tensors.dtype_of(v), context.device)
+        v: forms.literal(v.data, forms.dtype_of(v), context.device)
         for v in [*op.outputs, *(v for node in nodes for v in node.inputs)]
         if isinstance(v, Constant)
     }
@@ -98,7 +99,7 @@ def _scalar_loop(node: Node, context: Context) -> Kernel | None:
     body = _lower_graph(node, context)
     if body is None:
         return None
-    run: Function = body.run
+    run: KernelFunction = body.run
     is_while = node.op.is_while
     count = len(node.outputs) - is_while
 

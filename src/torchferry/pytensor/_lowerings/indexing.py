@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from pytensor.graph.basic import Constant
 
-from torchferry.pytensor import _checks, _tensors
+from torchferry.pytensor._core import checks, forms
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import Node, Value
 from torchferry.pytensor._lowerings import casts, numpy_index, validation
-from torchferry.pytensor._lowerings.aliases import Function, Host
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node, Value
+from torchferry.pytensor._lowerings.aliases import Host, KernelFunction
 
 
 class _Index:
@@ -33,13 +34,13 @@ class _Index:
         arrays = {
             i: node.inputs[i]
             for i in self.entries
-            if isinstance(i, int) and _tensors.is_dense(node.inputs[i])
+            if isinstance(i, int) and forms.is_dense(node.inputs[i])
         }
         self.masks = {i: v for i, v in arrays.items() if v.type.dtype == "bool"}
         self.scalars = [i for i, v in arrays.items() if v.type.ndim == 0 and i not in self.masks]
         self._checks = {i: validation.bounds_check(v) for i, v in arrays.items()}
 
-    def kernel(self, run: Function) -> Kernel:
+    def kernel(self, run: KernelFunction) -> Kernel:
         # How much a mask selects is known before the call only if it is a constant.
         fixed = [i for i, mask in self.masks.items() if isinstance(mask, Constant)]
         return Kernel(
@@ -89,7 +90,7 @@ def _mask_indices(mask: torch.Tensor | Host, x: torch.Tensor, axis: int) -> Sequ
         )
     if isinstance(mask, torch.Tensor):
         return mask.nonzero(as_tuple=True)
-    return [_tensors.literal(part, torch.int64, x.device) for part in mask.nonzero()]
+    return [forms.literal(part, torch.int64, x.device) for part in mask.nonzero()]
 
 
 @lowers("tensor.MakeSlice")
@@ -140,13 +141,13 @@ def _confined(index: torch.Tensor, size: int, mode: str) -> torch.Tensor:
     inside = index.clamp(0, size - 1)
     if mode == "raise":
         error = functools.partial(ValueError, f"invalid entry: an index is not in range({size})")
-        _checks.require(inside == index, error)
+        checks.require(inside == index, error)
     return inside
 
 
 @lowers("tensor.Choose")
-def _choose(node: Node, context: Context) -> Function | None:
-    if not _tensors.is_dense(node.inputs[1]):
+def _choose(node: Node, context: Context) -> KernelFunction | None:
+    if not forms.is_dense(node.inputs[1]):
         return None
 
     def choose(index: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
@@ -158,7 +159,7 @@ def _choose(node: Node, context: Context) -> Function | None:
 
 
 @lowers("tensor.PermuteRowElements")
-def _permute_row_elements(node: Node, context: Context) -> Function:
+def _permute_row_elements(node: Node, context: Context) -> KernelFunction:
     check = validation.bounds_check(node.inputs[1])
 
     def permute(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

@@ -2,39 +2,38 @@
 
 import torch
 
-from torchferry.pytensor import _tensors
-from torchferry.pytensor._lowerings.aliases import Function
-from torchferry.pytensor._lowerings.matrices import in_lapack_dtype
-from torchferry.pytensor._registry import Context, lowers
-from torchferry.pytensor._types import Node
+from torchferry.pytensor._core import forms
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import lowers
+from torchferry.pytensor._core.types import Node
+from torchferry.pytensor._lowerings.aliases import KernelFunction
+from torchferry.pytensor._lowerings.linalg.matrices import in_lapack_dtype
 
 
 @lowers("pymc.LogDet")
-def _logdet(node: Node, context: Context) -> Function:
+def _logdet(node: Node, context: Context) -> KernelFunction:
     return in_lapack_dtype(node, lambda a: torch.linalg.svdvals(a).log().sum())
 
 
 @lowers("pymc.BatchedDiag")
-def _batched_diag(node: Node, context: Context) -> Function:
+def _batched_diag(node: Node, context: Context) -> KernelFunction:
     return torch.diag_embed
 
 
 @lowers("pymc.PosDefMatrix")
-def _is_positive_definite(node: Node, context: Context) -> Function:
+def _is_positive_definite(node: Node, context: Context) -> KernelFunction:
     return in_lapack_dtype(node, lambda a: torch.linalg.cholesky_ex(a, upper=True).info == 0)
 
 
 @lowers("pymc.SplineWrapper")
-def _spline(node: Node, context: Context) -> Function | None:
+def _spline(node: Node, context: Context) -> KernelFunction | None:
     # `Interpolated` makes a linear spline that is zero outside its knots, and its derivative.
     spline = node.op.spline
     knots, heights = spline.get_knots(), spline.get_coeffs()
     degree = len(heights) - len(knots) + 1
     if degree > 1 or spline.ext != 1:
         return None
-    knots, heights = (
-        _tensors.as_tensor(v, torch.float64, context.device) for v in (knots, heights)
-    )
+    knots, heights = (forms.as_tensor(v, torch.float64, context.device) for v in (knots, heights))
     slopes = heights.diff() / knots.diff() if degree else torch.zeros_like(heights)
 
     def evaluate(x: torch.Tensor) -> torch.Tensor:

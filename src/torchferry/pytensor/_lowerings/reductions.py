@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from torchferry.pytensor import _registry, _tensors
+from torchferry._rules import dtypes
+from torchferry.pytensor._core import forms, registry
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import Node
 from torchferry.pytensor._lowerings import casts, validation
-from torchferry.pytensor._lowerings.aliases import Function, TensorFunction
+from torchferry.pytensor._lowerings.aliases import KernelFunction, TensorFunction
 from torchferry.pytensor._lowerings.elemwise import lower_scalar_op
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node
 
 Reduce = Callable[[torch.Tensor, list[int]], torch.Tensor]
 
@@ -62,11 +64,11 @@ def _by_halving(binary: TensorFunction, identity: float) -> Reduce:
 
 
 @lowers("tensor.CAReduce", "tensor.NonZeroDimsCAReduce")
-def _careduce(node: Node, context: Context) -> Function | None:
+def _careduce(node: Node, context: Context) -> KernelFunction | None:
     scalar_op, axes = node.op.scalar_op, _axes(node)
     accumulator = node.op.acc_dtype or node.outputs[0].type.dtype
     dtype = casts.working_dtype(accumulator)
-    if casts.supported(dtype, context.device) is not dtype:
+    if dtypes.on_device(dtype, context.device) is not dtype:
         # PyTensor accumulates float32 in float64.
         accumulator = node.outputs[0].type.dtype
         dtype = casts.working_dtype(accumulator)
@@ -76,7 +78,7 @@ def _careduce(node: Node, context: Context) -> Function | None:
     if pairwise is None:
         return None
     table = _REDUCTIONS | _LOGICAL if dtype is torch.bool else _REDUCTIONS
-    reduce = _registry.find(type(scalar_op), table)
+    reduce = registry.find(type(scalar_op), table)
     if reduce is None:
         if not (pairwise.traceable and pairwise.autograd and hasattr(scalar_op, "identity")):
             return None
@@ -84,7 +86,7 @@ def _careduce(node: Node, context: Context) -> Function | None:
     initial = node.op.initial_value(accumulator) if getattr(node.op, "initial", False) else None
 
     def run(x: torch.Tensor) -> torch.Tensor:
-        x = _tensors.cast(x, dtype)
+        x = forms.cast(x, dtype)
         if initial is not None and x.numel() == 0:
             return x.new_full(_merged_last(x, axes).shape[:-1], initial)
         return reduce(x, axes)
@@ -93,7 +95,7 @@ def _careduce(node: Node, context: Context) -> Function | None:
 
 
 @lowers("tensor.Argmax")
-def _argmax(node: Node, context: Context) -> Function | None:
+def _argmax(node: Node, context: Context) -> KernelFunction | None:
     if not casts.is_ordered(*node.inputs):
         return None
     axes = _axes(node)
@@ -107,7 +109,7 @@ def _argmax(node: Node, context: Context) -> Function | None:
 
 
 @lowers("tensor.CumOp")
-def _cumulative(node: Node, context: Context) -> Function:
+def _cumulative(node: Node, context: Context) -> KernelFunction:
     function = torch.cumsum if node.op.mode == "add" else torch.cumprod
     axis = node.op.axis
     return casts.in_output_dtype(
@@ -115,7 +117,7 @@ def _cumulative(node: Node, context: Context) -> Function:
     )
 
 
-def _over_axes(function: Callable[[torch.Tensor, int], torch.Tensor]) -> _registry.Lowering:
+def _over_axes(function: Callable[[torch.Tensor, int], torch.Tensor]) -> registry.Lowering:
     def lowering(node: Node, context: Context) -> Kernel:
         axes = _axes(node)
         order = [axis for axis in range(node.inputs[0].type.ndim) if axis not in axes] + axes
@@ -136,7 +138,7 @@ lowers("tensor.LogSoftmax")(_over_axes(torch.log_softmax))
 
 
 @lowers("tensor.SoftmaxGrad")
-def _softmax_grad(node: Node, context: Context) -> Function:
+def _softmax_grad(node: Node, context: Context) -> KernelFunction:
     axes = _axes(node)
 
     def gradient(dy: torch.Tensor, sm: torch.Tensor) -> torch.Tensor:

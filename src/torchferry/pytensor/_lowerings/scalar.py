@@ -5,12 +5,13 @@ import math
 
 import torch
 
-from torchferry.pytensor import _checks, _tensors
-from torchferry.pytensor._gradient import ignoring_unused
+from torchferry.pytensor._core import checks, forms
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import Node
 from torchferry.pytensor._lowerings import casts
 from torchferry.pytensor._lowerings.aliases import TensorFunction
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node
+from torchferry.pytensor._lowerings.unused_branches import ignoring_unused
 
 
 def _folding(binary: TensorFunction) -> TensorFunction:
@@ -38,7 +39,7 @@ def _mod(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 def _pow(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if not (y.is_floating_point() or y.is_complex()):
-        _checks.require(y >= 0, lambda: ValueError("Integers to negative powers are not allowed."))
+        checks.require(y >= 0, lambda: ValueError("Integers to negative powers are not allowed."))
     return torch.pow(x, y)
 
 
@@ -178,7 +179,7 @@ def elementwise(
     """`function`, computed in `dtype`."""
     if context.differentiable and not linear:
         function = ignoring_unused(function)
-    if all(_tensors.dtype_of(variable) is dtype for variable in node.inputs):
+    if all(forms.dtype_of(variable) is dtype for variable in node.inputs):
         return function
     return casts.casting(function, dtype)
 
@@ -204,8 +205,8 @@ lowers("tensor.MulWithoutZeros")(functools.partial(_lower, "MulWithoutZeros", _m
 
 @lowers("scalar.Cast")
 def _cast(node: Node, context: Context) -> TensorFunction:
-    dtype = _tensors.dtype_of(node.outputs[0])
-    return lambda x: _tensors.cast(x, dtype)
+    dtype = forms.dtype_of(node.outputs[0])
+    return lambda x: forms.cast(x, dtype)
 
 
 @lowers("scalar.Second")
@@ -217,19 +218,19 @@ def _second(node: Node, context: Context) -> TensorFunction:
 def _switch(node: Node, context: Context) -> TensorFunction:
     dtype = casts.working_dtype(node.outputs[0].type.dtype)
     return lambda condition, x, y: torch.where(
-        _tensors.cast(condition, torch.bool), _tensors.cast(x, dtype), _tensors.cast(y, dtype)
+        forms.cast(condition, torch.bool), forms.cast(x, dtype), forms.cast(y, dtype)
     )
 
 
 @lowers("scalar.Complex")
 def _complex(node: Node, context: Context) -> TensorFunction:
-    return casts.casting(torch.complex, _tensors.dtype_of(node.outputs[0]).to_real())
+    return casts.casting(torch.complex, forms.dtype_of(node.outputs[0]).to_real())
 
 
 @lowers("scalar.ComplexFromPolar")
 def _polar(node: Node, context: Context) -> TensorFunction:
     def polar(radius: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
-        _checks.require(~(radius < 0), lambda: ValueError("polar radius must be non-negative"))
+        checks.require(~(radius < 0), lambda: ValueError("polar radius must be non-negative"))
         return torch.polar(radius, angle)
 
-    return casts.casting(polar, _tensors.dtype_of(node.outputs[0]).to_real())
+    return casts.casting(polar, forms.dtype_of(node.outputs[0]).to_real())

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index
 
-from torchferry.pytensor import _checks, _tensors
+from torchferry.pytensor._core import checks, forms
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import Node, Value
 from torchferry.pytensor._lowerings import casts, validation
-from torchferry.pytensor._lowerings.aliases import Function, Host
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node, Value
+from torchferry.pytensor._lowerings.aliases import Host, KernelFunction
 
 
 @lowers(
@@ -23,16 +24,16 @@ from torchferry.pytensor._types import Node, Value
     "tensor.ScalarFromTensor",
     "tensor.TensorFromScalar",
 )
-def _identity(node: Node, context: Context) -> Function | None:
-    if _tensors.is_dense(node.inputs[0]) != _tensors.is_dense(node.outputs[0]):
+def _identity(node: Node, context: Context) -> KernelFunction | None:
+    if forms.is_dense(node.inputs[0]) != forms.is_dense(node.outputs[0]):
         return None
     return lambda x: x
 
 
 @lowers("compile.DeepCopyOp")
-def _deep_copy(node: Node, context: Context) -> Function:
+def _deep_copy(node: Node, context: Context) -> KernelFunction:
     # No step writes to a tensor, and the function's outputs are copied anyway.
-    return (lambda x: x) if _tensors.is_dense(node.inputs[0]) else copy.deepcopy
+    return (lambda x: x) if forms.is_dense(node.inputs[0]) else copy.deepcopy
 
 
 @lowers("raise_op.CheckAndRaise")
@@ -44,7 +45,7 @@ def _check_and_raise(node: Node, context: Context) -> Kernel:
     def check(value: Value, *conditions: torch.Tensor | Host) -> Value:
         for condition in conditions:
             if isinstance(condition, torch.Tensor):
-                _checks.require(_tensors.cast(condition, torch.bool), error)
+                checks.require(forms.cast(condition, torch.bool), error)
             elif not condition:
                 raise error()
         return value
@@ -64,7 +65,7 @@ def _specify_shape(node: Node, context: Context) -> Kernel:
 
 
 @lowers("tensor.DimShuffle")
-def _dimshuffle(node: Node, context: Context) -> Function:
+def _dimshuffle(node: Node, context: Context) -> KernelFunction:
     order = node.op.new_order
     kept = [axis for axis in order if axis != "x"]
     dropped = [axis for axis in range(node.inputs[0].type.ndim) if axis not in kept]
@@ -101,7 +102,7 @@ def _reshape(node: Node, context: Context) -> Kernel:
 
 
 @lowers("tensor.JoinDims")
-def _join_dims(node: Node, context: Context) -> Function:
+def _join_dims(node: Node, context: Context) -> KernelFunction:
     start, stop = node.op.start_axis, node.op.start_axis + node.op.n_axes
     return lambda x: x.reshape([*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]])
 
@@ -115,10 +116,12 @@ def _split_dims(node: Node, context: Context) -> Kernel:
     )
 
 
-def with_axis(node: Node, run: Function, position: int, host_inputs: Sequence[int] = ()) -> Kernel:
+def with_axis(
+    node: Node, run: KernelFunction, position: int, host_inputs: Sequence[int] = ()
+) -> Kernel:
     """A kernel that calls ``run(axis, *other_inputs)``.
 
-    Recent PyTensors keep the axis in the Op, and older ones have it as the input at `position`.
+    PyTensor 3.4 keeps the axis in the Op, and 2.38 has it as the input at `position`.
     `host_inputs` count from the end.
     """
     on_host = [len(node.inputs) + i for i in host_inputs]
@@ -132,14 +135,14 @@ def with_axis(node: Node, run: Function, position: int, host_inputs: Sequence[in
 
 @lowers("tensor.Join")
 def _join(node: Node, context: Context) -> Kernel:
-    dtype = _tensors.dtype_of(node.outputs[0])
+    dtype = forms.dtype_of(node.outputs[0])
 
     def join(axis: int, *parts: torch.Tensor) -> torch.Tensor:
         axis = normalize_axis_index(axis, parts[0].ndim)
         if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
             shapes = [tuple(part.shape) for part in parts]
             raise ValueError(f"cannot join shapes {shapes} along axis {axis}.")
-        return torch.cat([_tensors.cast(part, dtype) for part in parts], axis)
+        return torch.cat([forms.cast(part, dtype) for part in parts], axis)
 
     return with_axis(node, join, 0)
 
@@ -166,14 +169,12 @@ def _repeat(node: Node, context: Context) -> Kernel:
         x, along = (x.reshape(-1), 0) if axis is None else (x, axis)
         # NumPy checks the counts, and the result's length is known without asking the device.
         sources = np.repeat(np.arange(x.shape[along]), repeats)
-        return casts.movable(x).index_select(
-            along, _tensors.literal(sources, torch.int64, x.device)
-        )
+        return casts.movable(x).index_select(along, forms.literal(sources, torch.int64, x.device))
 
     return Kernel(repeat, host_inputs=[1])
 
 
 @lowers("tensor.ExtractDiag")
-def _extract_diag(node: Node, context: Context) -> Function:
+def _extract_diag(node: Node, context: Context) -> KernelFunction:
     op = node.op
     return lambda x: torch.diagonal(x, op.offset, op.axis1, op.axis2)

@@ -4,11 +4,12 @@ import math
 
 import torch
 
-from torchferry.pytensor import _tensors
+from torchferry.pytensor._core import forms
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import Node
 from torchferry.pytensor._lowerings import casts, shapes, validation
-from torchferry.pytensor._lowerings.aliases import Function
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node
+from torchferry.pytensor._lowerings.aliases import KernelFunction
 
 
 @lowers("tensor.SortOp", "tensor.ArgSortOp")
@@ -22,7 +23,7 @@ def _sort(node: Node, context: Context) -> Kernel | None:
 
 
 @lowers("tensor.SearchsortedOp")
-def _searchsorted(node: Node, context: Context) -> Function | None:
+def _searchsorted(node: Node, context: Context) -> KernelFunction | None:
     if not casts.is_ordered(*node.inputs[:2]):
         return None
     dtype = casts.working_dtype(node.inputs[0].type.dtype, node.inputs[1].type.dtype, "uint8")
@@ -33,7 +34,7 @@ def _searchsorted(node: Node, context: Context) -> Function | None:
     ) -> torch.Tensor:
         if sorter is not None:
             validation.check_same_shape(x, sorter)
-        x, v = _tensors.cast(x, dtype), _tensors.cast(v, dtype).contiguous()
+        x, v = forms.cast(x, dtype), forms.cast(v, dtype).contiguous()
         x = x.contiguous() if sorter is None else x[check(sorter, len(x))]
         if not dtype.is_floating_point:
             return torch.searchsorted(x, v, side=side)

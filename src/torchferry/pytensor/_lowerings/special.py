@@ -8,12 +8,14 @@ import torch
 from torch import special
 
 from torchferry._op.api import numpy_op
-from torchferry.pytensor import _tensors
+from torchferry._rules import dtypes
+from torchferry.pytensor._core import forms
+from torchferry.pytensor._core.context import Context
+from torchferry.pytensor._core.registry import Kernel, lowers
+from torchferry.pytensor._core.types import Node
 from torchferry.pytensor._lowerings import casts
 from torchferry.pytensor._lowerings.aliases import TensorFunction
 from torchferry.pytensor._lowerings.scalar import elementwise
-from torchferry.pytensor._registry import Context, Kernel, lowers
-from torchferry.pytensor._types import Node
 from torchferry.scipy import special as scipy_ops
 
 
@@ -116,9 +118,9 @@ def _lower(name: str, node: Node, context: Context) -> Kernel | None:
     if any(variable.type.dtype.startswith("complex") for variable in node.inputs):
         return None
     if name in _FROM_TORCH:
-        dtype = torch.promote_types(_tensors.dtype_of(node.outputs[0]), torch.float32)
+        dtype = torch.promote_types(forms.dtype_of(node.outputs[0]), torch.float32)
         return Kernel(elementwise(node, context, _FROM_TORCH[name], dtype))
-    dtype = casts.supported(torch.float64, context.device)
+    dtype = dtypes.on_device(torch.float64, context.device)
     if name in _FROM_TORCH_IN_FLOAT64:
         return Kernel(elementwise(node, context, _FROM_TORCH_IN_FLOAT64[name], dtype))
     if name.removeprefix("scalar.") in _WITH_AUTOGRAD:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from pytensor.graph.basic import Constant
 
-from torchferry.pytensor import _checks, _tensors
-from torchferry.pytensor._types import Var
+from torchferry.pytensor._core import checks, forms
+from torchferry.pytensor._core.types import Var
 
 
 def as_sizes(values: Iterable[SupportsInt]) -> list[int]:
@@ -57,7 +57,7 @@ def bounds_check(variable: Var) -> Callable[[torch.Tensor, int], torch.Tensor]:
 
     def check(index: torch.Tensor, size: int) -> torch.Tensor:
         error = functools.partial(IndexError, f"index is out of bounds for an axis of size {size}")
-        index = _tensors.cast(index, torch.int64)
+        index = forms.cast(index, torch.int64)
         if known is not None:
             if known[0] < -size or known[1] >= size:
                 raise error()
@@ -66,7 +66,7 @@ def bounds_check(variable: Var) -> Callable[[torch.Tensor, int], torch.Tensor]:
             raise error()
         index = torch.where(index < 0, index + size, index)
         inside = index.clamp(0, size - 1)
-        _checks.require(inside == index, error)
+        checks.require(inside == index, error)
         return inside
 
     return check

@@ -1,0 +1,1 @@
+"""Queries and rewrites of PyTensor graphs. Nothing here runs torch code."""

@@ -1,0 +1,1 @@
+"""Compiling steps with Inductor, and replaying its kernels."""

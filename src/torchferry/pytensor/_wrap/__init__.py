@@ -1,0 +1,1 @@
+"""Torch code inside a PyTensor graph."""
