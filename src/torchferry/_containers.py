@@ -180,12 +180,25 @@ def is_struct_sequence(cls: type) -> bool:
 
 def attributes_of(x: Any) -> dict[str, Any]:
     """The instance attributes of `x`, slots included. Dynamo traces this."""
+    if torch.compiler.is_dynamo_compiling() and is_read_by_fields(type(x)):
+        return {name: getattr(x, name) for name in field_names(x)}
     has_dict, slots = storage_of(type(x))
     attributes = {name: x.__dict__[name] for name in x.__dict__} if has_dict else {}
     for name in slots:
         if _has_attribute(x, name):
             attributes[name] = getattr(x, name)
     return attributes
+
+
+def is_read_by_fields(cls: Any) -> bool:
+    """Whether Dynamo must take the fields of `cls` for its attributes, and it has no others.
+
+    On torch 2.9 it cannot list the ``__dict__`` of a dataclass, so any other breaks the graph.
+    """
+    if torch.__version__ >= "2.13" or "__dataclass_params__" not in vars(cls):
+        return False
+    params = cls.__dataclass_params__
+    return bool(params.frozen and params.init) and not hasattr(cls, "__post_init__")
 
 
 def _has_attribute(x: object, name: str) -> bool:

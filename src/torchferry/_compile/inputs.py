@@ -19,6 +19,7 @@ from torchferry._rules.options import Options
 tensor_casts.prepare_for_vmap()  # now, since Dynamo (torch 2.13) cannot trace it
 # Dynamo runs these and does not trace them.
 torch.compiler.assume_constant_result(modes.is_exporting)
+torch.compiler.assume_constant_result(_containers.is_read_by_fields)
 torch.compiler.assume_constant_result(_containers.is_struct_sequence)
 torch.compiler.assume_constant_result(_containers.kind_of)
 torch.compiler.assume_constant_result(_containers.offers_array)
