@@ -47,7 +47,7 @@ COPIES = {
 }
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10" or sys.platform == "win32", reason="uses Python")
+@pytest.mark.skipif(sys.platform == "win32", reason="uses Python")
 def test_this_torch_has_the_functions():
     assert libtorch.find(["float32"]) is not None
 

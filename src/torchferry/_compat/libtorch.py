@@ -73,9 +73,11 @@ def addresses(*names: str) -> tuple[int, ...] | None:
 
 
 def _handle_offset() -> int | None:
-    """An at::Tensor is one pointer, and is the first field of a Python tensor. This checks it."""
+    """An at::Tensor is one pointer, first in a Python tensor, or after a flag in torch 2.9."""
     if _impl_address is None:
         return None
-    tensor, offset = torch.empty(0, device="cpu"), object.__basicsize__
-    stored = ctypes.c_void_p.from_address(id(tensor) + offset).value
-    return offset if stored == _impl_address.__get__(tensor) else None
+    tensor, start = torch.empty(0, device="cpu"), object.__basicsize__
+    for offset in (start, start + ctypes.sizeof(ctypes.c_void_p)):
+        if ctypes.c_void_p.from_address(id(tensor) + offset).value == _impl_address.__get__(tensor):
+            return offset
+    return None
