@@ -30,9 +30,8 @@ HIDING = {
     "to_numpy": lambda x: to_torch(np.asarray(3 * to_numpy(x) ** 2)),
     "detach": lambda x: 3 * x * x.detach(),
     "torch.detach": lambda x: 3 * x * torch.detach(x),
-    "data": lambda x: 3 * x * x.data,
     "item": lambda x: 3 * x * x.item(),
-    "tolist": lambda x: 3 * x * x[None].tolist()[0],
+    "data": lambda x: 3 * x * x.data,
     "no_grad": under(torch.no_grad),
 }
 
@@ -62,16 +61,21 @@ SECOND = [hessian, lambda f: grad(grad(f)), double_backward]
 @pytest.mark.parametrize("mode", ["vjp", "jvp"])
 def test_second_derivative_raises(how, mode):
     op = cube(mode, HIDING[how])
-    if how != "data":  # which torch.func refuses by itself on some versions
-        assert_close((grad(op)(X), jacfwd(op)(X)), (3 * X**2, 3 * X**2))
-    for second in SECOND if how != "data" else [double_backward]:
+    assert_close((grad(op)(X), jacfwd(op)(X)), (3 * X**2, 3 * X**2))
+    for second in SECOND:
         with pytest.raises(NotImplementedError, match="cube has no .* numpy=True"):
             second(op)(X)
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize(
-    "slope", [under(torch.inference_mode), by_autograd, lambda x: 3 * x * torch.tensor(x)]
+    "slope",
+    [
+        under(torch.inference_mode),
+        by_autograd,
+        lambda x: 3 * x * torch.tensor(x),
+        lambda x: 3 * x * x[None].tolist()[0],
+    ],
 )
 def test_other_ways_out_of_autograd_raise(slope):
     with pytest.raises(NotImplementedError, match="out of autograd"):

@@ -28,6 +28,11 @@ def exported(f, **options):
     return torch.export.export(Calls(f), (X,), **options)
 
 
+def compiled_export(f):
+    # With torch 2.9, Dynamo cannot take the module of an exported program into one graph.
+    return torch.compile(exported(f).module(), backend="aot_eager")
+
+
 def backward(f):
     def run(x):
         x = x.clone().requires_grad_()
@@ -44,7 +49,7 @@ def total(f):
     ("differentiate", "expected"),
     [
         (lambda f: backward(compiled(f)), 2 * X),
-        (lambda f: backward(compiled(exported(f).module())), 2 * X),
+        (lambda f: backward(compiled_export(f)), 2 * X),
         (lambda f: compiled(vmap(grad(f))), 2 * X),
         (lambda f: compiled(jacfwd(total(f))), 2 * X),
         (lambda f: compiled(hessian(total(f))), 2 * torch.eye(2)),
@@ -146,6 +151,16 @@ def test_backward_pass_outlives_a_compiled_model(make):
     assert_close(torch.autograd.grad(y, x)[0], torch.full((2,), 3.0))
 
 
+def test_backward_pass_outlives_a_static_argument():
+    op = numpy_op(lambda x, *, weights: x * weights)
+    op.register_vjp(lambda x, y, g, *, weights: g * weights, numpy=True)
+    f = torch.compile(lambda x, w: op(x, weights=w).sum(), backend="aot_eager", fullgraph=True)
+    x = X.clone().requires_grad_()
+    y = f(x, np.array([3.0, 4.0]))
+    gc.collect()
+    assert torch.autograd.grad(y, x)[0].tolist() == [3, 4]
+
+
 @pytest.mark.parametrize("mode", ["real", "fake"])
 def test_a_graph_of_make_fx_keeps_its_op(mode):
     graph = make_fx(Wrapping(), tracing_mode=mode)(X)
@@ -158,7 +173,7 @@ def test_a_new_rule_recompiles_nothing():
     other = torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)
     op = numpy_op(lambda x: 2 * x, name="new_rule")
     op.register_vjp(lambda x, y, g: 2 * g)
-    tag, f = torch.compiler.config.cache_key_tag, backward(compiled(exported(op).module()))
+    tag, f = torch.compiler.config.cache_key_tag, backward(compiled_export(op))
     assert (f(X).tolist(), other(X).tolist()) == ([2, 2], [2, 3])
     op.register_vjp(lambda x, y, g: g)
     assert (f(X).tolist(), other(X).tolist()) == ([1, 1], [2, 3])

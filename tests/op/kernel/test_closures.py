@@ -63,7 +63,7 @@ def exported(f):
         lambda f: compiled(f, "eager"),
         compiled,
         exported,
-        lambda f: compiled(exported(f)),
+        lambda f: torch.compile(exported(f), backend="aot_eager"),
     ],
     ids=["vmap", "grad", "dynamo", "compile", "export", "compiled export"],
 )
@@ -143,3 +143,9 @@ def test_a_weight_in_a_static_argument_raises():
     op = numpy_op(lambda x, *, layer: x * layer.bias.tolist())
     with pytest.raises(RuntimeError, match="not one of its arguments"):
         op(X, layer=torch.nn.Linear(2, 2))
+
+
+def test_returning_a_weight_raises():
+    w = weight()
+    with pytest.raises(RuntimeError, match="not one of its arguments"):
+        numpy_op(lambda x: w)(X[0])

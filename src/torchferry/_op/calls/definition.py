@@ -76,8 +76,8 @@ class Definition:
         # Compiled graphs know the op by this. It is random, because torch's caches outlive the
         # process and know nothing of the shapes that a graph was traced with.
         self.token = uuid.uuid4().hex
-        # The calls that graphs name. They live as long as the op.
-        self.traced_calls: set[object] = set()
+        # The calls that graphs name, by key. They live as long as the op.
+        self.traced_calls: dict[str, object] = {}
         self.rules_changed()
 
     def rules_changed(self) -> None:

@@ -106,7 +106,7 @@ def intern(call: Call, in_graph: bool) -> Call:
     if call.version:
         call.family.add(found)
     elif in_graph and (serial is not None or not exporting):
-        definition.traced_calls.add(found)
+        definition.traced_calls[key] = found
     if in_graph:
         keep_for_graph(found)
     return found
@@ -125,7 +125,7 @@ def lookup(key: str) -> Call:
     call = _in_use.get(key) or _loaded.get(key)
     if call is None:
         call = _loaded[key] = _decode(key)
-        call.definition.traced_calls.add(call)
+        call.definition.traced_calls[key] = call
     return call
 
 

@@ -34,14 +34,24 @@ class ClosureWatch(TorchFunctionMode):
 
     # Most functions call no torch function, so these are made at the first.
     read: "weakref.WeakValueDictionary[int, torch.Tensor] | None" = None
-    _made: set[int]
+    _made: set[int] | frozenset[int] = frozenset()
     __init__ = object.__init__
 
-    def check(self, name: str) -> None:
-        """Raise if the function of the op `name`, which has returned, read such a tensor."""
-        gc.collect()  # A module that the function made for itself is gone after this.
+    def check(self, name: str, returned: object) -> None:
+        """Raise if the function of the op `name` has read or `returned` such a tensor."""
+        for tensor in torch_calls.tensors_in(returned):
+            self._note(tensor)
+        if self.read:
+            gc.collect()  # A module that the function made for itself is gone after this.
         for tensor in (self.read or {}).values():
             raise refusal(name, tensor)
+
+    def _note(self, tensor: torch.Tensor) -> bool:
+        is_from_outside = id(tensor) not in self._made and _is_tracked(tensor)
+        if is_from_outside:
+            self.read = self.read or weakref.WeakValueDictionary()
+            self.read[id(tensor)] = tensor
+        return is_from_outside
 
     def __torch_function__(
         self,
@@ -53,21 +63,18 @@ class ClosureWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        if self.read is None:
-            self.read, self._made = weakref.WeakValueDictionary(), set()
         name = torch_calls.name_of(func)
         given = torch_calls.tensors_in((args, kwargs))
         if name not in torch_calls.DETACHING:
             for tensor in torch_calls.values_used(name, args, given):
-                if id(tensor) not in self._made and _is_tracked(tensor):
-                    self.read[id(tensor)] = tensor
-                    if name in ("numpy", "__array__", "__dlpack__"):
-                        raise TrackedRead(tensor)
+                if self._note(tensor) and name in ("numpy", "__array__", "__dlpack__"):
+                    raise TrackedRead(tensor)
         result = func(*args, **kwargs)
         # A tensor from outside lives through the call, so none of these has its id.
         made = {id(tensor) for tensor in torch_calls.tensors_in(result)} - set(map(id, given))
-        if name in ("requires_grad_", "requires_grad=") and id(args[0]) not in self.read:
+        if name in ("requires_grad_", "requires_grad=") and id(args[0]) not in (self.read or ()):
             made.add(id(args[0]))
+        self._made = self._made or set()
         self._made |= made
         return result
 

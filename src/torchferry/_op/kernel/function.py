@@ -54,8 +54,8 @@ def run(call: Call, function: Callable[..., object], arguments: Sequence[Any]) -
     finally:
         if watch is not None:
             modes.function_modes.pop()
-    if watch is not None and watch.read:
-        watch.check(definition.name)
+    if watch is not None and (watch.read or type(returned) is not np.ndarray):
+        watch.check(definition.name, returned)
     return returned
 
 
