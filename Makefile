@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
-NATIVE := $(wildcard src/torchferry/_native/*.[ch])
+NATIVE := $(wildcard src/torchferry/_native/*.[ch] src/torchferry/_native/*/*.[ch])
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadgroup
 FUZZ_SECONDS ?= 1200
 

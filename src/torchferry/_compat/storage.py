@@ -30,7 +30,7 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 class Layout(NamedTuple):
-    """Where a storage keeps its memory, in bytes, for _native/holds.c."""
+    """Where a storage keeps its memory, in bytes, for _native/memory/holds.c."""
 
     impl: int  # the pointer to the c10::StorageImpl, in the Python object
     data: int  # the three fields of its c10::DataPtr, in the StorageImpl
@@ -66,7 +66,7 @@ def find_layout() -> Layout | None:
 
 
 class HookLayout(NamedTuple):
-    """What _native/write_hook.c needs: two offsets in a StorageImpl, and two functions."""
+    """What _native/memory/write_hook.c needs: two offsets in a StorageImpl, and two functions."""
 
     has_check: int  # of the flag that makes torch look at the materializer
     materializer: int

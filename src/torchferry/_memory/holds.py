@@ -1,6 +1,6 @@
 """Arrays on the memory of a tensor, which stay valid whatever happens to the tensor.
 
-_native/holds.c keeps the memory. This module serves the tensors that the C core does not read,
+_native/memory/holds.c keeps the memory. This module serves the tensors that the C core does not read,
 and the storages in shared memory, which need more care.
 """
 

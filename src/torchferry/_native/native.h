@@ -228,7 +228,7 @@ PyObject *array_on(PyObject *hold, PyArray_Descr *dtype, int ndim, const npy_int
 bool may_be_mapped(PyArrayObject *array);
 Status check_map(CheckedMaps *maps, PyArrayObject *array);
 
-/* memory.c */
+/* allocate.c */
 bool can_allocate(double bytes);
 void prefer_huge_pages(char *start, Py_ssize_t bytes);
 bool has_room(double bytes, double limit);

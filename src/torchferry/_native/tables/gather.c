@@ -1,5 +1,5 @@
 /* gather(): copies spans of arrays into the rows of one array, and pads the short rows. */
-#include "native.h"
+#include "../native.h"
 
 typedef struct {
     PyArrayObject *array;

@@ -1,5 +1,5 @@
 /* The shape of nested data, and a first guess at its kind. fill() verifies both. */
-#include "number.h"
+#include "../number.h"
 
 /* An output with no elements bounds neither the rows nor the time to visit them, since a
  * list may hold one row many times. Python, which visits each object once, takes those. */

@@ -1,5 +1,5 @@
 /* build(): measure, allocate, fill; and start again if an element needs a wider kind. */
-#include "number.h"
+#include "../number.h"
 
 #include <float.h>
 
@@ -78,7 +78,7 @@ static Status plan(Job *job, PyObject *data, PyObject *pad)
     }
     Status status = measure(job, data);
     if (status == DONE && job->out.kind == K_NONE) { /* no element seen, so far or at all */
-        if (job->has_empty_array) return DECLINED; /* the empty rows give the kind */
+        if (job->has_empty_array) return DECLINED;   /* the empty rows give the kind */
         job->common = filler;
         job->out.kind = job->casts.target[filler];
     }

@@ -1,5 +1,5 @@
 /* Allocates outputs, and checks first that a large one can be allocated. */
-#include "native.h"
+#include "../native.h"
 
 #ifndef _WIN32
 #include <sys/mman.h>

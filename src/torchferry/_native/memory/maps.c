@@ -1,6 +1,6 @@
 /* Finds the arrays that may lie in a memory map, which can be closed or its file truncated.
  * _memory/sources.py checks those. */
-#include "native.h"
+#include "../native.h"
 
 /* The last array in the chain of bases. Its memory contains that of `array`. */
 static PyArrayObject *outermost(PyArrayObject *array)

@@ -5,7 +5,7 @@
  * in the storage with one that waits for the last array. The deleter's argument, the context,
  * stays as it is, because torch finds a block of pinned memory by it.
  */
-#include "native.h"
+#include "../native.h"
 
 /* The memory of one context. The same context may serve several storages, such as slices. */
 typedef struct {

@@ -1,5 +1,5 @@
 /* to_numpy() and to_torch() of plain CPU tensors and arrays. Python converts any other leaf. */
-#include "native.h"
+#include "../native.h"
 
 /* Larger results are left to Python, where torch casts on several threads. */
 #define MAX_FAST_CAST_BYTES (1 << 25)

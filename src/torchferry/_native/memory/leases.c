@@ -7,7 +7,7 @@
  * The thread has a table of descriptors to itself. So the leased files do not count against the
  * user's open files, a fork does not inherit them, and closing one drops no POSIX lock.
  */
-#include "native.h"
+#include "../native.h"
 
 #ifdef __linux__
 #include <fcntl.h>

@@ -1,5 +1,5 @@
 /* The structure walker. Exact lists, tuples and dicts are opened here, others by Python. */
-#include "native.h"
+#include "../native.h"
 
 /* An entry owns its source, so that no later object can take the same address. */
 typedef struct {

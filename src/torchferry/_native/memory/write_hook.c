@@ -3,7 +3,7 @@
  * torch calls a storage's materializer before it hands out a writable pointer. The one here runs
  * with or without the GIL, and never waits for it.
  */
-#include "native.h"
+#include "../native.h"
 
 #ifdef _WIN32
 #include <windows.h>

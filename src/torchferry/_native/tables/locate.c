@@ -1,5 +1,5 @@
 /* locate(): finds rows of a column in its chunks, in the form that gather() takes. */
-#include "native.h"
+#include "../native.h"
 
 static bool is_int64_vector(PyObject *x)
 {

@@ -3,7 +3,7 @@
  * Python code can run in count_work() and while an array or a tensor is read. After either, a
  * row's length is checked and its items are fetched again.
  */
-#include "number.h"
+#include "../number.h"
 
 /* Numbers read between two calls of count_work(). */
 #define STRETCH (1 << 16)

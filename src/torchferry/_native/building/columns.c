@@ -1,6 +1,6 @@
 /* columns(): turns a list of dicts into a dict of lists, and a list of rows into a list of tuples.
  */
-#include "native.h"
+#include "../native.h"
 
 /* With str keys only, no lookup runs Python code, so the borrowed references stay good. */
 static bool scatter(PyObject *sample, Py_ssize_t row, PyObject *keys, PyObject *lists,

@@ -1,5 +1,5 @@
 /* copy_pixels(): reads the pixels that Pillow exports through the Arrow C interface. */
-#include "native.h"
+#include "../native.h"
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <tmmintrin.h>
