@@ -51,6 +51,12 @@ def trace_without_data(
     return trace(torch.func.functionalize(module), decompositions)
 
 
+def writes_to_a_tensor(graph: torch.fx.GraphModule) -> bool:
+    """Whether a graph from `trace_without_data` writes to a tensor that it did not make."""
+    schemas = (getattr(node.target, "_schema", None) for node in graph.graph.nodes)
+    return any(schema.is_mutable for schema in schemas if schema is not None)
+
+
 def _has_static_result(node: torch.fx.Node) -> bool:
     value = node.meta.get("val")
     numbers = value.shape if isinstance(value, torch.Tensor) else [value]

@@ -141,6 +141,12 @@ def own_mapping(address: int, size: int, /) -> object:
 def prepare_hook(layout: HookLayout, collector: Callable[[], None], /) -> None:
     """Once `can_hold`, make `install_hook` ready. `collector` is called soon after each copy."""
 
+def referents(holders: tuple[object, ...], /) -> list[object]:
+    """For each holder, the objects that it refers to, with a dict's keys, and then itself."""
+
+def has_referents(holders: tuple[object, ...], expected: list[object], /) -> bool:
+    """Whether `referents` would give the very objects in `expected`."""
+
 def run_loop(
     steps: int,
     calls: tuple[tuple[Callable[..., object], tuple[object, ...]], ...],

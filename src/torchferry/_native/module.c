@@ -125,6 +125,8 @@ static PyMethodDef functions[] = {
     FUNCTION(next_copied, METH_NOARGS),
     FUNCTION(own_mapping, METH_VARARGS),
     FUNCTION(prepare_hook, METH_VARARGS),
+    FUNCTION(referents, METH_VARARGS),
+    FUNCTION(has_referents, METH_VARARGS),
     FUNCTION(run_loop, METH_VARARGS),
     FUNCTION(take_lease, METH_VARARGS),
     FUNCTION(take_memory, METH_O),

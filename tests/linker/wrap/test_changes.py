@@ -170,6 +170,20 @@ def test_a_function_with_side_effects_has_them_on_each_call():
         assert seen["x"].tolist() == [value] * 3
 
 
+def test_a_function_that_writes_to_its_own_tensor_does_so_on_each_call():
+    count = torch.zeros((), dtype=torch.float64)
+    f = pytensor.function([X], wrap_torch(lambda x: x * count.add_(1))(X), mode=mode(compile=True))
+    count.zero_()
+    assert [f(np.ones(3))[0] for _ in range(4)] == [1, 2, 3, 4]
+
+
+def test_an_equal_number_is_no_change():
+    net = Net()
+    f = pytensor.function([X], wrap_torch(net)(X), mode=mode(compile=False))
+    link, net.scale = f.vm.graph.latest, float("1")
+    assert f.vm.graph.current() is link
+
+
 def test_a_lowering_follows_what_it_closes_over():
     class Scaled(Cbrt):
         pass

@@ -9,7 +9,6 @@ import array
 import ctypes
 import dis
 import functools
-import gc
 import itertools
 import logging
 import operator
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 
 from torchferry._compat import wrappers
+from torchferry._native import core
 
 # Past these, comparing would take a millisecond or so of each call.
 _MOST_OBJECTS = 50_000
@@ -32,8 +32,6 @@ _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch"} - {
 # The objects of these, such as a node or a numpy_op, count as constant too.
 _GRAPH_LIBRARIES = frozenset({"pymc", "pytensor", "torchferry"})
 _MEMOISED = type(functools.cache(len))
-# Follows a container that has items, so that moving one to the next container shows.
-_END = (object(),)
 
 
 class _Unwatchable(Exception):
@@ -48,9 +46,8 @@ class Watch:
 
     def __init__(self, root: object, tensor_values: bool) -> None:
         self.tensors: list[torch.Tensor] = []
-        # Objects that count by all they refer to, and dicts whose keys count.
+        # Objects that count by all that they refer to.
         self._holders: list[object] = []
-        self._keyed: list[dict[object, object]] = []
         # Single entries, in parallel lists: of a module's globals, and attributes of other objects.
         self._namespaces: list[dict[str, object]] = []
         self._globals: list[str] = []
@@ -65,7 +62,9 @@ class Watch:
         sizes = [x.nbytes for x in self._arrays] + [memoryview(x).nbytes for x in self._buffers]
         if sum(sizes) + sum(x.untyped_storage().nbytes() for x in self._valued) > _MOST_BYTES:
             raise _Unwatchable
-        self._references, self._values = self._read_references(), self._read_values()
+        self._frozen_holders = tuple(self._holders)
+        self._referents = core.referents(self._frozen_holders)
+        self._entries, self._values = self._read_entries(), self._read_values()
 
     @classmethod
     def of(cls, root: object, *, tensor_values: bool = False) -> "Watch | None":
@@ -76,17 +75,20 @@ class Watch:
             return None
 
     def has_changed(self) -> bool:
-        now, before = self._read_references(), self._references
-        if len(now) != len(before) or self._read_values() != self._values:
-            return True
-        return not all(map(operator.is_, now, before)) and not all(map(_is_same, now, before))
+        if not core.has_referents(self._frozen_holders, self._referents):
+            now = core.referents(self._frozen_holders)
+            if not _are_same(now, self._referents):
+                return True
+            self._referents = now
+        return self._read_values() != self._values or not _are_same(
+            self._read_entries(), self._entries
+        )
 
-    def _read_references(self) -> list[object]:
-        found = gc.get_referents(*self._holders)
-        found += itertools.chain.from_iterable(map(list, self._keyed))
-        found += map(dict.get, self._namespaces, self._globals)
-        found += map(getattr, self._owners, self._attributes, itertools.repeat(None))
-        return found
+    def _read_entries(self) -> list[object]:
+        return [
+            *map(dict.get, self._namespaces, self._globals),
+            *map(getattr, self._owners, self._attributes, itertools.repeat(None)),
+        ]
 
     def _read_values(self) -> list[object]:
         return [
@@ -141,12 +143,9 @@ class Watch:
             return []
         # Reading an object's dict creates it, which must not look like a change later.
         attributes = object.__getattribute__(x, "__dict__") if kind.__dictoffset__ else None
-        referents = gc.get_referents(x)
         if kind not in (tuple, frozenset, types.MethodType):
-            self._holders += [x, _END] if referents else [x]
-        if referents and issubclass(kind, dict):
-            self._keyed.append(x)
-        return [*referents, attributes]
+            self._holders.append(x)
+        return [*core.referents((x,)), attributes]
 
     def _add_function(self, function: types.FunctionType, names: set[str]) -> list[object]:
         found: list[object] = [function.__closure__, vars(function)]
@@ -226,6 +225,12 @@ def _memory_of(x: torch.Tensor) -> bytes:
     # `Tensor.numpy` would forbid resizing the user's tensor from then on.
     storage = x.untyped_storage()
     return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+
+
+def _are_same(now: list[object], before: list[object]) -> bool:
+    return len(now) == len(before) and (
+        all(map(operator.is_, now, before)) or all(map(_is_same, now, before))
+    )
 
 
 def _is_same(a: object, b: object) -> bool:

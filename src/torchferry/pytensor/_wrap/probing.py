@@ -34,6 +34,8 @@ class Trace(NamedTuple):
     result: object
     captured: list[torch.Tensor]
     may_draw: bool
+    # Whether it writes to a captured tensor, which compiled code may hold a copy of.
+    writes: bool
 
 
 def find_working_call(
@@ -206,7 +208,8 @@ def trace(call: TorchCall) -> Trace | None:
         if not is_literal and id(getattr(module, node.target)) not in captured:
             return None
     tags = {tag for node in module.graph.nodes for tag in getattr(node.target, "tags", ())}
-    return Trace(results[0], list(captured.values()), torch.Tag.nondeterministic_seeded in tags)
+    may_draw = torch.Tag.nondeterministic_seeded in tags
+    return Trace(results[0], list(captured.values()), may_draw, inductor.writes_to_a_tensor(module))
 
 
 def watch_and_trace(call: TorchCall) -> tuple[Watch | None, Trace | None]:
@@ -223,7 +226,7 @@ def watch_and_trace(call: TorchCall) -> tuple[Watch | None, Trace | None]:
             try_call(call)
     watch = _watch(call)
     reached = set(map(id, watch.tensors if watch else ()))
-    if watch is None or found is None or not reached.issuperset(map(id, found.captured)):
+    if found is None or found.writes or not reached.issuperset(map(id, found.captured)):
         return watch, None
     return watch, found
 
