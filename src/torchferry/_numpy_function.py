@@ -26,7 +26,7 @@ from torchferry._api import DeviceOption, DTypeOption, to_numpy, to_torch
 from torchferry._compat import modes, python, wrappers
 from torchferry._compat import storage as compat_storage
 from torchferry._errors import Refusal, a_type
-from torchferry._rules import options
+from torchferry._rules import options, pickling
 
 _Function = Callable[..., Any]
 _P = ParamSpec("_P")
@@ -246,12 +246,15 @@ class NumpyFunction:
     def __repr__(self) -> str:
         return f"numpy_function({self.__wrapped__!r})"
 
+    def __copy__(self) -> "NumpyFunction":
+        return self
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         fn = self.__wrapped__
         if inspect.ismethod(fn) and _is_decorated(fn):
             return getattr, (fn.__self__, fn.__name__)
         if _named(self) is not self:
-            return NumpyFunction, (fn, *self._options)
+            return NumpyFunction, (pickling.portable(fn), *self._options)
         # As a decorator, the wrapper has taken the name by which pickle would find the function.
         if self.__module__ == "__main__" and inspect.isfunction(fn) and int(protocol) >= 4:
             # Another process may have another __main__. Give cloudpickle a function to send.

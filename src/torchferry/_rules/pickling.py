@@ -1,10 +1,12 @@
 """Pickles callables: by name where another process can import them, and otherwise by value."""
 
 import contextvars
+import copy
 import functools
 import pickle
 import sys
 import types
+from typing import Any
 
 import cloudpickle
 
@@ -30,19 +32,17 @@ def portable(value: object) -> object:
     """What any pickler can store in place of `value`. It loads as `value`.
 
     A lambda, a closure or a function of __main__ is sent by value, and so is a partial of one.
+    A class that returns this from ``__reduce__`` needs a ``__copy__`` of its own.
     """
-    return _by_value(_with_readable_annotations(value)) if _needs_cloudpickle(value) else value
+    if _is_in_cloudpickle.get() or not _needs_cloudpickle(value):
+        return _with_readable_annotations(value)
+    return _Function(_with_readable_annotations(value))
 
 
-def portable_together(*values: object) -> object:
+def portable_together(*values: object) -> tuple[object, ...]:
     """As `portable`, for a tuple. An object in it stays the one that a function in it refers to."""
-    if any(map(_needs_cloudpickle, values)):
-        return _by_value(tuple(map(_with_readable_annotations, values)))
-    return values
-
-
-def _by_value(value: object) -> object:
-    return value if _is_in_cloudpickle.get() else _ByValue(value)
+    by_value = any(map(_needs_cloudpickle, values)) and not _is_in_cloudpickle.get()
+    return (_Tuple if by_value else tuple)(map(_with_readable_annotations, values))
 
 
 def _with_readable_annotations(x: object) -> object:
@@ -56,14 +56,32 @@ def _needs_cloudpickle(x: object) -> bool:
     return isinstance(x, types.FunctionType) and not has_shared_name(x)
 
 
-class _ByValue:
-    def __init__(self, value: object) -> None:
-        self.value = value
+def _reduce_by_value(value: object) -> tuple[Any, ...]:
+    # A function may refer to the object that holds it. One pickler must see the whole cycle.
+    token = _is_in_cloudpickle.set(True)
+    try:
+        return pickle.loads, (cloudpickle.dumps(value),)
+    finally:
+        _is_in_cloudpickle.reset(token)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # A function may refer to the object that holds it. One pickler must see the whole cycle.
-        token = _is_in_cloudpickle.set(True)
-        try:
-            return pickle.loads, (cloudpickle.dumps(self.value),)
-        finally:
-            _is_in_cloudpickle.reset(token)
+
+# copy.deepcopy uses an object's reduction too. It must share a function, as it does elsewhere.
+
+
+class _Function:
+    def __init__(self, function: object) -> None:
+        self.function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce_by_value(self.function)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        return copy.deepcopy(self.function, memo)
+
+
+class _Tuple(tuple[object, ...]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce_by_value(tuple(self))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        return copy.deepcopy(tuple(self), memo)
