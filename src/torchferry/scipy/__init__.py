@@ -9,10 +9,10 @@ except ImportError as error:
     raise missing_extra("scipy") from error
 
 from torchferry.scipy import special
-from torchferry.scipy._minimize import minimize
-from torchferry.scipy._objective import Objective
-from torchferry.scipy._root import root
-from torchferry.scipy._spsolve import spsolve
+from torchferry.scipy._optimize.minimize import minimize
+from torchferry.scipy._optimize.objective import Objective
+from torchferry.scipy._roots.root import root
+from torchferry.scipy._sparse.spsolve import spsolve
 
 __all__ = ["Objective", "minimize", "root", "special", "spsolve"]
 

@@ -11,7 +11,7 @@ import torch
 from torchferry import _tree
 from torchferry._api import to_torch
 from torchferry._errors import Refusal, a_type, format_path
-from torchferry.scipy._packing import Packing, Vector
+from torchferry.scipy._optimize.packing import Packing, Vector
 
 
 class Binding(NamedTuple):

@@ -10,8 +10,8 @@ from scipy.optimize import Bounds
 
 from torchferry._containers import Node, open_node
 from torchferry._errors import Attribute, a_type, format_path
-from torchferry.scipy._packing import Vector, widened
-from torchferry.scipy._variables import Variables
+from torchferry.scipy._optimize.packing import Vector, widened
+from torchferry.scipy._optimize.variables import Variables
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _FORMS = (

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torchferry._api import to_numpy
 from torchferry._compat import tensors as compat_tensors
 from torchferry._rules import dtypes
+from torchferry.scipy._implicit.unknowns import real_entries
 
 Vector = NDArray[np.float64]
 
@@ -113,11 +114,3 @@ class Packing:
                 parts.append(tensor.flatten() if rows is None else tensor.reshape(rows, size))
             pieces.append(real_entries(torch.cat(parts, -1)).cpu().double())
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
-
-
-def real_entries(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor`, with real and imaginary parts taking turns along its last dimension."""
-    # The backward pass of view_as_real refuses a gradient at an odd offset.
-    return (
-        torch.stack([tensor.real, tensor.imag], -1).flatten(-2) if tensor.is_complex() else tensor
-    )

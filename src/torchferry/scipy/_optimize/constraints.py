@@ -11,12 +11,12 @@ from scipy.optimize import BFGS, LinearConstraint, NonlinearConstraint
 
 from torchferry import _tree
 from torchferry._errors import a_type
-from torchferry.scipy import _handwritten
-from torchferry.scipy._derivatives import has_second_derivative
-from torchferry.scipy._methods import Method
-from torchferry.scipy._objective import Objective
-from torchferry.scipy._packing import Vector, widened
-from torchferry.scipy._variables import Variables, recording
+from torchferry.scipy._optimize import handwritten
+from torchferry.scipy._optimize.derivatives import has_second_derivative
+from torchferry.scipy._optimize.methods import Method
+from torchferry.scipy._optimize.objective import Objective
+from torchferry.scipy._optimize.packing import Vector, widened
+from torchferry.scipy._optimize.variables import Variables, recording
 
 Constraint: TypeAlias = LinearConstraint | NonlinearConstraint
 
@@ -33,20 +33,29 @@ def as_list(constraints: Any) -> list[object]:
 
 def flat_constraints(
     constraints: list[object], x0: object, variables: Variables, start: Vector, method: Method
-) -> list[Constraint]:
-    """Each of `constraints` for the flat vector, with the derivatives that `method` uses."""
-    converted = []
+) -> tuple[list[Constraint], list[Objective]]:
+    """Each of `constraints` for the flat vector, with the derivatives that `method` uses.
+
+    The second list holds the functions of those that are written for tensors.
+    """
+    converted: list[Constraint] = []
+    objectives: list[Objective] = []
     for index, constraint in enumerate(constraints):
         try:
-            converted.append(_convert(constraint, x0, variables, start, method))
+            converted.append(_convert(constraint, x0, variables, start, method, objectives))
         except Exception as error:
             error.add_note(f"This concerns constraints[{index}].")
             raise
-    return converted
+    return converted, objectives
 
 
 def _convert(
-    constraint: object, x0: object, variables: Variables, start: Vector, method: Method
+    constraint: object,
+    x0: object,
+    variables: Variables,
+    start: Vector,
+    method: Method,
+    objectives: list[Objective],
 ) -> Constraint:
     if isinstance(constraint, LinearConstraint):
         if constraint.A.shape[1] != len(start):
@@ -58,20 +67,21 @@ def _convert(
     given, args = _as_nonlinear(constraint)
     result = copy.copy(given)
     result.lb, result.ub = _flat_limit(given.lb), _flat_limit(given.ub)
-    if _handwritten.takes_flat_vector(given.fun) or _is_numpy(given.fun, args, variables, start):
+    if handwritten.takes_flat_vector(given.fun) or _is_numpy(given.fun, args, variables, start):
         result.fun = lambda x: given.fun(x, *args)
         result.jac = (lambda x: given.jac(x, *args)) if callable(given.jac) else given.jac
         return result
     objective = Objective(given.fun, x0, args=args)
     objective.fun(start)
+    objectives.append(objective)
     result.fun = lambda x: np.atleast_1d(objective.fun(x))
     if callable(given.jac):
-        result.jac = partial(_handwritten.matrix, given.jac, variables, args)
+        result.jac = partial(handwritten.matrix, given.jac, variables, args)
     elif method.gradient:
         objective.jac(start)
         result.jac = lambda x: np.atleast_2d(objective.jac(x))
     if callable(given.hess):
-        result.hess = partial(_handwritten.matrix, given.hess, variables, args)
+        result.hess = partial(handwritten.matrix, given.hess, variables, args)
     elif method.curvature and type(given.hess) is BFGS:  # SciPy's default
         weights = np.ones_like(result.fun(start))
         if has_second_derivative(lambda: objective.hess(start, weights)):
@@ -99,7 +109,7 @@ def _is_numpy(
     fn: Callable[..., object], args: tuple[object, ...], variables: Variables, start: Vector
 ) -> bool:
     """Whether `fn` is a constraint written for arrays, and not for tensors."""
-    if not _handwritten.is_flat(variables):
+    if not handwritten.is_flat(variables):
         return False
     try:
         with recording():

@@ -9,9 +9,9 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 
 from torchferry import _tree
-from torchferry.scipy._objective import Objective
-from torchferry.scipy._packing import Vector, widened
-from torchferry.scipy._variables import Variables, recording
+from torchferry.scipy._optimize.objective import Objective
+from torchferry.scipy._optimize.packing import Vector, widened
+from torchferry.scipy._optimize.variables import Variables, recording
 
 _Function = Callable[..., Any]
 _Args = tuple[object, ...]

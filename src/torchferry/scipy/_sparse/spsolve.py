@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.linalg
 import torch
 
 from torchferry._api import to_torch
@@ -15,7 +14,8 @@ from torchferry._compat import modes
 from torchferry._errors import a_type
 from torchferry._op.api import numpy_op
 from torchferry._rules.dtypes import number_kind
-from torchferry.scipy._sparse_entries import entries
+from torchferry.scipy._sparse.entries import entries
+from torchferry.scipy._sparse.superlu import SuperLU
 
 _Triplet: TypeAlias = tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor] | torch.Tensor]
 
@@ -123,15 +123,29 @@ def _triplet(a: _Triplet) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 class _Factors:
     """The LU factors of a matrix, and a copy of the entries that they were made from."""
 
-    def __init__(self, triplet: tuple[np.ndarray, ...], size: int) -> None:
+    def __init__(self, triplet: tuple[np.ndarray, ...], size: int, epsilon: float) -> None:
         values, rows, columns = self.triplet = tuple(array.copy() for array in triplet)
         if not np.isfinite(values).all():
             raise _LinAlgError("spsolve: a holds NaN or infinity.")
         self._matrix = scipy.sparse.csc_array((values, (rows, columns)), (size, size))
         try:
-            self._lu = scipy.sparse.linalg.splu(self._matrix)
+            self._lu = SuperLU(self._matrix)
         except RuntimeError as error:
             raise _singular(str(error)) from None
+        condition = self._condition()
+        # The solve must keep two digits, and the rounding of the entries must not explain them all.
+        if not condition * max(np.finfo(float).eps / _MAX_RESIDUAL, epsilon) < 1:
+            raise _singular(f"Its condition number is about {condition:.0e}")
+
+    def _condition(self) -> float:
+        """An estimate of the spectral radius of |A^-1| |A|, which no choice of units changes."""
+        sizes, rng = abs(self._matrix), np.random.default_rng(0)
+        vector = np.ones(sizes.shape[0])
+        with np.errstate(all="ignore"):
+            for _ in range(2):  # The first finds the direction that is nearly lost.
+                side = rng.random(len(vector)) * (sizes @ (vector / vector.max()))
+                vector = abs(self._lu.solve(side.astype(self._matrix.dtype), "N"))
+        return float(vector.max())
 
     def solve(self, b: np.ndarray, adjoint: bool) -> np.ndarray:
         x: np.ndarray = self._lu.solve(b, "H" if adjoint else "N")
@@ -153,7 +167,7 @@ def _is_small(residual: np.ndarray, b: np.ndarray, row_sizes: np.ndarray | int) 
 def _singular(evidence: str) -> Exception:
     return _LinAlgError(
         f"spsolve: a is singular to working precision. {evidence.strip()}. Look for an empty row "
-        "or column, or a missing boundary condition."
+        "or column, or a missing boundary condition. Compute float32 entries in float64."
     )
 
 
@@ -162,12 +176,20 @@ def _singular(evidence: str) -> Exception:
 _live: weakref.WeakValueDictionary[object, _Factors] = weakref.WeakValueDictionary()
 
 
-def _factors_of(triplet: tuple[np.ndarray, ...], size: int) -> _Factors:
+def _rounding(values: np.ndarray) -> float:
+    """The relative error of single-precision entries, or zero if they are wider or look exact."""
+    if values.real.dtype != np.float32:
+        return 0.0
+    last_bits = np.ascontiguousarray(values).view(np.uint32) & 0xFF
+    return float(np.finfo(np.float32).eps) if last_bits.any() else 0.0
+
+
+def _factors_of(triplet: tuple[np.ndarray, ...], size: int, epsilon: float) -> _Factors:
     values = triplet[0]
-    key = size, values.dtype, zlib.crc32(np.ascontiguousarray(values).data)
+    key = size, epsilon, values.dtype, zlib.crc32(np.ascontiguousarray(values).data)
     found = _live.get(key)
     if found is None or not all(map(np.array_equal, found.triplet, triplet)):
-        found = _live[key] = _Factors(triplet, size)
+        found = _live[key] = _Factors(triplet, size, epsilon)
     return found
 
 
@@ -181,7 +203,7 @@ def _solve(
     x, used = np.empty(b.shape, dtype), []
     for at in np.ndindex(b.shape[:-2]) if b.size else ():
         triplet = np.asarray(values[at], dtype), rows[at], columns[at]
-        used.append(_factors_of(triplet, b.shape[-2]))
+        used.append(_factors_of(triplet, b.shape[-2], _rounding(values[at])))
         x[at] = used[-1].solve(np.asarray(b[at], dtype), adjoint)
     return x, used
 

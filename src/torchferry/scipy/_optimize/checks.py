@@ -1,17 +1,16 @@
 """Faults in a problem that would otherwise end in a false success."""
 
-import inspect
 import pickle
 import random
-import warnings
 
 import numpy as np
 import torch
 
 from torchferry import _tree
 from torchferry._errors import a_type
-from torchferry.scipy._packing import Vector, real_entries, widened
-from torchferry.scipy._variables import Variables
+from torchferry.scipy._implicit.unknowns import real_entries
+from torchferry.scipy._optimize.packing import Vector, widened
+from torchferry.scipy._optimize.variables import Variables
 
 _FLOAT32_EPSILON = torch.finfo(torch.float32).eps
 
@@ -33,7 +32,7 @@ def as_output(result: object) -> torch.Tensor:
     if isinstance(result, torch.Tensor) and result.ndim == 0 and result.is_floating_point():
         return result
     flat = _tree.flatten(result)
-    parts = [_as_tensor(leaf) for leaf in flat.leaves]
+    parts = [as_tensor(leaf) for leaf in flat.leaves]
     if not any(part.numel() for part in parts):
         raise ValueError("fn returned no values. It must return a scalar or a vector.")
     if flat.paths == [()] and parts[0].ndim == 0:
@@ -43,7 +42,7 @@ def as_output(result: object) -> torch.Tensor:
     return torch.cat([real_entries(part.reshape(-1)).to(parts[0].device) for part in parts])
 
 
-def _as_tensor(leaf: object) -> torch.Tensor:
+def as_tensor(leaf: object) -> torch.Tensor:
     if isinstance(leaf, (float, int, np.number, np.ndarray)):
         leaf = torch.from_numpy(np.array(leaf))
     if not isinstance(leaf, torch.Tensor):
@@ -52,16 +51,19 @@ def _as_tensor(leaf: object) -> torch.Tensor:
 
 
 def check_variables(variables: Variables) -> None:
-    """Refuse a start that is not finite, and warn of parameters too coarse to optimise."""
+    """Refuse a start that is not finite, and parameters too coarse to optimise."""
     check_finite(variables.start, variables, "the start")
     for tensor, span in zip(variables.packing.tensors, variables.packing.spans, strict=True):
-        if tensor.numel() and torch.finfo(tensor.dtype).eps > _FLOAT32_EPSILON:
-            _warn(
-                f"{variables.place(span.start)} has dtype {tensor.dtype}. Half precision rounds "
-                "the solver's steps away, so it will stop early. Convert the parameters to "
-                "float32 or float64, with .float() or .double(), and convert them back afterwards."
-            )
-            return
+        if tensor.numel():
+            check_precision(variables.place(span.start), tensor)
+
+
+def check_precision(place: str, tensor: torch.Tensor) -> None:
+    if torch.finfo(tensor.dtype).eps > _FLOAT32_EPSILON:
+        raise TypeError(
+            f"{place} has dtype {tensor.dtype}. Half precision rounds the solver's steps away. "
+            "Convert it with .float() or .double(), and convert the result back."
+        )
 
 
 def check_finite(vector: Vector, variables: Variables, what: str) -> None:
@@ -85,10 +87,10 @@ def check_first_value(value: Vector) -> None:
 
 
 def check_repeatable(first: Vector, second: Vector, epsilon: float) -> None:
-    """Warn if two calls at one point differ by more than the order of a sum explains."""
+    """Refuse a function if two calls at one point differ by more than the order of a sum explains."""
     gap = np.abs(np.subtract(first, second)).max()
     if gap > 16 * min(epsilon, _FLOAT32_EPSILON) * np.abs(first).max():
-        _warn(
+        raise ValueError(
             f"fn is not deterministic: two calls at the same point differ by {gap:.3g}, which "
             "misleads the solver. Call .eval() on modules with Dropout, and draw any random "
             "numbers or batches once, outside fn."
@@ -101,11 +103,3 @@ def random_state(variables: Variables) -> list[object]:
     states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
     numpy_state = pickle.dumps(np.random.get_state(legacy=False))
     return [*(state.numpy().tobytes() for state in states), numpy_state, random.getstate()]
-
-
-def _warn(message: str) -> None:
-    # Point at the user's line, however many of our frames and SciPy's lie between.
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("torchferry.", "scipy.")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)

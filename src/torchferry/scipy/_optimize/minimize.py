@@ -1,19 +1,27 @@
 """scipy.optimize.minimize for torch functions and modules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
+import torch
 from scipy.optimize import Bounds, OptimizeResult
 
-from torchferry._compat import python
-from torchferry._errors import a_type
-from torchferry.scipy import _bounds, _constraints, _methods
-from torchferry.scipy._loss import Hess, Jac, Loss
-from torchferry.scipy._packing import Vector
-from torchferry.scipy._review import Review
-from torchferry.scipy._variables import Variables, variables_of
+from torchferry import _tree
+from torchferry._api import to_torch
+from torchferry._compat import modes, python, wrappers
+from torchferry._errors import Refusal, a_type
+from torchferry.scipy._implicit.problem import is_tracked, refuse_tracing
+from torchferry.scipy._implicit.solution import solution
+from torchferry.scipy._implicit.unknowns import Unknowns
+from torchferry.scipy._optimize import methods, minimum
+from torchferry.scipy._optimize.bounds import flat_bounds
+from torchferry.scipy._optimize.constraints import as_list, flat_constraints
+from torchferry.scipy._optimize.convergence import Convergence
+from torchferry.scipy._optimize.loss import Hess, Jac, Loss
+from torchferry.scipy._optimize.packing import Vector
+from torchferry.scipy._optimize.variables import Variables, variables_of
 
 _STOPPED = {"success": False, "status": 99, "message": "`callback` raised `StopIteration`."}
 
@@ -38,6 +46,8 @@ def minimize(fn: Callable[..., Any], x0: object, **scipy_options: Any) -> Optimi
     OptimizeResult
         SciPy's result, with `x` in the structure, dtypes and devices of `x0`. If SciPy claims
         success at a point that is plainly no minimum, `success` is False and `message` says why.
+        `x` is differentiable by the tensors in `args`, and by those that `fn` reads from elsewhere.
+        With constraints, or a module as `x0`, asking for such a derivative raises RuntimeError.
 
     Examples
     --------
@@ -49,22 +59,94 @@ def minimize(fn: Callable[..., Any], x0: object, **scipy_options: Any) -> Optimi
     >>> minimize(loss, start, bounds={"b": (0, None)}).x
     {'a': tensor([2., 2.]), 'b': tensor(0.)}
     """
+    if torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting():
+        return torch.compiler.disable(minimize)(fn, x0, **scipy_options)
+    refuse_tracing("minimize")
+    args = scipy_options.pop("args", ())
+    args = args if isinstance(args, tuple) else (args,)
+    options = {**scipy_options, "constraints": as_list(scipy_options.get("constraints"))}
+    limits = _tracked_limits(options.get("bounds"))
+    obstacle = (
+        "if x0 is a module"
+        if isinstance(x0, torch.nn.Module)
+        else "under constraints"
+        if options["constraints"]
+        else "if the bounds require grad"
+        if limits
+        else None
+    )
+    if modes.has_transforms() or wrappers.forward_ad_level() >= 0:
+        if obstacle:
+            raise RuntimeError(f"minimize does not work under torch.func or forward AD {obstacle}.")
+        return _transformed(fn, x0, args, options)
+
     variables = variables_of(x0)
+    is_recorded = torch.is_grad_enabled()
     # Ctrl-C can arrive while an evaluation restores a module's data. This restores it once more.
     with variables.showing(variables.start):
-        result = _solve(fn, x0, variables, **scipy_options)
-    result.x = variables.unravel(result.x)
+        result, box, others = _solve(fn, x0, variables, is_recorded, args=args, **options)
+    others += limits if is_recorded else []
+    flat, result.x = result.x, variables.unravel(result.x)
+    if isinstance(x0, torch.nn.Module):
+        minimum.guard(x0, bool(others))
+    elif others:
+        solved = OptimizeResult(x=flat), box
+        problem = minimum.Minimum(fn, Unknowns(result.x, tie=True), args, lambda *_: solved)
+        problem.size = abs(variables.start).max()
+        if not obstacle and problem.misses_a_tensor():
+            obstacle = (
+                "by a tensor that fn gives to an autograd.Function or to TorchScript, unless it "
+                "comes through args="
+            )
+        if obstacle:
+            problem.refusal = minimum.no_derivative(obstacle)
+            problem.parameters += others
+        result.x = solution(problem)
     return result
+
+
+def _tracked_limits(bounds: object) -> list[torch.Tensor]:
+    try:
+        return [leaf for leaf in _tree.flatten(bounds).leaves if is_tracked(leaf)]
+    except Refusal as refusal:
+        raise refusal.error("minimize", "bounds") from None
+
+
+def _transformed(
+    fn: Callable[..., Any], x0: object, args: tuple[Any, ...], options: dict[str, Any]
+) -> OptimizeResult:
+    """Solve below the transforms. Under vmap, the fields beside `x` are about all the problems."""
+
+    def solver(x0: object, args: tuple[Any, ...]) -> tuple[OptimizeResult, Bounds]:
+        return _solve(fn, x0, variables_of(x0), False, args=args, **options)[:2]
+
+    problem = minimum.Minimum(fn, Unknowns(to_torch(x0), tie=True), args, solver)
+    x = solution(problem)
+    if len(problem.results) == 1:
+        return OptimizeResult(problem.results[0], x=x)
+    failures = [(i, result) for i, result in enumerate(problem.results) if not result.success]
+    if not failures:
+        return OptimizeResult(x=x, success=True, status=0, message="Every problem converged.")
+    index, failure = failures[0]
+    message = f"Problem {index} of the batch: {failure.message}"
+    return OptimizeResult(x=x, success=False, status=failure.status, message=message)
+
+
+class _Solved(NamedTuple):
+    result: OptimizeResult  # with a flat x
+    box: Bounds
+    others: list[torch.Tensor]  # the other leaves on which the loss or a constraint depends
 
 
 def _solve(
     fn: Callable[..., Any],
     x0: object,
     variables: Variables,
+    is_recorded: bool,
     /,
     *,
     args: object = (),
-    method: _methods.Choice | None = None,
+    method: methods.Choice | None = None,
     jac: Jac = None,
     hess: Hess = None,
     hessp: Callable[..., object] | None = None,
@@ -74,19 +156,19 @@ def _solve(
     tol: float | None = None,
     options: dict[str, object] | None = None,
     **unknown: object,
-) -> OptimizeResult:
+) -> _Solved:
     if unknown:
         raise TypeError(
             f"minimize got the unexpected keyword {next(iter(unknown))!r}. "
             'Options of a method go in options=, such as options={"maxiter": 100}.'
         )
-    given = _constraints.as_list(constraints)
-    method, takes = _methods.choose(method, bounds is not None, bool(given))
-    box = _bounds.flat_bounds(bounds, variables)
+    given = as_list(constraints)
+    method, takes = methods.choose(method, bounds is not None, bool(given))
+    box = flat_bounds(bounds, variables)
     start = np.clip(variables.start, box.lb, box.ub)
     loss = Loss(fn, x0, variables, args, start, jac)
     callables = loss.callables(takes, hess, hessp)
-    flat = _constraints.flat_constraints(given, x0, variables, start, takes)
+    flat, objectives = flat_constraints(given, x0, variables, start, takes)
     watcher = None if callback is None else _Callback(callback, variables, box, loss.fun)
     try:
         result = scipy.optimize.minimize(
@@ -105,12 +187,16 @@ def _solve(
         result = watcher.stopped_at
     result.x = np.array(result.x, np.float64).reshape(-1)
     result.fun = loss.fun(result.x)
+    others = []
+    if is_recorded:
+        others = loss.other_leaves(result.x)
+        others += [leaf for objective in objectives for leaf in objective._other_leaves(result.x)]
     if watcher is not None and watcher.stopped_at is not None:
         result.update(_STOPPED)
     elif not callable(method):
         has_tolerance = tol is not None or any("tol" in key for key in options or ())
-        Review(loss, result, start, box, flat).amend(method, has_tolerance)
-    return result
+        Convergence(loss, result, start, box, flat).amend(method, has_tolerance)
+    return _Solved(result, box, others)
 
 
 class _Callback:
@@ -135,7 +221,7 @@ class _Callback:
         self._count = 0
         self.stopped_at: OptimizeResult | None = None
 
-    def for_method(self, method: _methods.Choice) -> Callable[..., Any]:
+    def for_method(self, method: methods.Choice) -> Callable[..., Any]:
         """The callback to give SciPy, which goes by its signature."""
         if self._wants_result and method != "TNC":
             return lambda intermediate_result: self._call(intermediate_result)

@@ -4,10 +4,11 @@ import numpy as np
 import scipy.sparse
 from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, approx_fprime
 
-from torchferry.scipy._constraints import Constraint
-from torchferry.scipy._loss import FLOAT64_EPSILON, Loss
-from torchferry.scipy._methods import METHODS
-from torchferry.scipy._packing import Vector
+from torchferry.scipy._optimize import rescaled
+from torchferry.scipy._optimize.constraints import Constraint
+from torchferry.scipy._optimize.loss import FLOAT64_EPSILON, Loss
+from torchferry.scipy._optimize.methods import METHODS
+from torchferry.scipy._optimize.packing import Vector
 
 _NO_MINIMUM = 98  # the status, beside SciPy's 99 for a callback that stops the solver
 
@@ -18,7 +19,7 @@ _PROBES = 4
 _SLACK = 1e-6  # how near a constraint counts as on it, as in SLSQP
 
 
-class Review:
+class Convergence:
     """Probes around the flat `result.x`."""
 
     def __init__(
@@ -30,6 +31,7 @@ class Review:
         constraints: list[Constraint],
     ) -> None:
         self._loss, self._result, self._start = loss, result, start
+        self._box = box
         self._x: Vector = result.x
         self._value: float = result.fun
         self._region = _Region(self._x, box, constraints)
@@ -57,6 +59,8 @@ class Review:
             reason = self._doubt(has_tolerance)
         elif can_probe and not self._is_constrained:
             loss.check_varied()
+        if not reason and can_probe and not has_tolerance and not self._is_constrained:
+            reason = rescaled.finish(loss, result, self._start, self._box)
         if reason:
             result.update(success=False, status=_NO_MINIMUM, message=reason)
 

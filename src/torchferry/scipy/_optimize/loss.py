@@ -1,19 +1,20 @@
 """The loss of `minimize`, checked at the start, with the derivatives that a method takes."""
 
+import contextlib
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from scipy.optimize import HessianUpdateStrategy
 
-from torchferry.scipy import _checks, _handwritten
-from torchferry.scipy._derivatives import has_second_derivative
-from torchferry.scipy._methods import Choice, Method
-from torchferry.scipy._objective import Objective
-from torchferry.scipy._packing import Vector
-from torchferry.scipy._variables import Variables, recording
+from torchferry.scipy._optimize import checks, handwritten
+from torchferry.scipy._optimize.derivatives import has_second_derivative
+from torchferry.scipy._optimize.methods import Choice, Method
+from torchferry.scipy._optimize.objective import Objective
+from torchferry.scipy._optimize.packing import Vector
+from torchferry.scipy._optimize.variables import Variables, recording
 
 Jac: TypeAlias = Callable[..., object] | str | bool | None
 Hess: TypeAlias = Callable[..., object] | str | HessianUpdateStrategy | None
@@ -43,7 +44,7 @@ class Loss:
             self._split_pair()
         self._objective = Objective(self._scalar if callable(fn) else fn, x0, args=self._args)
         self._objective._vet(start, always_repeat=True)
-        self._first = self._objective.fun(start)
+        self.first = self._objective.fun(start)
         self._has_varied = False
 
     def _split_pair(self) -> None:
@@ -58,7 +59,7 @@ class Loss:
 
     def _scalar(self, x: object, *args: object) -> torch.Tensor:
         result = self._fn(x, *args)
-        output = _checks.as_output(result)
+        output = checks.as_output(result)
         if output.numel() != 1:
             found = f"shape {tuple(result.shape)}" if hasattr(result, "shape") else "several values"
             raise ValueError(
@@ -71,18 +72,34 @@ class Loss:
     def fun(self, x: Vector) -> float:
         """The loss at `x`."""
         value: float = self._objective.fun(x)
-        self._has_varied |= bool(value != self._first)
+        self._has_varied |= bool(value != self.first)
         return value
+
+    def other_leaves(self, x: Vector) -> list[torch.Tensor]:
+        """The leaves that require grad, beside the variables, on which the loss depends."""
+        return self._objective._other_leaves(x)
+
+    def hessian_product(self, x: Vector, p: Vector) -> Vector:
+        """Autograd's, or else by differences of the gradient."""
+        if not callable(self._jac):
+            with contextlib.suppress(RuntimeError):
+                return self._objective.hessp(x, p)
+        return _DifferencedHessian(self.gradient, self.epsilon).hessp(x, p)
+
+    @functools.cached_property
+    def first_slope(self) -> Vector:
+        """The gradient at the start."""
+        return self.gradient(self._start)
 
     def check_varied(self) -> None:
         """Refuse a loss that was the same wherever a method without derivatives looked."""
         if self._has_varied:
             return
-        if self._first == 0:  # A hinge loss is flat at its minimum. Ask autograd, which may raise.
+        if self.first == 0:  # A hinge loss is flat at its minimum. Ask autograd, which may raise.
             self._objective.jac(self._start)
             return
         raise ValueError(
-            f"the result of fn does not depend on the parameters in x0: it was {self._first} at "
+            f"the result of fn does not depend on the parameters in x0: it was {self.first} at "
             "every point that the solver tried. Compute it from fn's argument, or start where it "
             "is not flat."
         )
@@ -95,7 +112,7 @@ class Loss:
     def gradient(self, x: Vector) -> Vector:
         """The caller's gradient at `x`, or else autograd's."""
         if callable(self._jac):
-            return _handwritten.gradient(self._jac, self._variables, self._args, x)
+            return handwritten.gradient(self._jac, self._variables, self._args, x)
         return self._objective.jac(x)
 
     def callables(
@@ -114,8 +131,7 @@ class Loss:
         return {}
 
     def _exact(self) -> dict[str, Any]:
-        slope = self.gradient(self._start)
-        _checks.check_finite(slope, self._variables, "the gradient at the start")
+        checks.check_finite(self.first_slope, self._variables, "the gradient at the start")
         if self.epsilon == FLOAT64_EPSILON:
             return {"fun": self.fun, "jac": self.gradient}
         return {"fun": _RefinedLoss(self.fun, self.gradient, self.epsilon), "jac": True}
@@ -143,8 +159,10 @@ class Loss:
         if hess is not None or hessp is not None:
             problem = self._variables, self._args
             return {
-                "hess": partial(_handwritten.matrix, hess, *problem) if callable(hess) else hess,
-                "hessp": hessp and partial(_handwritten.hessian_product, hessp, *problem),
+                "hess": functools.partial(handwritten.matrix, hess, *problem)
+                if callable(hess)
+                else hess,
+                "hessp": hessp and functools.partial(handwritten.hessian_product, hessp, *problem),
             }
         if not method.curvature:
             return {}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from torchferry.scipy._packing import Packing, Vector
+from torchferry.scipy._optimize.packing import Packing, Vector
 
 # A batched backward pass holds every intermediate gradient once per row.
 _ROWS_PER_PASS = 32
@@ -27,7 +27,7 @@ def jacobian(output: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Pack
             return matrix
     # This refuses an output that is cut off from every leaf, whose rows would all be zero.
     _pull_back(output, leaves, torch.ones_like(output), retain_graph=True)
-    return _by_rows(output, leaves, packing.join, packing.size)
+    return by_rows(output, leaves, packing.join, packing.size)
 
 
 def differentiable_gradient(
@@ -58,7 +58,7 @@ def differentiable_gradient(
 
 def hessian(slope: torch.Tensor, leaves: Sequence[torch.Tensor], packing: Packing) -> Vector:
     """The Jacobian of a `differentiable_gradient`."""
-    return _by_rows(slope, leaves, packing.join, packing.size)
+    return by_rows(slope, leaves, packing.join, packing.size)
 
 
 def hessian_product(
@@ -93,9 +93,10 @@ def _pull_back(
     )
 
 
-def _by_rows(
+def by_rows(
     output: torch.Tensor, inputs: Sequence[torch.Tensor], join: _Join, width: int
 ) -> Vector:
+    """The Jacobian of a vector in reverse mode. `join` flattens the gradients of `inputs`."""
     matrix = np.zeros((len(output), width))
     if not output.requires_grad:
         return matrix
@@ -134,7 +135,7 @@ def _by_columns(
     seed = torch.from_numpy(noise).to(output).requires_grad_()
     try:
         pulled = packing.join(_pull_back(output, leaves, seed, create_graph=True))
-        transposed = _by_rows(pulled, [seed], Packing([seed]).join, len(output))
+        transposed = by_rows(pulled, [seed], Packing([seed]).join, len(output))
     except RuntimeError:  # some backward has no derivative
         return None
     # A backward that leaves autograd, as one written in NumPy does, drops its share silently.
@@ -145,15 +146,26 @@ def _by_columns(
     return None
 
 
-def _custom_nodes(tensor: torch.Tensor) -> list[torch.autograd.graph.Node]:
-    """The nodes of autograd.Functions in the graph of `tensor`."""
+def _nodes(tensor: torch.Tensor) -> set[torch.autograd.graph.Node]:
     pending, seen = [tensor.grad_fn], set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-    return [node for node in seen if isinstance(node, torch.autograd.function.FunctionCtx)]
+    return seen
+
+
+def _custom_nodes(tensor: torch.Tensor) -> list[torch.autograd.graph.Node]:
+    """The nodes of autograd.Functions in the graph of `tensor`."""
+    return [n for n in _nodes(tensor) if isinstance(n, torch.autograd.function.FunctionCtx)]
+
+
+def other_leaves(output: torch.Tensor, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The leaves of the graph of `output` that are not among `leaves`."""
+    own = set(map(id, leaves))
+    found = [node.variable for node in _nodes(output) if node.name().endswith("AccumulateGrad")]  # type: ignore[attr-defined]
+    return [leaf for leaf in found if id(leaf) not in own]
 
 
 def _is_cut_off(gradient: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A torch function as the flat float64 callables that SciPy takes."""
 
+import copy
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ import torch
 from numpy.typing import ArrayLike
 
 from torchferry._errors import a_type
-from torchferry.scipy import _checks, _derivatives
-from torchferry.scipy._packing import Vector
-from torchferry.scipy._variables import Binding, recording, variables_of
+from torchferry._rules import pickling
+from torchferry.scipy._optimize import checks, derivatives
+from torchferry.scipy._optimize.packing import Vector
+from torchferry.scipy._optimize.variables import Binding, recording, variables_of
 
 _T = TypeVar("_T")
 
@@ -62,13 +64,24 @@ class Objective:
         self._args = args if isinstance(args, tuple) else (args,)
         self._variables = variables_of(x0)
         self._packing = self._variables.packing
-        _checks.check_variables(self._variables)
+        checks.check_variables(self._variables)
         self._last: _Pass | None = None
         self._vetted = False
         self._lock = threading.RLock()
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._fn, self._source, self._args, self._variables.start
+    def __getstate__(self) -> object:
+        return pickling.portable_together(self._fn, self._source, self._args, self._variables.start)
+
+    def __copy__(self) -> "Objective":
+        return self._copy(lambda state: state)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Objective":
+        return self._copy(lambda state: copy.deepcopy(state, memo))
+
+    def _copy(self, change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> "Objective":
+        clone = object.__new__(type(self))
+        clone.__setstate__(change((self._fn, self._source, self._args, self._variables.start)))
+        return clone
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         fn, x0, args, start = state
@@ -87,7 +100,7 @@ class Objective:
         """
         with self._lock:
             self._last = None
-            return self._variables.unravel(_checks.as_vector(x, "x", self._packing.size))
+            return self._variables.unravel(checks.as_vector(x, "x", self._packing.size))
 
     def fun(self, x: ArrayLike) -> Any:
         """The value at `x`: a scalar, or a vector of length m."""
@@ -112,22 +125,28 @@ class Objective:
         """
 
         def compute(at: _Pass) -> Vector:
-            return _derivatives.hessian(self._slope(at, v), at.binding.leaves, self._packing)
+            return derivatives.hessian(self._slope(at, v), at.binding.leaves, self._packing)
 
         return self._evaluate(x, {"graph"}, compute)
 
     def hessp(self, x: ArrayLike, p: ArrayLike) -> Vector:
         """The Hessian at `x` times the vector `p`. Products at one point share a forward pass."""
-        direction = _checks.as_vector(p, "p", self._packing.size)
+        direction = checks.as_vector(p, "p", self._packing.size)
 
         def compute(at: _Pass) -> Vector:
             slope = self._slope(at, None)
-            return _derivatives.hessian_product(slope, at.binding.leaves, self._packing, direction)
+            return derivatives.hessian_product(slope, at.binding.leaves, self._packing, direction)
 
         return self._evaluate(x, {"graph"}, compute, spend=False)
 
+    def _other_leaves(self, x: Vector) -> list[torch.Tensor]:
+        """The leaves that require grad, beside the variables, on which the value at `x` depends."""
+        return self._evaluate(
+            x, {"graph"}, lambda at: derivatives.other_leaves(at.output, at.binding.leaves), False
+        )
+
     def _jac(self, at: _Pass) -> Vector:
-        derive = _derivatives.jacobian if at.output.ndim else _derivatives.gradient
+        derive = derivatives.jacobian if at.output.ndim else derivatives.gradient
         return derive(at.output, at.binding.leaves, self._packing)
 
     def _slope(self, at: _Pass, v: ArrayLike | None) -> torch.Tensor:
@@ -137,10 +156,10 @@ class Objective:
                 f"a Hessian needs a scalar, but fn returned {size} values. "
                 "Reduce them, or give their weights as hess(x, v)."
             )
-        weights = np.ones(1) if v is None else _checks.as_vector(v, "v", size)
+        weights = np.ones(1) if v is None else checks.as_vector(v, "v", size)
         if at.slope is None or at.slope[0] != weights.tobytes():
             leaves = at.binding.leaves
-            slope = _derivatives.differentiable_gradient(at.output, leaves, self._packing, weights)
+            slope = derivatives.differentiable_gradient(at.output, leaves, self._packing, weights)
             at.slope = weights.tobytes(), slope
         return at.slope[1]
 
@@ -152,7 +171,7 @@ class Objective:
         The value and the graph of a pass are each used once. A second request runs the function
         again, and so sees any change to the data that it reads.
         """
-        vector = _checks.as_vector(x, "x", self._packing.size)
+        vector = checks.as_vector(x, "x", self._packing.size)
         with self._lock, recording():
             if not self._vetted:
                 self._vet(vector)
@@ -162,7 +181,7 @@ class Objective:
                 at = _Pass(vector.tobytes(), self._variables.bind(vector))
             with self._variables.using(at.binding):
                 if at.output is None:
-                    at.output = _checks.as_output(self._fn(at.binding.argument, *self._args))
+                    at.output = checks.as_output(self._fn(at.binding.argument, *self._args))
                 result = compute(at)
             if spend:
                 at.spent |= needs
@@ -178,12 +197,12 @@ class Objective:
 
         self._vetted = True
         try:
-            state = _checks.random_state(self._variables)
+            state = checks.random_state(self._variables)
             value = fresh_value()
             if always_repeat or np.array_equal(x, self._variables.start):
-                _checks.check_first_value(value)
-            if always_repeat or _checks.random_state(self._variables) != state:
-                _checks.check_repeatable(value, fresh_value(), self._packing.epsilon)
+                checks.check_first_value(value)
+            if always_repeat or checks.random_state(self._variables) != state:
+                checks.check_repeatable(value, fresh_value(), self._packing.epsilon)
         except BaseException:
             self._vetted = False
             raise

@@ -1,0 +1,1 @@
+"""minimize and Objective: torch functions as the flat float64 callables that SciPy takes."""

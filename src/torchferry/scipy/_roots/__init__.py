@@ -1,0 +1,1 @@
+"""root: systems of nonlinear equations."""

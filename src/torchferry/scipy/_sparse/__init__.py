@@ -1,0 +1,1 @@
+"""spsolve: sparse linear systems."""
