@@ -1,8 +1,9 @@
-"""Objective.fun_and_jac against the glue that people write by hand, and spsolve against SciPy."""
+"""Objective.fun_and_jac against the glue that people write by hand, and solvers against SciPy."""
 
 import itertools
 
 import numpy as np
+import scipy.optimize
 import scipy.sparse
 import scipy.sparse.linalg
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils import vector_to_parameters
 
 from benchmarks.harness import Peer, compare
 from torchferry import to_torch
-from torchferry.scipy import Objective, spsolve
+from torchferry.scipy import Objective, root, spsolve
 
 
 def model_and_loss(tensors: int):
@@ -69,6 +70,33 @@ def sparse_solve() -> None:
     )
 
 
+def kepler() -> None:
+    rng = np.random.default_rng(0)
+    mean, eccentricity = rng.uniform(0, 2 * np.pi, 100_000), rng.uniform(0, 0.9, 100_000)
+    tensors = to_torch((mean, eccentricity))
+
+    def equation(e, mean, eccentricity):
+        return e - eccentricity * torch.sin(e) - mean
+
+    def one(mean, eccentricity):
+        return root(equation, mean, (mean, eccentricity))
+
+    def newton():
+        anomaly = scipy.optimize.newton(
+            lambda e: e - eccentricity * np.sin(e) - mean,
+            mean,
+            lambda e: 1 - eccentricity * np.cos(e),
+        )
+        return [anomaly]
+
+    for name, ours in (
+        ("batch_dims", lambda: [root(equation, tensors[0], tensors, batch_dims=1)]),
+        ("vmap", lambda: [torch.vmap(one)(*tensors)]),
+    ):
+        peers = {"scipy.optimize.newton, given the derivative": Peer(newton, 0.7)}
+        compare(f"100,000 Kepler equations, {name}", ours, peers, check=check, rounds=11)
+
+
 def main() -> None:
     for tensors, target in ((2, 1.0), (200, 1.3)):
         model, loss = model_and_loss(tensors)
@@ -82,6 +110,7 @@ def main() -> None:
             rounds=31,
         )
     sparse_solve()
+    kepler()
 
 
 if __name__ == "__main__":

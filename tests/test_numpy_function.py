@@ -149,22 +149,88 @@ def bowl(x):
     return (x - 3).square().sum()
 
 
-@pytest.mark.parametrize("start", [[1.0], [0.0, 0.1], [250.0, -7.0]])
-@pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "SLSQP", "CG"])
-def test_a_cast_that_erases_the_step_of_a_solver_draws_a_warning(method, start):
-    loss = numpy_function(bowl, dtype={"float64": "float32"})
-    with pytest.warns(RuntimeWarning, match="erases a finite-difference step"):
-        scipy.optimize.minimize(loss, start, method=method)
+def in_a_module(x):
+    layer = torch.nn.Linear(2, 2)
+    layer.weight.data, layer.bias.data = torch.eye(2), torch.full((2,), -3.0)
+    return layer(x.to(layer.weight))
+
+
+def through_a_buffer(x):
+    buffer = torch.zeros(2)
+    buffer[:] = x
+    return buffer.double() - 3
+
+
+# Each is x - 3.
+COARSE = {
+    "cast": lambda: numpy_function(lambda x: x.float() - 3),
+    "cast and back": lambda: numpy_function(lambda x: x.float().double() - 3),
+    "in part": lambda: numpy_function(lambda x: (0.9 * x).float() + 0.1 * x - 3),
+    "module": lambda: numpy_function(in_a_module),
+    "buffer": lambda: numpy_function(through_a_buffer),
+    "numbers": lambda: numpy_function(lambda x: torch.tensor(x.tolist()) - 3),
+    "dtype": lambda: numpy_function(lambda x: x - 3, dtype="float32"),
+    "float16": lambda: numpy_function(lambda x: x.half() - 3),
+    "bfloat16": lambda: numpy_function(lambda x: (x.bfloat16() - 3).float()),
+}
+
+
+def squared(f):
+    return lambda x: float(np.square(f(x), dtype=float).sum())
+
+
+# Each gives 3 for both entries.
+SOLVERS = {
+    **{
+        method: lambda f, x, m=method: scipy.optimize.minimize(squared(f), x, method=m).x
+        for method in ("BFGS", "L-BFGS-B", "SLSQP")
+    },
+    "3-point": lambda f, x: scipy.optimize.minimize(squared(f), x, jac="3-point").x,
+    "least_squares": lambda f, x: scipy.optimize.least_squares(f, x).x,
+    "root": lambda f, x: scipy.optimize.root(f, x).x,
+    "curve_fit": lambda f, x: scipy.optimize.curve_fit(
+        lambda t, *p: np.tile(f(np.array(p)), 2), np.arange(4), np.zeros(4), x
+    )[0],
+    "approx_fprime": lambda f, x: 3 * scipy.optimize.approx_fprime(np.array(x), f).diagonal(),
+}
 
 
 @pytest.mark.filterwarnings("ignore::scipy.optimize.OptimizeWarning")
-def test_so_does_one_in_curve_fit():
-    model, t = numpy_function(lambda t, a, b: a * t + b, dtype="float32"), np.arange(5.0)
-    with pytest.warns(RuntimeWarning, match="erases"):
-        scipy.optimize.curve_fit(model, t, 3 * t + 2, [1.0, 1.0])
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("name", COARSE)
+def test_differences_of_a_coarse_function_are_right_or_refused(name, solver):
+    for start in ([1.0, 1.0], [0.0, 0.1], [250.0, -7.0]):
+        try:
+            found = SOLVERS[solver](COARSE[name](), start)
+        except RuntimeError as error:
+            assert "rounds away SciPy's finite-difference step" in str(error)
+        else:
+            np.testing.assert_allclose(found, 3, 1e-2)
 
 
-def test_a_cast_draws_no_warning_from_solvers_that_take_no_differences():
+@pytest.mark.filterwarnings("ignore::scipy.optimize.OptimizeWarning")
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_float32_that_the_unknowns_do_not_pass_through_is_harmless(solver):
+    def shifted(x):
+        _logged = x.float().mean()
+        return x * (x == x).float() - torch.full((2,), 3.0)
+
+    np.testing.assert_allclose(SOLVERS[solver](numpy_function(shifted), [1.0, 1.0]), 3, 1e-4)
+
+
+def test_a_scalar_parameter_that_meets_float32_data_is_refused():
+    t = torch.arange(5.0)
+    model = numpy_function(lambda _, a, b: a * t + b)
+    with pytest.raises(RuntimeError, match="float32"):
+        scipy.optimize.curve_fit(model, t.numpy(), 3 * t.numpy() + 2, [1.0, 1.0])
+
+
+def test_calls_of_your_own_may_be_as_close_as_they_like():
+    predict = COARSE["cast"]()
+    assert [predict(np.array([1 + h])) for h in (0, 1e-8, 0, 2.0**-26)] == [-2] * 4
+
+
+def test_a_cast_suits_solvers_that_take_no_differences():
     loss = numpy_function(bowl, dtype="float32")
     slope = numpy_function(torch.func.grad(bowl), dtype="float32")
     for options in ({"method": "Nelder-Mead"}, {"jac": slope}):

@@ -4,8 +4,7 @@ import functools
 import inspect
 import pkgutil
 import types
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import (
     Any,
     Concatenate,
@@ -21,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry import _tree
+from torchferry import _lost_steps, _tree
 from torchferry._api import DeviceOption, DTypeOption, to_numpy, to_torch
 from torchferry._compat import modes, python, wrappers
 from torchferry._compat import storage as compat_storage
@@ -30,10 +29,6 @@ from torchferry._rules import options, pickling
 
 _Function = Callable[..., Any]
 _P = ParamSpec("_P")
-
-# The steps of SciPy's finite differences in float64, absolute or relative to the argument.
-_SCIPY_STEPS = (1e-8, 2.0**-26, 2.0 ** (-52 / 3))
-_MAX_UNKNOWNS = 4096  # Larger arguments are data, and are not worth a copy at each call.
 
 
 class _Options(TypedDict, total=False):
@@ -109,8 +104,7 @@ def numpy_function(
         NumPy array that nothing else holds, from whatever device. If False, the result comes back
         as `fn` returned it.
     dtype, device : optional
-        Passed to `to_torch`, which converts the arrays in the arguments. A cast to less than
-        float64 rounds away the steps of SciPy's finite differences, which draws a RuntimeWarning.
+        Passed to `to_torch`, which converts the arrays in the arguments.
     scalars : bool, default False
         Whether Python floats among the positional arguments become float64 tensors too. SciPy's
         `quad` and `brentq` pass such floats.
@@ -119,6 +113,11 @@ def numpy_function(
     -------
     callable
         It has the name and signature of `fn`, and can be pickled if `fn` can.
+
+    Notes
+    -----
+    A call raises RuntimeError if it is one of the finite differences of `scipy.optimize`, and `fn`
+    computes in a dtype that rounds their step away.
 
     Examples
     --------
@@ -161,9 +160,8 @@ class NumpyFunction:
         scalars: bool = False,  # which pickles of release 0.1 lack
     ) -> None:
         self._options = coerce_to_numpy, dtype, device, scalars
-        self._real = options.parse("numpy_function", {"dtype": dtype}).tensor_dtype(torch.float64)
-        self._is_narrowing = self._real.is_floating_point and self._real != torch.float64
-        self._last_point = np.empty(0)
+        options.parse("numpy_function", {"dtype": dtype})
+        self._detector = _lost_steps.Detector()
         self.__name__ = self.__qualname__ = type(fn).__name__
         functools.update_wrapper(self, fn, updated=())
         if isinstance(fn, torch.nn.Module) and inspect.ismethod(fn.forward):
@@ -174,15 +172,14 @@ class NumpyFunction:
         if scalars:
             args = tuple(np.float64(x) if type(x) is float else x for x in args)
         is_compiling = torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting()
-        if self._is_narrowing and not is_compiling:
-            self._warn_of_lost_step(args)
+        step = None if is_compiling else self._detector.step((args, kwargs))
         if not coerce_to_numpy:
-            return self._call(args, kwargs)
+            return self._call(args, kwargs, step)
         with torch.no_grad():
             if is_compiling:
-                return to_numpy(self._call(args, kwargs), copy=True)
+                return to_numpy(self._call(args, kwargs, None), copy=True)
             try:
-                result = _tree.map_leaves(_alias, self._call(args, kwargs))
+                result = _tree.map_leaves(_alias, self._call(args, kwargs, step))
             except Refusal as refusal:
                 raise refusal.error(self.__name__, "the result") from None
             except RuntimeError as error:
@@ -194,7 +191,9 @@ class NumpyFunction:
                 raise
             return to_numpy(_tree.map_leaves(_unshared, result))
 
-    def _call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _call(
+        self, args: tuple[object, ...], kwargs: dict[str, object], step: _lost_steps.Step | None
+    ) -> object:
         _, dtype, device, _ = self._options
         try:
             args, kwargs = to_torch((args, kwargs), dtype=dtype, device=device)
@@ -202,7 +201,9 @@ class NumpyFunction:
             error.add_note(f"Here x is the pair (args, kwargs) of a call of {self.__name__}.")
             raise
         try:
-            return self.__wrapped__(*args, **kwargs)
+            if step is None:
+                return self.__wrapped__(*args, **kwargs)
+            return self._call_for_difference(args, kwargs, step)
         except (TypeError, AttributeError) as error:
             if "float" in str(error) and any(type(x) is float for x in args):
                 error.args = (
@@ -211,37 +212,29 @@ class NumpyFunction:
                 )
             raise
 
-    def _warn_of_lost_step(self, args: Sequence[object]) -> None:
-        """Warn if this call and the last are a finite difference that the cast spoils."""
-        unknowns = [
-            np.asarray(x).ravel()
-            for x in args
-            if isinstance(x, (np.ndarray, np.float64))
-            and x.dtype == np.float64
-            and x.size <= _MAX_UNKNOWNS
-        ]
-        last, point = self._last_point, np.concatenate([np.empty(0), *unknowns])
-        self._last_point = point
-        if len(last) != len(point) or np.count_nonzero(last != point) != 1:
-            return
-        at = np.argmax(last != point)
-        size, step = abs(float(last[at])), abs(float(point[at]) - float(last[at]))
-        lost = [h for h in _SCIPY_STEPS if h < 10 * torch.finfo(self._real).eps]
-        if any(abs(step - h * unit) < 0.01 * h * unit for h in lost for unit in (1, size)):
-            warnings.warn(
-                f"{self.__name__}: the cast to {self._real} erases a finite-difference step of "
-                f"{step:.2g}, so the solver gets a wrong derivative and may return its start. "
-                "Compute in float64, or use torchferry.scipy.minimize or Objective, which supply "
-                "exact derivatives.",
-                RuntimeWarning,
-                stacklevel=3,
+    def _call_for_difference(
+        self, args: tuple[object, ...], kwargs: dict[str, object], step: _lost_steps.Step
+    ) -> object:
+        leaves = _tree.flatten((args, kwargs)).leaves
+        with _lost_steps.Precision([leaves[index] for index in step.leaves]) as precision:
+            result = self.__wrapped__(*args, **kwargs)
+        dtype = precision.of_result(result)
+        if step.is_lost_in(dtype):
+            raise RuntimeError(
+                f"{self.__name__} computes in {dtype}, which rounds away SciPy's finite-difference "
+                f"step of {step.size:.2g}, so the solver would get a wrong derivative. Compute in "
+                "float64, or use torchferry.scipy.minimize or Objective, which supply exact "
+                "derivatives."
             )
+        return result
 
     def __get__(self, instance: object, owner: type | None = None) -> _Function:
         if instance is None or not inspect.isfunction(self.__wrapped__):
             return self
         # Bound first, so that an instance that is also a structure is not converted.
-        return NumpyFunction(types.MethodType(self.__wrapped__, instance), *self._options)
+        bound = NumpyFunction(types.MethodType(self.__wrapped__, instance), *self._options)
+        bound._detector = self._detector
+        return bound
 
     def __repr__(self) -> str:
         return f"numpy_function({self.__wrapped__!r})"

@@ -47,16 +47,31 @@ def test_a_faulty_problem_is_refused(fn, options, error, message):
         lambda x, rng=np.random.default_rng(0): x + rng.normal(),  # noqa: B008
     ],
 )
-def test_a_loss_that_is_not_deterministic_gets_one_warning(noise):
-    with pytest.warns(UserWarning, match="not deterministic") as record:
-        minimize(lambda x: bowl(noise(x)), torch.linspace(0, 1, 32), options={"maxiter": 1})
-    assert [warning.filename for warning in record] == [__file__]
+def test_a_loss_that_is_not_deterministic_is_refused(noise):
+    with pytest.raises(ValueError, match="not deterministic"):
+        minimize(lambda x: bowl(noise(x)), torch.linspace(0, 1, 32))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_gets_a_warning(dtype):
-    with pytest.warns(UserWarning, match=r"Half precision.*\.float\(\)"):
-        assert minimize(bowl, torch.zeros(2, dtype=dtype)).x.dtype == dtype
+def test_half_precision_is_refused(dtype):
+    with pytest.raises(TypeError, match=r"Half precision.*\.float\(\)"):
+        minimize(bowl, torch.zeros(2, dtype=dtype))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("method", [None, "L-BFGS-B", "SLSQP", "trust-ncg", "Nelder-Mead"])
+@pytest.mark.parametrize("seed", range(6))
+def test_in_any_units_the_result_is_the_minimum_or_no_success(seed, method):
+    *scales, height = 10.0 ** np.random.default_rng(seed).integers(-9, 13, 4)
+    scales = vector(*scales)
+
+    def loss(x):
+        y = x / scales - vector(1, 2, 3)
+        return height * ((1 + y.square()).sqrt().sum() + (y[0] - y[1]) ** 2 + y.square().sum())
+
+    result = minimize(loss, scales * (seed % 2), method=method)
+    if result.success or method is None:
+        np.testing.assert_allclose(result.x / scales, [1, 2, 3], 2e-2)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:scipy")

@@ -1,6 +1,7 @@
 """Objective: values and derivatives on flat vectors."""
 
 import contextlib
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -254,8 +255,13 @@ def test_a_bad_start_is_refused(make, error, message):
         Objective(rosenbrock, make())
 
 
-def test_dropout_gets_a_warning():
+def test_a_lambda_is_pickled_and_copied():
+    objective = Objective(lambda x: x @ x, vector(1, 2))
+    for clone in (pickle.loads(pickle.dumps(objective)), copy.deepcopy(objective)):
+        assert clone.fun(clone.x0) == 5
+
+
+def test_dropout_is_refused():
     objective = Objective(lambda x: nn.functional.dropout(x).sum(), torch.rand(64))
-    with pytest.warns(UserWarning, match=r"not deterministic.*\.eval\(\)") as record:
+    with pytest.raises(ValueError, match=r"not deterministic.*\.eval\(\)"):
         objective.fun(objective.x0)
-    assert record[0].filename == __file__

@@ -1,5 +1,6 @@
 """root, against closed forms."""
 
+import functools
 import gc
 import weakref
 
@@ -66,6 +67,59 @@ def test_a_coupled_system(method):
     exact = torch.linalg.solve(a, b)
     torch.testing.assert_close(x, exact)
     torch.testing.assert_close(*(torch.autograd.grad(y[0], (a, b)) for y in (x, exact)))
+
+
+@pytest.mark.parametrize("method", ["krylov", "broyden1", "df-sane", "hybr"])
+def test_float32(method):
+    x = root(lambda x: x + x**3 / 10 - torch.tensor([1.1, 2.8]), torch.zeros(2), method=method)
+    torch.testing.assert_close(x, torch.tensor([1.0, 2.0]))
+
+
+def kepler(mean, eccentricity, **options):
+    return root(lambda e: e - eccentricity * torch.sin(e) - mean, mean, **options)
+
+
+def test_a_batch_is_solved_together():
+    mean, calls = torch.linspace(0, 6, 500, dtype=torch.float64).requires_grad_(), []
+
+    def equation(e, mean):
+        calls.append(None)
+        return e - 0.9 * torch.sin(e) - mean
+
+    for e in (root(equation, mean, mean, batch_dims=1), vmap(lambda m: root(equation, m, m))(mean)):
+        torch.testing.assert_close(e - 0.9 * e.sin(), mean)
+        torch.testing.assert_close(torch.autograd.grad(e.sum(), mean)[0], 1 / (1 - 0.9 * e.cos()))
+    assert len(calls) < 100
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "lm"}])
+@pytest.mark.parametrize("transform", [lambda f: f, jacfwd, lambda f: jacrev(jacrev(f))])
+def test_a_batch_of_coupled_systems(transform, options):
+    def solve(a):
+        start = {"u": torch.ones_like(a), "v": torch.ones(*a.shape, 2, dtype=a.dtype)}
+        equations = lambda x: (x["v"].prod(-1) - a, x["v"] - x["u"][..., None])  # noqa: E731
+        return root(equations, start, batch_dims=2, **options)["u"]
+
+    a = double([[[2.0, 3.0]], [[4.0, 5.0]]])
+    torch.testing.assert_close(vmap(transform(solve))(a), vmap(transform(torch.sqrt))(a))
+
+
+def test_vmap_falls_back_to_a_loop():
+    solve = lambda a: root(lambda x, a: x**3 - a, torch.ones_like(a), a, jac=slope)  # noqa: E731
+    slope = lambda x, a: 3 * x.item() ** 2  # noqa: E731
+    torch.testing.assert_close(vmap(solve)(double([8.0, 27.0])), double([2.0, 3.0]))
+
+
+def test_an_empty_batch():
+    assert kepler(double([]), 0.5, batch_dims=1).shape == (0,)
+
+
+def test_the_problem_that_fails_is_named():
+    a = double([[1.0, 4.0], [-1.0, 9.0]])
+    with pytest.raises(RuntimeError, match=r"did not converge.*problem \[1, 0\]"):
+        root(lambda x: x**2 - a, torch.ones_like(a), batch_dims=2)
+    with pytest.raises(RuntimeError, match=r"did not converge.*problem \[2\]"):
+        vmap(lambda a: root(lambda x: x**2 - a, torch.ones_like(a)))(a.flatten())
 
 
 def test_check_op():
@@ -184,6 +238,12 @@ def test_a_singular_root_has_no_derivative():
         (lambda: root(torch.sin, {"a": "b"}), r'x0\["a"\] is a str'),
         (lambda: root(torch.sin, torch.ones(0)), "empty"),
         (lambda: root(torch.log, -1.0), "not finite at the start"),
+        (lambda: root(torch.sin, torch.ones(1).half()), "Half precision"),
+        (lambda: root(torch.sin, functools.reduce(lambda x, _: [x], range(5000), 1.0)), "root: x0"),
+        (lambda: root(torch.sin, torch.ones(2), batch_dims=2), "batch_dims=2"),
+        (lambda: root(torch.sin, torch.ones(2), batch_dims=-1), "0 or more"),
+        (lambda: root(torch.t, torch.ones(2, 3), batch_dims=1), "does not start with the batch"),
+        (lambda: root(lambda x: x - x.mean() / 9 - 1, torch.ones(3), batch_dims=1), "independent"),
         (lambda: root(torch.sin, 1.0, maxfev=3), "options="),
         (lambda: root(torch.sin, 1.0, jac=True), "jac must be callable"),
     ],

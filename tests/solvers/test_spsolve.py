@@ -1,5 +1,10 @@
 """spsolve, against torch.linalg.solve."""
 
+import mmap
+import sys
+import threading
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -199,3 +204,59 @@ def test_the_example_recovers_the_conductivity(tmp_path):
     from examples import heat_conductivity
 
     assert heat_conductivity.main(tmp_path / "plot.png") < 0.15
+
+
+def free_grid(size, weights, dtype=torch.float64):
+    """Of a square grid, with no boundary condition."""
+    ids = torch.arange(size * size).view(size, size)
+    i = torch.cat([ids[1:].flatten(), ids[:, 1:].flatten()])
+    j = torch.cat([ids[:-1].flatten(), ids[:, :-1].flatten()])
+    w = weights(len(i), dtype=dtype)
+    indices = torch.stack([torch.cat([i, j, i, j]), torch.cat([i, j, j, i])])
+    return torch.sparse_coo_tensor(indices, torch.cat([w, w, -w, -w]), check_invariants=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("weights", [torch.ones, torch.rand])
+@pytest.mark.parametrize("mean", [0, 1e-4])
+def test_a_missing_boundary_condition_is_refused(mean, weights, dtype):
+    torch.manual_seed(0)
+    b = torch.randn(2500, dtype=dtype)
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        spsolve(free_grid(50, weights, dtype), b - b.mean() + mean)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_solution_scales_with_its_units(seed):
+    torch.manual_seed(seed)
+    a = free_grid(5, torch.rand).to_dense() + torch.eye(25) / 10
+    rows, columns = 10.0 ** torch.randint(-9, 13, (2, 25)).double()
+    x = torch.rand(25).double() + 1
+    found = spsolve((rows[:, None] * a / columns).to_sparse(), rows * (a @ x))
+    torch.testing.assert_close(found / columns, x)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_leaf_accumulates_its_gradient(layout):
+    dense = torch.tensor([[2.0, 0.0], [1.0, 4.0]], requires_grad=True)
+    a = dense.detach().to_sparse(layout=layout).requires_grad_()
+    for _ in range(2):
+        spsolve(a, torch.ones(2)).sum().backward()
+        torch.linalg.solve(dense, torch.ones(2)).sum().backward()
+        torch.testing.assert_close(a.grad.to_dense(), dense.grad.tril())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_factors_are_freed_when_the_backward_pass_runs_on_another_thread():
+    a = (free_grid(60, torch.ones) + torch.eye(3600).to_sparse()).coalesce()
+
+    def resident_after(steps):
+        for step in range(steps):
+            b = torch.ones(3600, requires_grad=True)
+            thread = threading.Thread(target=spsolve(a * (step + 1), b).sum().backward)
+            thread.start()
+            thread.join()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before = resident_after(10)
+    assert resident_after(40) - before < 30e6  # Each set of factors has more than 2 MB.

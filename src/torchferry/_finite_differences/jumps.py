@@ -100,14 +100,14 @@ def _zoom(
     This closes in on the largest fourth difference, which vanishes unless there is a jump.
     """
     start, spacing = np.zeros((near.rows, 1)), sign / 4
-    live = candidates.any(1, keepdims=True)
+    live: Array = np.asarray(candidates.any(1, keepdims=True))
     values = np.stack([near.at([(axis, live * spacing * i)]) for i in range(5)])
     size = np.fmax.reduce(abs(values))
     threshold = np.maximum(least * size, noise)
     for _ in range(_HALVINGS):
         bumps = abs(np.diff(values, 4, axis=0))
         bumps = np.where(candidates & (bumps > threshold) & (bumps < size), bumps / size, 0)
-        live = bumps.any((0, 2))[:, None]
+        live = np.asarray(bumps.any((0, 2)))[:, None]
         if not live.any():
             break
         window = bumps.max(2).argmax(0)[:, None]

@@ -101,7 +101,8 @@ def _special(
 
     def call(*args: _Argument, **options: int) -> torch.Tensor:
         if name == "lambertw" and len(args) == 2:  # SciPy's order
-            args, options = args[:1], dict(k=operator.index(args[1]), **options)  # type: ignore[arg-type]
+            branch: Any = args[-1]
+            args, options = args[:1], dict(k=operator.index(branch), **options)
         result: torch.Tensor = op(*_with_a_float(args), **options)
         return result
 

@@ -54,9 +54,13 @@ class Problem(ABC):
         """The equations at `x`, in its shape."""
 
     def evidence(
-        self, x: torch.Tensor, step: torch.Tensor, parameters: Sequence[torch.Tensor]
+        self,
+        x: torch.Tensor,
+        values: torch.Tensor,
+        jacobian: torch.Tensor,
+        parameters: Sequence[torch.Tensor],
     ) -> list[torch.Tensor]:
-        """More arguments for `check`. `step` is Newton's."""
+        """More arguments for `check`."""
         return []
 
     @abstractmethod
@@ -84,7 +88,9 @@ class Problem(ABC):
     ) -> list[torch.Tensor]:
         """The parameters of one of the problems that vmap holds."""
         pairs = zip(parameters, self.parameters, strict=True)
-        return [to_torch(array[*index, ...], copy=True).to(like.dtype) for array, like in pairs]
+        return [
+            to_torch(np.asarray(array[index]), copy=True).to(like.dtype) for array, like in pairs
+        ]
 
     def freeze(self) -> None:
         """Let the free variables and globals of `fn` keep the values that they have now.

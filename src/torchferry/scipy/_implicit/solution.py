@@ -30,11 +30,11 @@ def jacobian_and_value(
     return jacobian.movedim(0, -2), values
 
 
-def _solved(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+def solved(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
     # Pivoting goes by size, so equations in different units are brought to one size first.
-    sizes = matrix.detach().abs().amax(-1, keepdim=True)
-    solved: torch.Tensor = torch.linalg.solve_ex(matrix / sizes, vector[..., None] / sizes)[0]
-    return solved[..., 0]
+    sizes = matrix.abs().amax(-1, keepdim=True)
+    result: torch.Tensor = torch.linalg.solve_ex(matrix / sizes, vector[..., None] / sizes)[0]
+    return result[..., 0]
 
 
 @numpy_op(
@@ -63,20 +63,24 @@ def _solve_vjp(
         return problem.residual(x, [moved.get(i, p) for i, p in enumerate(parameters)])
 
     jacobian, values = jacobian_and_value(lambda x: problem.residual(x, parameters), x)
-    point = [tensor.detach() for tensor in (x, values, jacobian)]
-    step = _solved(point[2], point[1])
-    evidence = problem.evidence(point[0], step, [p.detach() for p in parameters])
-    zero = _check(*point, *(tensor.detach() for tensor in evidence), problem=problem)
-    multipliers = _solved(jacobian.mT, grad) + zero
+    evidence = problem.evidence(x, values, jacobian, parameters)
+    zero = _check(x, values, jacobian, *evidence, problem=problem)
+    multipliers = solved(jacobian.mT, grad) + zero
     grads = torch.func.vjp(by_parameters, varied)[1](-multipliers)[0]
     return torch.zeros_like(start), *[grads.get(i) for i in range(len(parameters))]
 
 
 @numpy_op(
-    out=lambda x, *others: torch.empty_like(x), vectorized=True, name="implicit_check", version="1"
+    out=lambda x, *others: torch.empty_like(x, dtype=torch.int8),
+    vectorized=True,
+    name="implicit_check",
+    version="1",
 )
 def _check(*arrays: np.ndarray, problem: Problem) -> np.ndarray:
-    """Zeros, or an error. As an op it sees the values under any transform, all in one call."""
+    """Zeros, or an error. As an op it sees the values under any transform, all in one call.
+
+    The zeros are integers, so that nothing asks for their derivative.
+    """
     x, values, jacobian, *evidence = (np.asarray(array, np.float64) for array in arrays)
     with np.errstate(all="ignore"):
         singular = ~(_condition(jacobian) * problem.unknowns.epsilon < 0.1)  # not one digit left
@@ -88,7 +92,7 @@ def _check(*arrays: np.ndarray, problem: Problem) -> np.ndarray:
                 f"{where}, so x has no derivative."
             )
         problem.check(x, values, jacobian, *evidence)
-    return np.zeros_like(x)
+    return np.zeros(x.shape, np.int8)
 
 
 def _condition(matrices: np.ndarray) -> np.ndarray:

@@ -87,7 +87,7 @@ def check_first_value(value: Vector) -> None:
 
 
 def check_repeatable(first: Vector, second: Vector, epsilon: float) -> None:
-    """Refuse a function if two calls at one point differ by more than the order of a sum explains."""
+    """Refuse two results at one point that differ by more than the order of a sum explains."""
     gap = np.abs(np.subtract(first, second)).max()
     if gap > 16 * min(epsilon, _FLOAT32_EPSILON) * np.abs(first).max():
         raise ValueError(

@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import Bounds, OptimizeResult
 
 from torchferry.scipy._implicit.problem import LinAlgError, Problem
-from torchferry.scipy._implicit.solution import jacobian_and_value
+from torchferry.scipy._implicit.solution import jacobian_and_value, solved
 from torchferry.scipy._implicit.unknowns import Unknowns
 from torchferry.scipy._optimize import checks
 
@@ -70,11 +70,19 @@ class Minimum(Problem):
         lower, upper = (x.new_tensor(side) for side in (self._box.lb, self._box.ub))
         slack = 1e-12 * self.size  # SLSQP ends within rounding of a bound.
         is_held = ((x <= lower + slack) & (slope > 0)) | ((x >= upper - slack) & (slope < 0))
-        return torch.where(is_held | (lower == upper), x - x.detach(), slope)
+        return torch.where(
+            is_held | (lower == upper), x - torch.where(slope > 0, lower, upper), slope
+        )
 
     def evidence(
-        self, x: torch.Tensor, step: torch.Tensor, parameters: Sequence[torch.Tensor]
+        self,
+        x: torch.Tensor,
+        values: torch.Tensor,
+        jacobian: torch.Tensor,
+        parameters: Sequence[torch.Tensor],
     ) -> list[torch.Tensor]:
+        """Newton's step, and the Hessian at its end."""
+        step = solved(jacobian, values)
         return [step, jacobian_and_value(lambda x: self.residual(x, parameters), x - step)[0]]
 
     def check(self, *arrays: np.ndarray) -> None:
@@ -112,7 +120,7 @@ def guard(module: torch.nn.Module, depends_on_others: bool) -> None:
         handle.remove()
     if depends_on_others:
         trainable = [p for p in module.parameters() if p.requires_grad]
-        _guards[module] = [p.register_hook(_Guard(p)) for p in trainable]  # type: ignore[no-untyped-call]
+        _guards[module] = [p.register_hook(_Guard(p)) for p in trainable]
 
 
 class _Guard:

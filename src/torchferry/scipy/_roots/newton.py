@@ -26,9 +26,6 @@ class Point:
 
     def __init__(self, x: Array, values: Array, jacobian: Array, epsilon: float) -> None:
         self.x, self.values, self.jacobian, self.epsilon = x, values, jacobian, epsilon
-        # How far each equation would move if every unknown doubled.
-        self.reach = _times(abs(jacobian), abs(x))
-        self.is_rounding = abs(values) <= _ULPS * epsilon * self.reach
 
     @classmethod
     def of(cls, equations: Equations, x: Array, epsilon: float) -> "Point":
@@ -38,6 +35,15 @@ class Point:
     @functools.cached_property
     def step(self) -> Array:
         return _solved(self.jacobian, self.values)
+
+    @functools.cached_property
+    def reach(self) -> Array:
+        """How far each equation would move if every unknown doubled."""
+        return _times(abs(self.jacobian), abs(self.x))
+
+    @functools.cached_property
+    def is_rounding(self) -> Array:
+        return np.asarray(abs(self.values) <= _ULPS * self.epsilon * self.reach)
 
     def replaced(self, rows: Array, other: "Point") -> "Point":
         if rows.all():
@@ -65,7 +71,7 @@ def _solved(matrices: Array, vectors: Array) -> Array:
     return np.asarray(torch.linalg.solve_ex(a, b)[0][..., 0].numpy())  # NumPy's raises for all.
 
 
-def iterate(equations: Equations, point: Point, dtype: np.dtype[np.floating]) -> Point:
+def iterate(equations: Equations, point: Point, dtype: type[np.floating]) -> Point:
     """Take Newton steps, shortened where they do not lower the residual, until none helps."""
     fraction = np.ones((len(point.x), 1))
     pending = np.ones(len(point.x), bool)

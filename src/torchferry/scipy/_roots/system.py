@@ -93,16 +93,15 @@ class System(Problem):
                     error.args = (f"{error.args[0]} This is problem {list(index)} of the batch.",)
                 raise
         self._largest_residuals = np.maximum(self._largest_residuals, abs(values).max(0))
-        x = x.reshape(start.shape)
-        self._check_whole(x, parameters, loop)
-        return x
+        self._check_whole(x.reshape(start.shape), parameters, loop)
+        return x.reshape(start.shape)
 
     def _newton(
         self, equations: newton.Equations, point: Point, start: Point
     ) -> tuple[Point, Array]:
         """The last point, and whether each of its rows is a root."""
         tolerance = max(_TOLERANCE, 4 * self.epsilon**0.5, self.options.get("tol", 0))
-        dtype = np.dtype(np.float32 if self.unknowns.start.dtype == torch.float32 else np.float64)
+        dtype = np.float32 if self.unknowns.start.dtype == torch.float32 else np.float64
         point = newton.iterate(equations, point, dtype)
         found = newton.is_root(equations, point, start, tolerance)
         if not found.all():
@@ -223,7 +222,7 @@ class _Batch:
             to_torch(
                 array.reshape(math.prod(loop), *like.shape)
                 if mapped
-                else array[*(0,) * len(loop), ...],
+                else np.asarray(array[(0,) * len(loop)]),
                 copy=True,
             ).to(like.dtype)
             for array, like, mapped in zip(parameters, system.parameters, self._mapped, strict=True)
@@ -250,6 +249,10 @@ class _Batch:
             if system.jac:
                 matrices = self._apply(given, leaf.detach().view(self._shape))
                 return np.array(widened(matrices), np.float64).reshape(rows, size, size)
+            if size == 1 and values.requires_grad:  # with none of the copies below
+                seed = values.new_ones(()).expand_as(values)
+                (slopes,) = torch.autograd.grad(values, leaf, seed, materialize_grads=True)
+                return slopes.double().numpy()[..., None]
             # The problems are independent, so one pass gives a row of each one's Jacobian.
             matrix = derivatives.by_rows(values.sum(0), [leaf], Packing([leaf]).join, x.size)
             return matrix.reshape(size, rows, size).transpose(1, 0, 2)

@@ -90,7 +90,10 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         ctx.save_for_backward(output[1])
-        ctx.form = inputs[0].shape, inputs[0].layout, inputs[1] is None
+        matrix, indices = inputs
+        # torch (2.13 at least) cannot store a CSC gradient in .grad.
+        is_csc_leaf = matrix.layout == torch.sparse_csc and matrix.is_leaf
+        ctx.form = matrix.shape, torch.sparse_coo if is_csc_leaf else matrix.layout, indices is None
         ctx.mark_non_differentiable(output[1])
 
     @staticmethod

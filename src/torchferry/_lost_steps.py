@@ -1,0 +1,146 @@
+"""Notices when SciPy takes finite differences of a function that rounds their steps away.
+
+The solver would see no slope, and return its start as a success.
+"""
+
+import collections
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchferry import _tree
+
+# MINPACK takes its differences in compiled code, so they are known by their relative steps: the
+# square root of the epsilon of the function's result.
+_MINPACK_STEPS = (2.0**-26, 2.0**-11.5, 2.0**-5)
+_ABSOLUTE_STEPS = (1e-8, 2.0**-26, 2.0 ** (-52 / 3))  # SciPy's defaults for an unknown below 1
+_LONGEST_STEP = 0.05  # SciPy's step for float16 is 0.03. A longer move is no difference.
+_SAMPLES = 4096  # entries of a large argument that are compared
+_HISTORY = 16  # A loss may call the function several times, on different data.
+
+
+class Step(NamedTuple):
+    leaves: tuple[int, ...]  # which leaves of the arguments moved
+    size: float  # relative
+
+    def is_lost_in(self, dtype: torch.dtype) -> bool:
+        """Whether rounding is over 1% of the step, and the step is not the usual one for it."""
+        epsilon = torch.finfo(dtype).eps
+        return self.size < min(100 * epsilon, epsilon**0.5 / 2)
+
+
+class Detector:
+    """Remembers the recent calls that one of SciPy's optimisers made to a function."""
+
+    def __init__(self) -> None:
+        self._points: collections.deque[dict[int, np.ndarray]] = collections.deque(maxlen=_HISTORY)
+        self._seen: set[tuple[int, ...]] = set()  # the leaves that have moved since the last point
+
+    def step(self, arguments: object) -> Step | None:
+        """The finite-difference step that this call takes, if it is the first of its kind.
+
+        A check slows the call, so the other steps of the same gradient go without.
+        """
+        callers = _scipy_callers()
+        if not any(caller.startswith("scipy.optimize") for caller in callers):
+            return None
+        point = {
+            index: np.array(leaf).ravel()[:: 1 + np.size(leaf) // _SAMPLES]
+            for index, leaf in enumerate(_tree.flatten(arguments).leaves)
+            if isinstance(leaf, float) or (type(leaf) is np.ndarray and leaf.dtype.char in "dD")
+        }
+        is_certain = any("._numdiff:" in c or c.endswith(":approx_fhess_p") for c in callers)
+        if is_certain or any("._minpack_py:" in caller for caller in callers):
+            for base in reversed(list(self._points)):
+                step = _between(base, point)
+                if step and (is_certain or _is_among(step.size, _MINPACK_STEPS)):
+                    is_new = step.leaves not in self._seen
+                    self._seen.add(step.leaves)
+                    return step if is_new else None
+        self._points.append(point)
+        self._seen.clear()
+        return None
+
+
+def _scipy_callers() -> list[str]:
+    """The innermost run of SciPy's frames on the stack, as ``module:function``."""
+    frame, callers = inspect.currentframe(), []
+    while frame:
+        module = frame.f_globals.get("__name__") or ""
+        if module.startswith("scipy."):
+            callers.append(f"{module}:{frame.f_code.co_name}")
+        elif callers:
+            break
+        frame = frame.f_back
+    return callers
+
+
+def _is_among(step: float, steps: Sequence[float]) -> bool:
+    return any(abs(step / known - 1) < 1e-5 for known in steps)  # Rounding leaves 1e-8.
+
+
+def _between(base: Mapping[int, np.ndarray], point: Mapping[int, np.ndarray]) -> Step | None:
+    if [(i, x.shape) for i, x in base.items()] != [(i, x.shape) for i, x in point.items()]:
+        return None
+    sizes = {}
+    for index, x in base.items():
+        moved = (point[index] != x) & np.isfinite(x)
+        if moved.any():
+            steps, scales = abs(point[index][moved] - x[moved]), abs(x[moved])
+            is_absolute = _is_among(float(steps.max()), _ABSOLUTE_STEPS)
+            scales = np.maximum(scales, 1) if is_absolute else np.where(scales == 0, 1, scales)
+            sizes[index] = float(np.median(steps / scales))
+    if sizes and max(sizes.values()) < _LONGEST_STEP:
+        return Step(tuple(sizes), max(sizes.values()))
+    return None
+
+
+class Precision(TorchFunctionMode):
+    """Follows some tensors through torch functions, and notes the coarsest dtype on each way."""
+
+    def __init__(self, sources: Sequence[object]) -> None:
+        super().__init__()
+        # Each tensor is kept alive, so that no id is reused.
+        self._coarsest = {id(x): (x, x.dtype) for x in _floats(sources)}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        dtype = self.of([args, list((kwargs or {}).values())])
+        if dtype is not None:
+            for x in _floats(args[0] if func is torch.Tensor.__setitem__ else result):
+                self._coarsest[id(x)] = x, max(dtype, x.dtype, key=_epsilon)
+        return result
+
+    def of(self, values: object) -> torch.dtype | None:
+        """The coarsest dtype on the way to any of `values`, or None if no way leads there."""
+        found = [self._coarsest[id(x)][1] for x in _floats(values) if id(x) in self._coarsest]
+        return max(found, key=_epsilon, default=None)
+
+    def of_result(self, result: object) -> torch.dtype:
+        """As `of`. Where the way was lost, as in TorchScript, the result's own dtype tells."""
+        leaves = _tree.flatten(result).leaves
+        own = [x.dtype for x in _floats(leaves)]
+        seen = own or [dtype for _, dtype in self._coarsest.values()]
+        return self.of(leaves) or max(seen, key=_epsilon, default=torch.float64)
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _floats(x: object) -> Iterator[torch.Tensor]:
+    if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex()):
+        yield x
+    elif isinstance(x, (tuple, list)):
+        for item in x:
+            yield from _floats(item)
