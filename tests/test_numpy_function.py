@@ -169,6 +169,9 @@ COARSE = {
     "module": lambda: numpy_function(in_a_module),
     "buffer": lambda: numpy_function(through_a_buffer),
     "numbers": lambda: numpy_function(lambda x: torch.tensor(x.tolist()) - 3),
+    "torch.func": lambda: numpy_function(
+        torch.func.grad(lambda x: (x.float() - 3).square().sum() / 2)
+    ),
     "dtype": lambda: numpy_function(lambda x: x - 3, dtype="float32"),
     "float16": lambda: numpy_function(lambda x: x.half() - 3),
     "bfloat16": lambda: numpy_function(lambda x: (x.bfloat16() - 3).float()),

@@ -106,6 +106,7 @@ class Precision(TorchFunctionMode):
         super().__init__()
         # Each tensor is kept alive, so that no id is reused.
         self._coarsest = {id(x): (x, x.dtype) for x in _floats(sources)}
+        self._narrowed_to = [x.dtype for x in _floats(sources)]
 
     def __torch_function__(
         self,
@@ -115,7 +116,10 @@ class Precision(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        dtype = self.of([args, list((kwargs or {}).values())])
+        inputs = list(_floats([args, list((kwargs or {}).values())]))
+        if any(x.dtype == torch.float64 for x in inputs):
+            self._narrowed_to += [x.dtype for x in _floats(result)]
+        dtype = self.of(inputs)
         if dtype is not None:
             for x in _floats(args[0] if func is torch.Tensor.__setitem__ else result):
                 self._coarsest[id(x)] = x, max(dtype, x.dtype, key=_epsilon)
@@ -127,11 +131,10 @@ class Precision(TorchFunctionMode):
         return max(found, key=_epsilon, default=None)
 
     def of_result(self, result: object) -> torch.dtype:
-        """As `of`. Where the way was lost, as in TorchScript, the result's own dtype tells."""
+        """As `of`. Where the way is lost, as in torch.func or .item(), any narrowing counts."""
         leaves = _tree.flatten(result).leaves
-        own = [x.dtype for x in _floats(leaves)]
-        seen = own or [dtype for _, dtype in self._coarsest.values()]
-        return self.of(leaves) or max(seen, key=_epsilon, default=torch.float64)
+        seen = [torch.float64, *self._narrowed_to, *(x.dtype for x in _floats(leaves))]
+        return self.of(leaves) or max(seen, key=_epsilon)
 
 
 def _epsilon(dtype: torch.dtype) -> float:

@@ -62,6 +62,9 @@ def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     doubtful |= np.maximum(abs(a), abs(b)) > 10
     for parameter in (a, b, c - a, c - b):
         doubtful |= _is_nearly_whole(parameter) & (parameter < 0.5)
+    # Its expansions around infinity and around 1 divide by the sines of these.
+    doubtful |= _is_nearly_whole(b - a) & (abs(x) > 1)
+    doubtful |= _is_nearly_whole(c - a - b) & (abs(1 - x) < 0.5)
     if x.dtype.kind != "c":  # Past 1, only a polynomial is real.
         doubtful &= (x <= 1) | (_is_whole(a) & (a <= 0)) | (_is_whole(b) & (b <= 0))
     return _mended(values, doubtful, _mp.hyp2f1, a, b, c, x)

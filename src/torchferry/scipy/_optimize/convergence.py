@@ -1,14 +1,14 @@
 """Checks SciPy's claim of success or failure, and overrules it only on clear evidence."""
 
 import numpy as np
-import scipy.sparse
-from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, approx_fprime
+from scipy.optimize import Bounds, OptimizeResult
 
 from torchferry.scipy._optimize import rescaled
 from torchferry.scipy._optimize.constraints import Constraint
 from torchferry.scipy._optimize.loss import FLOAT64_EPSILON, Loss
 from torchferry.scipy._optimize.methods import METHODS
 from torchferry.scipy._optimize.packing import Vector
+from torchferry.scipy._optimize.region import Region
 
 _NO_MINIMUM = 98  # the status, beside SciPy's 99 for a callback that stops the solver
 
@@ -16,7 +16,6 @@ _NO_MINIMUM = 98  # the status, beside SciPy's 99 for a callback that stops the 
 _CLEAR_FALL = 1e-3
 _DEFAULT_GTOL = 1e-5
 _PROBES = 4
-_SLACK = 1e-6  # how near a constraint counts as on it, as in SLSQP
 
 
 class Convergence:
@@ -31,10 +30,10 @@ class Convergence:
         constraints: list[Constraint],
     ) -> None:
         self._loss, self._result, self._start = loss, result, start
-        self._box = box
+        self._box, self._constraints = box, constraints
         self._x: Vector = result.x
         self._value: float = result.fun
-        self._region = _Region(self._x, box, constraints)
+        self._region = Region(self._x, box, constraints)
         self._is_constrained = bool(constraints)
         self._is_bounded = bool(np.isfinite([box.lb, box.ub]).any())
         self._can_move = bool(np.any(box.lb < box.ub))
@@ -59,8 +58,8 @@ class Convergence:
             reason = self._doubt(has_tolerance)
         elif can_probe and not self._is_constrained:
             loss.check_varied()
-        if not reason and can_probe and not has_tolerance and not self._is_constrained:
-            reason = rescaled.finish(loss, result, self._start, self._box)
+        if not reason and self._can_move and not has_tolerance:
+            reason = rescaled.finish(loss, result, self._start, self._box, self._constraints)
         if reason:
             result.update(success=False, status=_NO_MINIMUM, message=reason)
 
@@ -121,52 +120,3 @@ class Convergence:
         limit = np.abs(changes).max(axis=0) / zoom
         is_small = np.abs(self._region.free_part(slope)) <= np.maximum(limit, _DEFAULT_GTOL)
         return bool(np.isfinite(limit).all() and is_small.all())
-
-
-class _Region:
-    """The feasible points around `x`. The constraints are SciPy's objects, on the flat vector."""
-
-    def __init__(self, x: Vector, box: Bounds, constraints: list[Constraint]) -> None:
-        self._x, self._box, self._constraints = x, box, constraints
-
-    def free_part(self, slope: Vector) -> Vector:
-        """`slope`, less the part that presses against a bound or leaves an active constraint."""
-        x, box = self._x, self._box
-        blocked = ((x <= box.lb) & (slope > 0)) | ((x >= box.ub) & (slope < 0))
-        slope = np.where(blocked, 0.0, slope)
-        active = [_jacobian(c, x)[_excess(c, x) > -_SLACK] for c in self._constraints]
-        if any(len(rows) for rows in active):
-            normals = np.where(blocked, 0.0, np.concatenate(active)).T
-            if not (np.isfinite(normals).all() and np.isfinite(slope).all()):
-                return np.zeros_like(slope)
-            slope = slope - normals @ np.linalg.lstsq(normals, slope, rcond=None)[0]
-        return slope
-
-    def moved(self, step: Vector) -> Vector:
-        """`x` plus `step`, within the bounds. It is `x` itself if that would break a constraint."""
-        point: Vector = np.clip(self._x + step, self._box.lb, self._box.ub)
-        is_feasible = all(np.all(_excess(c, point) <= _SLACK) for c in self._constraints)
-        return point if is_feasible else self._x
-
-
-def _values(constraint: Constraint, x: Vector) -> Vector:
-    is_linear = isinstance(constraint, LinearConstraint)
-    return np.ravel(constraint.A @ x if is_linear else constraint.fun(x.copy()))
-
-
-def _excess(constraint: Constraint, x: Vector) -> Vector:
-    """How far each value lies beyond its nearer limit. It is negative within both."""
-    values = _values(constraint, x)
-    excess: Vector = np.maximum(constraint.lb - values, values - constraint.ub)
-    return excess
-
-
-def _jacobian(constraint: Constraint, x: Vector) -> Vector:
-    if isinstance(constraint, LinearConstraint):
-        matrix = constraint.A
-    elif callable(constraint.jac):
-        matrix = constraint.jac(x.copy())
-    else:
-        matrix = approx_fprime(x, lambda point: _values(constraint, point))
-    dense: Vector = np.atleast_2d(matrix.toarray() if scipy.sparse.issparse(matrix) else matrix)
-    return dense

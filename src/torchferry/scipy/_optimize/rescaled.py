@@ -5,10 +5,13 @@ zero. Newton's method, and the tests here, give the same result in any units.
 """
 
 import numpy as np
+import scipy.linalg
 from scipy.optimize import Bounds, OptimizeResult
 
+from torchferry.scipy._optimize.constraints import Constraint
 from torchferry.scipy._optimize.loss import Loss
 from torchferry.scipy._optimize.packing import Vector
+from torchferry.scipy._optimize.region import Region
 
 _SUSPECT = 1e-3  # A solver that has dealt with an unknown has cut its gradient by more than this.
 _MAX_SUSPECTS = 12  # Each costs a product with the Hessian.
@@ -18,10 +21,13 @@ _MAX_ITERATIONS = 100
 _MAX_CUTS = 20  # of a step, each by 4
 
 
-def finish(loss: Loss, result: OptimizeResult, start: Vector, box: Bounds) -> str | None:
+def finish(
+    loss: Loss, result: OptimizeResult, start: Vector, box: Bounds, constraints: list[Constraint]
+) -> str | None:
     """Move `result` to the minimum if it is clearly short of it, or else say why it is none."""
     try:
-        slope = _free(loss.gradient(result.x), result.x, box)
+        slope = loss.gradient(result.x)
+        slope = np.where(Region(result.x, box, []).is_held(slope), 0, slope)
         with np.errstate(all="ignore"):
             left = np.nan_to_num(abs(slope / loss.first_slope))
     except (RuntimeError, ValueError):  # A method without derivatives needs no graph.
@@ -31,14 +37,14 @@ def finish(loss: Loss, result: OptimizeResult, start: Vector, box: Bounds) -> st
     suspects = np.argsort(-left)[:_MAX_SUSPECTS]
     x, value = result.x, result.fun
     noise = 64 * loss.epsilon * abs(value)
-    better = _newton_step(loss, x, value, box, suspects)
+    better = _newton_step(loss, x, value, Region(x, box, constraints), suspects)
     if better is None or value - better[1] <= max(_CLEAR_FALL * abs(loss.first - value), noise):
         return None
     if (abs(better[0] - x) <= _CLEAR_MOVE * np.maximum(abs(x), abs(start))).all():
         return None
-    for _ in range(_MAX_ITERATIONS if len(suspects) == len(x) else 0):
+    for _ in range(_MAX_ITERATIONS if len(suspects) == len(x) and not constraints else 0):
         (x, value), before = better, value
-        better = _newton_step(loss, x, value, box, suspects)
+        better = _newton_step(loss, x, value, Region(x, box, []), suspects)
         if better is None or before - value <= loss.epsilon * abs(loss.first - value):
             result.update(x=x, fun=value, message=f"{result.message} Newton's method finished.")
             if "jac" in result:
@@ -50,25 +56,26 @@ def finish(loss: Loss, result: OptimizeResult, start: Vector, box: Bounds) -> st
     )
 
 
-def _free(slope: Vector, x: Vector, box: Bounds) -> Vector:
-    return np.where(((x <= box.lb) & (slope > 0)) | ((x >= box.ub) & (slope < 0)), 0.0, slope)
-
-
 def _newton_step(
-    loss: Loss, x: Vector, value: float, box: Bounds, suspects: np.ndarray
+    loss: Loss, x: Vector, value: float, region: Region, suspects: np.ndarray
 ) -> tuple[Vector, float] | None:
     """A lower point and its loss, by moving the `suspects` that no bound holds."""
     slope = loss.gradient(x)
-    suspects = suspects[(_free(slope, x, box) == slope)[suspects]]
+    suspects = suspects[~region.is_held(slope)[suspects]]
     if not (slope[suspects].any() and np.isfinite(slope).all()):
         return None
     units = (np.arange(len(x)) == index for index in suspects)
     hessian = np.array([loss.hessian_product(x, unit.astype(float))[suspects] for unit in units])
-    if not np.isfinite(hessian).all():
+    normals = region.normals()[:, suspects]
+    if not (np.isfinite(hessian).all() and np.isfinite(normals).all()):
         return None
     curvature = abs(hessian.diagonal())
     sizes = np.divide(1, np.sqrt(curvature), np.zeros_like(curvature), where=curvature > 0)
-    values, vectors = np.linalg.eigh(hessian * sizes * sizes[:, None])
+    normals = normals * sizes
+    normals /= np.maximum(abs(normals).max(1, keepdims=True), np.finfo(float).tiny)
+    tangents = scipy.linalg.null_space(normals) if len(normals) else np.eye(len(sizes))
+    values, vectors = np.linalg.eigh(tangents.T @ (hessian * sizes * sizes[:, None]) @ tangents)
+    vectors = tangents @ vectors
     # Absolute eigenvalues lead downhill from a saddle too.
     along = vectors.T @ (slope[suspects] * sizes) / np.maximum(abs(values), loss.epsilon**0.5)
     step = np.zeros_like(x)
@@ -76,9 +83,9 @@ def _newton_step(
     for _ in range(_MAX_CUTS):
         if not slope @ step > loss.epsilon * abs(value):  # The fall would be lost in rounding.
             break
-        moved = np.clip(x - step, box.lb, box.ub)
+        moved = region.moved(-step)
         lower = loss.fun(moved)
-        if lower < value:
+        if lower < value and moved is not x:
             return moved, lower
         step /= 4
     return None

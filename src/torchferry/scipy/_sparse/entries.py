@@ -26,7 +26,28 @@ def entries(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             _repair_constructors(level.grad_fn)
             if level is (level := wrappers.unwrap_once(level)):
                 break
-        return _gather(matrix, None)
+        values, indices = _gather(matrix, None)
+    if matrix.layout == torch.sparse_csc and matrix.is_leaf and values.grad_fn:
+        _repair_accumulation(matrix, values.grad_fn.next_functions[0][0])
+    return values, indices
+
+
+def _repair_accumulation(leaf: torch.Tensor, accumulator: Any) -> None:
+    """Add gradients to ``leaf.grad`` in place of torch, which (2.13 at least) fails for CSC."""
+    if _SEEN in accumulator.metadata:
+        return
+    accumulator.metadata[_SEEN] = True
+
+    def accumulate(grads: Sequence[torch.Tensor | None]) -> tuple[None] | None:
+        total = grads[0]
+        if total is None or total.layout != torch.sparse_csc:
+            return None
+        if leaf.grad is not None:
+            total = (leaf.grad.to_sparse_coo() + total.to_sparse_coo()).to_sparse_csc()
+        leaf.grad = total
+        return (None,)
+
+    accumulator.register_prehook(accumulate)
 
 
 def _repair_constructors(start: Node | None) -> None:
@@ -90,10 +111,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         ctx.save_for_backward(output[1])
-        matrix, indices = inputs
-        # torch (2.13 at least) cannot store a CSC gradient in .grad.
-        is_csc_leaf = matrix.layout == torch.sparse_csc and matrix.is_leaf
-        ctx.form = matrix.shape, torch.sparse_coo if is_csc_leaf else matrix.layout, indices is None
+        ctx.form = inputs[0].shape, inputs[0].layout, inputs[1] is None
         ctx.mark_non_differentiable(output[1])
 
     @staticmethod

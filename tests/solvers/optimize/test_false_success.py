@@ -103,6 +103,18 @@ def test_success_is_reported_only_at_a_minimum(fn, options, message):
     assert message in result.message
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("method", ["SLSQP", "trust-constr"])
+@pytest.mark.parametrize(
+    "constraint",
+    [{"type": "ineq", "fun": lambda x: x[0] + 1e9}, {"type": "eq", "fun": lambda x: x[0] - x[1]}],
+)
+def test_large_unknowns_under_a_constraint(constraint, method):
+    loss = lambda x: (x / 1e9 - 1).square().sum()  # noqa: E731
+    result = minimize(loss, vector(0, 0), method=method, constraints=constraint)
+    assert not result.success or result.fun < 1e-3
+
+
 def test_a_kink_in_float32_is_not_taken_for_rounding():
     def ridge(x):
         return 10 * (x[0] - x[1]).abs() + (x.sum() - 100).abs() * 0.1
