@@ -172,9 +172,11 @@ def test_a_function_with_side_effects_has_them_on_each_call():
 
 def test_a_function_that_writes_to_its_own_tensor_does_so_on_each_call():
     count = torch.zeros((), dtype=torch.float64)
-    f = pytensor.function([X], wrap_torch(lambda x: x * count.add_(1))(X), mode=mode(compile=True))
+    f = pytensor.function(
+        [X], wrap_torch(lambda x: x + 0 * count.add_(1))(X), mode=mode(compile=True)
+    )
     count.zero_()
-    assert [f(np.ones(3))[0] for _ in range(4)] == [1, 2, 3, 4]
+    assert [f(np.ones(3))[0] * count.item() for _ in range(4)] == [1, 2, 3, 4]
 
 
 def test_an_equal_number_is_no_change():

@@ -240,6 +240,8 @@ TIED = nn.Sequential(*[nn.Linear(3, 3)] * 2)
         (lambda x: x.sum().item(), None, TypeError, "Return tensors"),
         (lambda x: None, None, TypeError, "no tensor"),
         (nn.Dropout(), None, ValueError, r"random.*eval\(\)"),
+        (lambda x: x + np.random.default_rng().normal(), None, ValueError, "two results"),
+        (lambda x, t=torch.zeros(()): t.add_(1), None, ValueError, "two results"),  # noqa: B008
         (nn.BatchNorm1d(3), None, ValueError, r"training mode.*eval\(\)"),
         (torch.sin, {"weight": X}, TypeError, "Module"),
         (NETWORK, {"weight": X}, ValueError, "0.weight"),

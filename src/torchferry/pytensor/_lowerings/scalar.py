@@ -68,7 +68,7 @@ def _angle(x: torch.Tensor) -> torch.Tensor:
 
 
 def _without_early_overflow(function: TensorFunction) -> TensorFunction:
-    """cosh or sinh. torch's vector code overflows where exp does, which is a factor of 2 early."""
+    """cosh or sinh. The vector code of torch 2.13 overflows with exp, a factor of 2 early."""
 
     def run(x: torch.Tensor) -> torch.Tensor:
         if x.is_complex():
@@ -82,7 +82,7 @@ def _without_early_overflow(function: TensorFunction) -> TensorFunction:
 
 
 def _without_overflow_of_the_square(function: TensorFunction) -> TensorFunction:
-    """acosh or asinh. The vector code that Inductor calls squares x, and then gives infinity."""
+    """acosh or asinh. On torch 2.13, Inductor's vector code squares x and so gives infinity."""
     edge = 1e9
 
     def run(x: torch.Tensor) -> torch.Tensor:

@@ -47,7 +47,7 @@ def _gammaln(x: torch.Tensor) -> torch.Tensor:
 
 
 def _zeta(s: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    # torch's series underflows for huge x. Two terms of the asymptotic one are exact there.
+    # The series of torch 2.13 underflows for huge x. Two terms of the asymptotic one are exact.
     huge = x > 1e15
     far = torch.where(huge, x, 1)
     asymptote = far ** (1 - s) * (1 / (s - 1) + 0.5 / far)
@@ -55,7 +55,7 @@ def _zeta(s: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def _trigamma(x: torch.Tensor) -> torch.Tensor:
-    # torch.polygamma(1, x) has only nine correct digits.
+    # On torch 2.13, polygamma(1, x) has only nine correct digits.
     return _zeta(torch.full_like(x, 2), x)
 
 
@@ -90,7 +90,7 @@ _FROM_TORCH_IN_FLOAT64: dict[str, TensorFunction] = {
     "scalar.I0": special.i0,
     "scalar.I1": special.i1,
 }
-# torch lacks most of these. Its j0, j1, gammainc and gammaincc can be off in the eighth digit.
+# torch 2.13 lacks most of these. Its j0, j1, gammainc and gammaincc can be off in the eighth digit.
 _FROM_SCIPY: dict[str, TensorFunction] = {
     "scalar.BetaInc": scipy_ops.betainc,
     "scalar.BetaIncInv": scipy_ops.betaincinv,

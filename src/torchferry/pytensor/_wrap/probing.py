@@ -59,9 +59,12 @@ def find_working_call(
             with _refusing_draws(call):
                 try:
                     with torch.no_grad(), MapArguments(note_sizes):
-                        return call, call.structured(call.example_inputs())
+                        result = call.structured(call.example_inputs())
                 except Exception as error:
                     failures.append((call, error))
+                    continue
+            _require_repeatable(call, tensors_in(result))
+            return call, result
     # The function may have refused only the made-up values.
     call, failure = failures[0]
     if (found := trace(call)) is not None:
@@ -71,6 +74,22 @@ def find_working_call(
     )
     failure.add_note(f"wrap_torch tried {call} on made-up inputs of {call.examples}.{advice}")
     raise failure
+
+
+def _require_repeatable(call: TorchCall, results: Sequence[torch.Tensor]) -> None:
+    """Raise for draws from any other generator, and for state that each call moves on."""
+    # Copies, since a result may be a tensor that the function writes to.
+    before = [result.clone() for result in results]
+    for first, second in zip(before, try_call(call) or (), strict=False):
+        # A GPU may add in another order each time.
+        tolerance = torch.finfo(first.dtype).eps ** 0.5 if first.is_floating_point() else 0.0
+        if first.is_meta or first.layout is not torch.strided:
+            continue
+        if first.shape != second.shape or not first.allclose(second, tolerance, tolerance, True):
+            raise ValueError(
+                f"wrap_torch: {call} gave two results for the same inputs, so its gradient would "
+                "not match its value. Call .eval() on a module, or pass noise as an argument."
+            )
 
 
 def _guesses(shapes: Sequence[Shape], sizes: list[int]) -> Iterator[list[tuple[int, ...]]]:

@@ -92,7 +92,7 @@ def _convolve(node: Node, context: Context) -> Kernel:
 
 def _fourier_transform(transform: TensorFunction) -> Kernel:
     def run(x: torch.Tensor, sizes: Host) -> torch.Tensor:
-        # MKL refuses an empty batch.
+        # MKL refuses an empty batch (torch 2.13).
         return transform(x, sizes) if len(x) else transform(x.sum(0, keepdim=True), sizes)[:0]
 
     return Kernel(run, host_inputs=[1], traceable=False)
