@@ -108,6 +108,7 @@ def test_a_subclass_keeps_its_class():
     assert type(tensor([torch.ones(1), torch.ones(1).as_subclass(Tagged)])) is Tagged
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its C interface has no const pointer")
 @pytest.mark.parametrize("length", [3, 100_000])
 def test_reading_a_lazy_clone_does_not_copy_it(length):
     original = torch.ones(length)
@@ -196,7 +197,7 @@ def test_without_the_functions_of_libtorch_results_are_the_same():
     program = """
 import ctypes, random, sys
 look_up = ctypes.CDLL.__getitem__
-ctypes.CDLL.__getitem__ = lambda self, name: look_up(self, name.replace("const_data", "absent"))
+ctypes.CDLL.__getitem__ = lambda self, name: look_up(self, name.replace("get_strides", "absent"))
 from fuzz.cases import check
 from torchferry._compat import libtorch
 assert libtorch.find([]) is None

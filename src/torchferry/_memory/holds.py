@@ -1,7 +1,7 @@
 """Arrays on the memory of a tensor, which stay valid whatever happens to the tensor.
 
-_native/memory/holds.c keeps the memory. This module serves the tensors that the C core does not read,
-and the storages in shared memory, which need more care.
+_native/memory/holds.c keeps the memory. This module serves the tensors that the C core does not
+read, and the storages in shared memory, which need more care.
 """
 
 import functools

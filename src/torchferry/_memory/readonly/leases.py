@@ -1,6 +1,7 @@
 """Keeps a private mapping of a file whole when the file is written over, as ``np.save`` does.
 
-_native/memory/leases.c moves the mapping into ordinary memory when any process opens the file for writing.
+_native/memory/leases.c moves the mapping into ordinary memory when any process opens the file
+for writing.
 """
 
 import contextlib
