@@ -10,6 +10,7 @@ nav:
       - Speed up a DataLoader: loaders.md
       - Build tensors and batches: building.md
       - Train on tables: tables.md
+      - Collect the results: results.md
       - Share read-only memory: read-only.md
       - Read values under transforms: transforms.md
       - Make a NumPy function an op: numpy-op.md

@@ -9,10 +9,12 @@ import pytest
 import torchferry
 
 SIGNATURES = {
-    "Pad": "value side multiple_of length mask lengths",
+    "Flat": "axis offsets lengths positions owners shift_by",
+    "Pad": "value axis side multiple_of length truncate mask lengths",
     "allow_numpy": "",
     "collate": "samples / pad keep dtype dtypes fill_value categories nan_is_missing",
     "debug_callback": "fn / args kwargs",
+    "hand_over": "batch /",
     "numpy_function": "fn / coerce_to_numpy dtype device scalars",
     "numpy_op": "fn / signature out dtype vectorized finite_differences workers name version "
     "writable state",

@@ -6,16 +6,20 @@ import types as _types
 from torchferry import _formats, _wiring, stored  # noqa: F401
 from torchferry._allow_numpy import allow_numpy
 from torchferry._api import collate, tensor, to_numpy, to_torch
+from torchferry._memory.batches.hand_over import hand_over
 from torchferry._numpy_function import numpy_function
 from torchferry._op.api import numpy_op
 from torchferry._op.debug import debug_callback
-from torchferry._rules.padding import Pad
+from torchferry._rules.layout.flattening import Flat
+from torchferry._rules.layout.padding import Pad
 
 __all__ = [
+    "Flat",
     "Pad",
     "allow_numpy",
     "collate",
     "debug_callback",
+    "hand_over",
     "numpy_function",
     "numpy_op",
     "tensor",

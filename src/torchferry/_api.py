@@ -16,14 +16,14 @@ from torch.compiler import is_dynamo_compiling
 from torchferry._build import batches, nested, plain_samples
 from torchferry._build.eager import EAGER, Eager
 from torchferry._compat.modes import is_dynamo_waiting
+from torchferry._convert import records
 from torchferry._convert import to_numpy as numpy_path
 from torchferry._convert import to_torch as torch_path
 from torchferry._errors import Refusal
 from torchferry._native import core as native
-from torchferry._rules import padding
 from torchferry._rules.fill import Number
+from torchferry._rules.layout.padding import Pad
 from torchferry._rules.options import Options, parse
-from torchferry._rules.padding import Pad
 
 AnyDType: TypeAlias = torch.dtype | DTypeLike
 DTypeOption: TypeAlias = AnyDType | Mapping[Any, AnyDType] | None
@@ -323,9 +323,7 @@ def _tensor(
     if arguments["pin_memory"]:
         options = options._replace(empty=functools.partial(torch.empty, pin_memory=True))
     try:
-        made = nested.build(data, options, steps, is_declined)
-        if isinstance(made, padding.Padded):
-            raise padding.no_place_for_siblings()
+        made: torch.Tensor = records.alone(nested.build(data, options, steps, is_declined))
         options.check_names()
     except Refusal as refusal:
         raise refusal.error("tensor", "data") from None

@@ -25,10 +25,10 @@ def map_fields(
     fn: Callable[[Any, _State], object],
     tree: object,
     state: _State,
-    enter: Callable[[_State, object], _State],
-    rebuild: Callable[[Node, list[object]], object],
+    enter: Callable[[_State, Sequence[object]], list[_State]],
+    rebuild: Callable[[Node, list[object], _State], object],
 ) -> Any:
-    """As `map_leaves`, where `fn` also gets a state that `enter` derives from each key."""
+    """As `map_leaves`, where `fn` also gets a state that `enter` derives for each key."""
     # Each entry keeps its source and its state alive, so that no later object can take their ids.
     done: dict[tuple[int, int], tuple[object, _State, object]] = {}
 
@@ -43,12 +43,12 @@ def map_fields(
             else:
                 inner = descend(ancestors, x)
                 children = each(
-                    lambda key, child: visit(child, enter(state, key), inner),
-                    node.keys,
+                    lambda child, own: visit(child, own, inner),
                     node.keys,
                     node.children,
+                    enter(state, node.keys),
                 )
-                result = rebuild(node, children)
+                result = rebuild(node, children, state)
             done[place] = x, state, result
         return done[place][2]
 

@@ -16,7 +16,8 @@ from torchferry._memory import holds
 from torchferry._memory.batches import pool
 from torchferry._native import core as native
 from torchferry._readers.libraries import images
-from torchferry._rules import dtypes, padding, transforms
+from torchferry._rules import dtypes, transforms
+from torchferry._rules.layout import padding
 from torchferry._rules.options import CPU, Options, parse
 from torchferry._rules.promotion import promote
 

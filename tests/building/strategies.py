@@ -85,7 +85,11 @@ def collate_twin(samples, **arguments):
 def map_leaves_twin(fn, tree):
     """The C core's `map_leaves` in Python."""
     return _tree.map_fields(
-        lambda leaf, _: fn(leaf), tree, None, lambda *_: None, lambda node, new: node.rebuild(new)
+        lambda leaf, _: fn(leaf),
+        tree,
+        None,
+        lambda _, keys: [None] * len(keys),
+        lambda node, new, _: node.rebuild(new),
     )
 
 

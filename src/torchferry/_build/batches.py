@@ -12,10 +12,11 @@ from torchferry._build import fields, nested, selection
 from torchferry._build.eager import Eager
 from torchferry._build.selection import Column, Columns, Selection
 from torchferry._containers import kind_of, open_node
+from torchferry._convert import records
 from torchferry._errors import Refusal, a_type, each
 from torchferry._readers.alignment import Alignment
 from torchferry._readers.source import Dense
-from torchferry._rules import dtypes, padding
+from torchferry._rules import dtypes
 from torchferry._rules.options import Options
 from torchferry._tensordicts import is_tensordict, may_mix_dtypes
 
@@ -41,8 +42,7 @@ def collate(samples: Any, options: Options, steps: Eager) -> Any:
         batch = collator.gather(samples.columns, samples.indices, allocating)
     else:
         batch = collator.column(samples, allocating, ())
-    if isinstance(batch, padding.Padded):
-        raise padding.no_place_for_siblings()
+    batch = records.alone(batch)
     options.check_names()
     return batch
 
@@ -66,9 +66,9 @@ class _Collator:
             if isinstance(column, dict):
                 node = open_node(column)
                 assert node is not None
-                by_field = map(options.field, column)
+                by_field = options.fields(node.keys)
                 made = each(self.gather, column, node.children, repeat(indices), by_field)
-                return padding.rebuild(node, made)
+                return records.rebuild(node, made, options)
             try:
                 if (batch := column.batch(indices, options)) is not None:
                     return batch
@@ -126,13 +126,15 @@ class _Collator:
             return nested.build(column, options, self._steps)
         ancestors = self._steps.descend(ancestors, column[0])
         batches = []
-        for key, child in zip(node.keys, node.children, strict=True):
+        for key, child, own in zip(
+            node.keys, node.children, options.fields(node.keys), strict=True
+        ):
             try:
-                batches.append(self.column(child, options.field(key), ancestors))
+                batches.append(self.column(child, own, ancestors))
             except Refusal as refusal:
                 refusal.inside(key)
                 raise
-        return padding.rebuild(node, batches)
+        return records.rebuild(node, batches, options)
 
 
 def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Options:

@@ -20,8 +20,8 @@ from torchferry._memory.batches import hand_over
 from torchferry._native import core as native
 from torchferry._readers import tensor_memory
 from torchferry._rules import dtypes, fill, sharing, sizes, transforms
+from torchferry._rules.layout.padding import Padded
 from torchferry._rules.options import CPU, Options
-from torchferry._rules.padding import Padded
 
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
 

@@ -10,10 +10,9 @@ from torchferry import _tree
 from torchferry._build import batches
 from torchferry._build.eager import EAGER
 from torchferry._containers import open_node
-from torchferry._convert import to_torch
+from torchferry._convert import records, to_torch
 from torchferry._errors import each
 from torchferry._readers import join, rows
-from torchferry._rules import padding
 from torchferry._rules.options import CPU, Options
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -27,10 +26,11 @@ def table(fields: dict[Hashable, Any], options: Options) -> Any:
     node = open_node(fields)
     assert node is not None
 
-    def convert(name: Hashable, pieces: list[Any] | torch.Tensor) -> object:
-        return column(pieces, options.field(name)) if isinstance(pieces, list) else pieces
+    def convert(pieces: list[Any] | torch.Tensor, own: Options) -> object:
+        return column(pieces, own) if isinstance(pieces, list) else pieces
 
-    return padding.rebuild(node, each(convert, fields, fields, fields.values()))
+    made = each(convert, fields, fields.values(), options.fields(node.keys))
+    return records.rebuild(node, made, options)
 
 
 def column(pieces: list[Any], options: Options) -> object:

@@ -10,9 +10,10 @@ from torchferry._build.eager import Eager
 from torchferry._build.elements import Constant
 from torchferry._build.survey import Survey
 from torchferry._errors import Refusal
-from torchferry._rules import casts, fill, padding, promotion
+from torchferry._rules import casts, fill, promotion
+from torchferry._rules.layout import padding
+from torchferry._rules.layout.padding import Padded
 from torchferry._rules.options import CPU, Options
-from torchferry._rules.padding import Padded
 
 
 def build(
@@ -35,7 +36,7 @@ def build(
     if made.ndim < 2:
         raise padding.no_rows()
     lengths = _as_tensor(_lengths(data), made.device, steps)
-    return padding.arrange(made, lengths, pad, options.pad, options.fill_value)
+    return padding.arrange(made, lengths[:, None], pad, options.pad, options.fill_value)
 
 
 def _is_asked_of_field(options: Options) -> bool:

@@ -9,14 +9,15 @@ import torch
 
 from torchferry import _readers, _tree
 from torchferry._containers import open_node
-from torchferry._convert import arrays, devices, sparse, tensor_casts, write
+from torchferry._convert import arrays, devices, records, sparse, tensor_casts, write
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal, each
 from torchferry._readers import ndarrays
 from torchferry._readers.source import MISSING, Dense, OnDevice, Ragged, Source, Sparse, Table
-from torchferry._rules import dtypes, fill, padding
+from torchferry._rules import dtypes, fill
+from torchferry._rules.layout import padding
+from torchferry._rules.layout.padding import Padded
 from torchferry._rules.options import Options
-from torchferry._rules.padding import Padded
 
 
 def structure(x: object, options: Options) -> Any:
@@ -31,9 +32,8 @@ def structure(x: object, options: Options) -> Any:
     elif options.by_name is None and options.arrangement is None:
         result = _tree.map_leaves(convert, x)
     else:
-        result = _tree.map_fields(convert, x, options, Options.field, padding.rebuild)
-    if isinstance(result, Padded):
-        raise padding.no_place_for_siblings()
+        result = _tree.map_fields(convert, x, options, Options.fields, records.rebuild)
+    result = records.alone(result)
     options.check_names()
     return result if transfer is None else transfer.complete(result)
 
@@ -61,9 +61,9 @@ def _source(source: Source, options: Options, transfer: Transfer | None) -> Any:
     if isinstance(source, Table):
         node = open_node(source.columns)
         assert node is not None
-        by_column = map(options.field, node.keys)
+        by_column = options.fields(node.keys)
         convert = functools.partial(leaf, transfer=transfer)
-        return padding.rebuild(node, each(convert, node.keys, by_column, node.children))
+        return records.rebuild(node, each(convert, node.keys, by_column, node.children), options)
     if isinstance(source, Sparse):
         matrix = source.matrix
         if options.nan_is_missing and dtypes.number_kind(matrix.dtype) in ("f", "c"):
@@ -135,7 +135,7 @@ def _finish(
         fill.check("pad", value, tensor.dtype)
     lengths = np.full(len(tensor), tensor.shape[1]) if rows is None else rows.row_lengths()
     on_device = torch.tensor(lengths, dtype=torch.int64, device=tensor.device)
-    result = padding.arrange(tensor, on_device, pad, value, options.fill_value)
+    result = padding.arrange(tensor, on_device[:, None], pad, value, options.fill_value)
     if not isinstance(result, Padded):
         return _deliver(result, options, transfer)
     siblings = {k: _deliver(v, options.copied(), transfer) for k, v in result.siblings.items()}

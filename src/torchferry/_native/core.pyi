@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from torchferry._compat.libtorch import Libtorch
 from torchferry._compat.storage import HookLayout, Layout
-from torchferry._rules.padding import Pad
+from torchferry._rules.layout.padding import Pad
 
 _Fallback: TypeAlias = Callable[[Any, Any], tuple[Callable[[Any], Any], Callable[[Any], Any]]]
 

@@ -1,16 +1,20 @@
 """The options of a call, checked once. They mean the same in every function that has them."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchferry._errors import Attribute, Refusal
-from torchferry._rules import dtypes, fill
+from torchferry._errors import Attribute, Refusal, a_type
+from torchferry._rules import categories, dtypes, fill
+from torchferry._rules.categories import Vocabulary
 from torchferry._rules.dtypes import DType
 from torchferry._rules.fill import Number
-from torchferry._rules.padding import Pad
+from torchferry._rules.layout import padding, stacking
+from torchferry._rules.layout.flattening import Flat
+from torchferry._rules.layout.padding import Pad
 
 CPU = torch.device("cpu")
 
@@ -36,8 +40,11 @@ class Options(NamedTuple):
     fill_value: Any = None
     pad: Number | None = None
     arrangement: Pad | None = None
+    flat: Flat | None = None
+    stacks: stacking.Stacks | None = None
     keep: bool = False
     codes: bool = False
+    vocabulary: Vocabulary | None = None
     nan_is_missing: bool = False
     # The rows are joined end to end.
     jagged: bool = False
@@ -51,15 +58,23 @@ class Options(NamedTuple):
     named: tuple[str, ...] = ()
     matched: dict[tuple[str, Hashable], bool] | None = None
 
-    def field(self, key: object) -> "Options":
-        """The options under `key`. A name matches at any depth, and covers all that is under it."""
+    @property
+    def takes_ragged(self) -> bool:
+        """Whether rows may differ in length. A missing row is then not a row of missing values."""
+        return self.pad is not None or self.jagged or self.flat is not None
+
+    def field(self, key: object, only: str | None = None) -> "Options":
+        """The options under `key`. A name matches at any depth, and covers all that is under it.
+
+        With `only`, no other argument is looked at.
+        """
         if self.by_name is None or self.matched is None:
             return self
         name = key.name if isinstance(key, Attribute) else key
         changes: dict[str, Any] = {}
         named = []
         for argument, values in self.by_name.items():
-            if name not in values:
+            if name not in values or (only is not None and argument != only):
                 continue
             self.matched[argument, name] = True
             if isinstance(values[name], _Changes):
@@ -70,8 +85,59 @@ class Options(NamedTuple):
                 changes["by_name"] = {**by_name, argument: {**values, **values[name]}}
         return self._replace(named=tuple(named), **changes) if changes or self.named else self
 
+    def fields(self, keys: Sequence[Any]) -> "list[Options]":
+        """The options of each field of one container. `records.rebuild` finishes their work.
+
+        The fields of a stack lie under its name. A mask that the samples have is padded like its
+        field, and is not made anew.
+        """
+        if not self.stacks and self.arrangement is None and "pad" not in (self.by_name or ()):
+            return [self.field(key) for key in keys]
+        found = self._stacked_fields(keys)
+        for key, pad in _with_own_mask(found):
+            found[key] = found[key]._replace(arrangement=dataclasses.replace(pad, mask=None))
+            if key != pad.mask:
+                alike = padding.for_own_mask(pad)
+                found[pad.mask] = found[pad.mask]._replace(pad=0, arrangement=alike, flat=None)
+        return list(found.values())
+
+    def own_masks(self, keys: Sequence[Any]) -> list[tuple[Any, Pad]]:
+        """The fields among `keys` whose Pad names another of them as its mask."""
+        if self.arrangement is None and "pad" not in (self.by_name or ()):
+            return []
+        return _with_own_mask(self._stacked_fields(keys))
+
+    def _stacked_fields(self, keys: Sequence[Any]) -> "dict[Any, Options]":
+        found = {key: self.field(key) for key in keys}
+        if not self.stacks or self.matched is None:
+            return found
+        stacks = stacking.among(self.stacks, keys)
+        for members in self.stacks.values():
+            for member in members:
+                if member in found:
+                    self.matched["stack field", member] = True
+        uses: dict[Hashable, int] = {}
+        for members in stacks.values():
+            uses |= {member: uses.get(member, 0) + 1 for member in members}
+        for name, members in stacks.items():
+            self.matched["stack", name] = True
+            whole = self.field(name)
+            for member in members:
+                # A field that is in several stacks is converted once, so by its own options.
+                own = (whole if uses[member] == 1 else self).field(member)
+                # It must become numbers even where all its values are missing.
+                found[member] = own._replace(named=(*own.named, "fill_value"))
+        return found
+
     def check_names(self) -> None:
         """After a walk, refuse a name that matched nothing."""
+        for name, members in (self.stacks or {}).items():
+            if self.matched is not None and ("stack", name) not in self.matched:
+                absent = [key for key in members if ("stack field", key) not in self.matched]
+                found = f"no field {absent[0]!r}" if absent else f"no dict with all of {members}"
+                raise Refusal(
+                    ValueError, f"has {found}, which stack= names. Correct it, or leave it out."
+                )
         if self.by_name is None or self.matched is None:
             return
         for argument, values in self.by_name.items():
@@ -141,6 +207,7 @@ class Options(NamedTuple):
         if "pad" not in self.keywords:
             return "Pad the rows first, for example with torchferry.tensor and its pad=."
         jagged = ", or layout=torch.jagged" if "layout" in self.keywords else ""
+        jagged = ", or flat=" if "flat" in self.keywords else jagged
         advice = f"Ragged rows of numbers need pad=, for example pad=0{jagged}."
         if self.by_name and "pad" in self.by_name and self.pad is None:
             advice = f"pad= names {list(_names_in(self.by_name['pad']))}. Add this field to it."
@@ -149,6 +216,15 @@ class Options(NamedTuple):
     def keep_advice(self) -> str:
         """A sentence about ``keep=``, if this function has it."""
         return " To leave a field as a list, name it in keep=." if "keep" in self.keywords else ""
+
+
+def _with_own_mask(fields: dict[Any, Options]) -> list[tuple[Any, Pad]]:
+    pads = [(key, own.arrangement) for key, own in fields.items()]
+    return [
+        (k, pad)
+        for k, pad in pads
+        if pad is not None and pad.mask is not None and pad.mask in fields
+    ]
 
 
 def _names_in(values: _ByName) -> Iterator[Hashable]:
@@ -172,9 +248,26 @@ def parse(function: str, arguments: Mapping[str, Any], real: torch.dtype | None 
             attributes.update(_PARSERS[argument](function, value))
         elif len(value):
             by_name[argument] = _by_name(function, argument, value)
-    if by_name:
+    if arguments.get("flat") is not None and arguments.get("pad") is not None:
+        _check_one_layout(function, by_name, arguments)
+    if by_name or attributes.get("stacks"):
         attributes.update(by_name=by_name, matched={})
     return Options(function, tuple(arguments), real=real, **attributes)
+
+
+def _check_one_layout(
+    function: str, by_name: dict[str, _ByName], arguments: Mapping[str, Any]
+) -> None:
+    """Refuse a field that is to be both padded and flat. One that is named wins over the other."""
+    if not any(isinstance(arguments[argument], (dict, Mapping)) for argument in ("pad", "flat")):
+        raise ValueError(f"{function}: pad= and flat= are both for all fields. Name the fields.")
+    pads, flats = by_name.get("pad", {}), by_name.get("flat", {})
+    both = [name for name in pads if name in flats]
+    for name in both:
+        if isinstance(pads[name], _Changes) and isinstance(flats[name], _Changes):
+            raise ValueError(f"{function}: pad= and flat= both name {name!r}. Keep one of them.")
+        if isinstance(pads[name], dict) and isinstance(flats[name], dict):
+            _check_one_layout(function, {"pad": pads[name], "flat": flats[name]}, arguments)
 
 
 def _by_name(function: str, argument: str, values: Mapping[Hashable, object]) -> _ByName:
@@ -238,15 +331,24 @@ def _flag(function: str, argument: str, value: object) -> bool:
 
 
 def _pad(function: str, value: object) -> dict[str, object]:
-    if isinstance(value, Pad):
-        return {"pad": fill.as_number(function, "pad", value.value), "arrangement": value}
-    return {"pad": fill.as_number(function, "pad", value), "arrangement": None}
+    pad = value if isinstance(value, Pad) else None
+    number = fill.as_number(function, "pad", value if pad is None else pad.value)
+    return {"pad": number, "arrangement": pad, "flat": None}
+
+
+def _flat(function: str, value: object) -> dict[str, object]:
+    if not isinstance(value, Flat):
+        raise TypeError(
+            f'{function}: flat must be a Flat, as in flat={{"ids": Flat(offsets="offsets")}}, '
+            f"not {a_type(value)}."
+        )
+    return {"flat": value, "pad": None, "arrangement": None}
 
 
 def _categories(function: str, value: object) -> dict[str, object]:
-    if not isinstance(value, str) or value not in ("values", "codes"):
-        raise ValueError(f'{function}: categories must be "values" or "codes", not {value!r}.')
-    return {"codes": value == "codes"}
+    if isinstance(value, str) and value in ("values", "codes"):
+        return {"codes": value == "codes", "vocabulary": None}
+    return {"codes": False, "vocabulary": categories.parse(function, value)}
 
 
 def _device(function: str, spec: Any) -> dict[str, object]:
@@ -264,7 +366,7 @@ def _device(function: str, spec: Any) -> dict[str, object]:
         raise RuntimeError(f"{function}: device={spec!r} is not available: {cause}") from error
 
 
-_BY_NAME = ("dtypes", "fill_value", "keep", "pad")
+_BY_NAME = ("categories", "dtypes", "fill_value", "flat", "keep", "pad")
 _PARSERS: dict[str, Callable[[str, Any], dict[str, object]]] = {
     "categories": _categories,
     "copy": lambda function, value: {"copy": _flag(function, "copy", value)},
@@ -272,7 +374,9 @@ _PARSERS: dict[str, Callable[[str, Any], dict[str, object]]] = {
     "dtype": _dtype,
     "dtypes": _dtypes,
     "fill_value": lambda function, v: {"fill_value": fill.as_number(function, "fill_value", v)},
+    "flat": _flat,
     "keep": lambda function, value: {"keep": True},
     "nan_is_missing": lambda function, v: {"nan_is_missing": _flag(function, "nan_is_missing", v)},
     "pad": _pad,
+    "stack": lambda function, value: {"stacks": stacking.parse(function, value)},
 }

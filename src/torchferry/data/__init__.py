@@ -2,7 +2,7 @@
 
 from torchferry import _formats
 from torchferry.data import stored  # noqa: F401
-from torchferry.data._batches import concat, uncollate
+from torchferry.data._concat import concat, uncollate
 from torchferry.data._rows import Rows
 from torchferry.data._to_arrow import to_arrow
 

@@ -32,7 +32,8 @@ from torchferry._readers.source import (
     fresh,
     in_blocks,
 )
-from torchferry._rules import dtypes, padding
+from torchferry._rules import dtypes
+from torchferry._rules.layout import padding
 from torchferry._rules.options import Options
 
 _TAKEN = "was taken from a column"

@@ -16,6 +16,7 @@ import pickle
 import time
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
+from typing import TypeVar
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
@@ -36,9 +37,39 @@ _MAX_PIPED_BYTES = 3900
 # How long a killed worker may take to end, while the system frees its memory.
 _SECONDS_TO_END = 5
 
+_Batch = TypeVar("_Batch")
+
 _in_torchs_shared_memory = pool.Allocator(compat_storage.new_shared_storage, 1)
 # By process, since one that a worker forks must not use the worker's ring.
 _rings: dict[int, segments.Ring | None] = {}
+
+
+def hand_over(batch: _Batch, /) -> _Batch:
+    """Give a batch that `collate` did not make the same fast way out of a DataLoader's worker.
+
+    Use it as the `collate_fn` of a dataset that gives whole batches, or at the end of your own.
+    Outside a worker it does nothing.
+
+    Parameters
+    ----------
+    batch
+        Anything that a worker can send.
+
+    Returns
+    -------
+    Any
+        `batch` itself.
+
+    Examples
+    --------
+    >>> import torch, torchferry
+    >>> batches = [{"x": torch.ones(2, 3)}]
+    >>> loader = torch.utils.data.DataLoader(batches, None, collate_fn=torchferry.hand_over)
+    >>> next(iter(loader))["x"].shape
+    torch.Size([2, 3])
+    """
+    allocator()
+    return batch
 
 
 def allocator() -> pool.Allocator:

@@ -14,13 +14,14 @@ from torchferry._build import batches as collating
 from torchferry._build import fields, joined, nested
 from torchferry._build.eager import EAGER
 from torchferry._containers import Node, open_node
-from torchferry._convert import tensor_casts
+from torchferry._convert import records, tensor_casts
 from torchferry._errors import Refusal, a_type, each
 from torchferry._readers import rows, tensor_memory
 from torchferry._readers.source import Table
-from torchferry._rules import dtypes, fill, padding, promotion
+from torchferry._rules import dtypes, fill, promotion
+from torchferry._rules.layout import padding
+from torchferry._rules.layout.padding import Padded
 from torchferry._rules.options import Options, parse
-from torchferry._rules.padding import Padded
 
 
 def concat(
@@ -65,9 +66,7 @@ def concat(
     except Refusal as refusal:
         raise refusal.error("concat", "batches") from None
     try:
-        whole = _join(parts, sizes, options, True)
-        if isinstance(whole, Padded):
-            raise padding.no_place_for_siblings()
+        whole = records.alone(_join(parts, sizes, options, True))
         options.check_names()
     except Refusal as refusal:
         raise refusal.error("concat", "batch") from None
@@ -261,7 +260,7 @@ def _join(parts: Sequence[Any], sizes: list[int], options: Options, is_root: boo
         return _join_arrays(parts, options)
     by_key = _options_by_key(node, options)
     children = each(lambda c, o: _join(c, sizes, o), node.keys, node.children, by_key.values())
-    return padding.rebuild(node, children)
+    return records.rebuild(node, children, options)
 
 
 def _join_tensordicts(parts: Sequence[Any], sizes: list[int], options: Options) -> Any:
@@ -338,7 +337,7 @@ def _join_tensors(parts: list[torch.Tensor], options: Options) -> torch.Tensor |
         return whole
     widths = np.repeat([part.size(1) for part in parts], [part.size(0) for part in parts])
     lengths = torch.as_tensor(widths, device=whole.device)
-    return padding.arrange(whole, lengths, pad, options.pad, None)
+    return padding.arrange(whole, lengths[:, None], pad, options.pad, None)
 
 
 def _promoted(part: torch.Tensor, dtype: torch.dtype, options: Options) -> torch.Tensor:

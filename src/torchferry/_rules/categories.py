@@ -1,0 +1,76 @@
+"""Listed categories: the code of a value is its place in a list."""
+
+import functools
+import itertools
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import numpy as np
+
+from torchferry._errors import Refusal, a_type
+
+UNLISTED = -1
+# From this size on, an array of numbers is faster to look up by its distinct values.
+_MANY = 512
+
+
+class Vocabulary:
+    """The listed values of a field. They match as in a dict, so 1 matches 1.0 and not "1"."""
+
+    def __init__(self, places: dict[Hashable, int]) -> None:
+        self.places = places
+
+    def codes(self, values: Collection[Any] | np.ndarray) -> np.ndarray:
+        """The int64 code of each value. It is UNLISTED for any other, None and NaN included.
+
+        An array may have any shape. Anything else holds single values.
+        """
+        if not isinstance(values, np.ndarray):
+            found = map(self.places.get, values, itertools.repeat(UNLISTED))
+            return np.fromiter(found, np.int64, len(values))
+        flat = values.reshape(-1)
+        if flat.size >= _MANY and flat.dtype.kind in "biuf":
+            distinct, inverse = np.unique(flat, return_inverse=True)
+            return self.codes(distinct.tolist())[inverse].reshape(values.shape)
+        return self.codes(flat.tolist()).reshape(values.shape)
+
+
+def parse(function: str, listed: Any) -> Vocabulary:
+    """The list that ``categories=`` of `function` gives for a field."""
+    for method in ("to_pylist", "tolist", "to_list"):
+        if hasattr(listed, method):
+            listed = getattr(listed, method)()
+    if not isinstance(listed, (list, tuple, range)):
+        raise ValueError(
+            f'{function}: categories must be "values", "codes" or a list of values, '
+            f"not {listed!r:.60}."
+        )
+    try:
+        return _vocabulary(tuple(listed))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{function}: categories has a bad entry: {error}.") from None
+
+
+# collate parses its options for each batch, and a list may have a million values.
+@functools.lru_cache(maxsize=128)
+def _vocabulary(values: tuple[Any, ...]) -> Vocabulary:
+    places: dict[Hashable, int] = {}
+    for place, given in enumerate(values):
+        value = given.item() if isinstance(given, (np.number, np.bool_)) else given
+        if value is None or (isinstance(value, float) and value != value):
+            raise ValueError(f"{value} is a missing value, whose code fill_value= gives")
+        if not isinstance(value, (str, bytes, int, float)):
+            raise TypeError(f"{a_type(value)} is neither text nor a number")
+        if places.setdefault(value, place) != place:
+            raise ValueError(f"{value!r} is listed twice")
+    return Vocabulary(places)
+
+
+def unlisted(value: object) -> Refusal:
+    """The refusal of a value that has no code, where there is no fill value."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or (isinstance(value, float) and value != value):
+        problem = f"is {value}, and a tensor cannot hold a missing value. Pass"
+    else:
+        problem = f"is {value!r:.80}, which categories= does not list. List it, or pass"
+    return Refusal(ValueError, f"{problem} fill_value= with a code for such values.")
