@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from torchferry._rules import vmap
 from torchferry.scipy._optimize.packing import Packing, Vector
 
 # A batched backward pass holds every intermediate gradient once per row.
@@ -101,25 +102,23 @@ def by_rows(
     if not output.requires_grad:
         return matrix
 
-    def rows(seeds: torch.Tensor) -> Vector:
+    def rows(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        (seeds,) = values
         batched = seeds.ndim == 2
         grads = torch.autograd.grad(
             output, inputs, seeds, retain_graph=True, allow_unused=True, is_grads_batched=batched
         )
-        return join(grads, len(seeds) if batched else None).numpy()
+        return [join(grads, len(seeds) if batched else None)]
 
-    can_batch = len(output) > 1
     for start in range(0, len(output), _ROWS_PER_PASS):
         block = matrix[start : start + _ROWS_PER_PASS]
         seeds = output.new_zeros(len(block), len(output))
         seeds.diagonal(start).fill_(1)
-        if can_batch:
-            try:
-                block[:] = rows(seeds)
-                continue
-            except RuntimeError:  # Not every backward can be batched. A real fault recurs below.
-                can_batch = False
-        block[:] = [rows(seed) for seed in seeds]
+        # Autograd batches by itself. torch.vmap would warn of each backward that has no rule.
+        (found,) = vmap.vectorised_or_looped(
+            rows, [True], [seeds], vectorise=lambda _, __, values: rows(values)
+        )
+        block[:] = found.numpy()
     return matrix
 
 
