@@ -33,7 +33,8 @@ class Unknowns:
         count = len(self.batch)
         sizes = [math.prod(s[count:]) * (2 if d.is_complex else 1) for s, d, _ in self._likes]
         tensors = []
-        for part, (shape, dtype, device) in zip(x.split(sizes, -1), self._likes, strict=True):
+        parts = x.split(sizes, -1) if len(sizes) > 1 else [x]  # The backward of a split copies.
+        for part, (shape, dtype, device) in zip(parts, self._likes, strict=True):
             part = torch.complex(part[..., ::2], part[..., 1::2]) if dtype.is_complex else part
             tensors.append(part.reshape(shape).to(device, dtype, copy=True))
         pairs = zip(self._slots, self._constants, strict=True)

@@ -168,20 +168,20 @@ class System(Problem):
         outer = (0,) * len(loop)
         point = torch.tensor(x[outer], dtype=self.unknowns.start.dtype)
         tensors = self.tensors_at(outer, parameters)
-        if self.needs_grad and self.residual(point, tensors).requires_grad:
+        values = self.residual(point.requires_grad_(), tensors)
+        if self.needs_grad and derivatives.other_leaves(values, [point]):
             raise RuntimeError(
                 "root: fn uses a tensor that requires grad in a way that root cannot follow, such "
                 "as in an autograd.Function or only for some x. Pass that tensor through args=."
             )
-        if math.prod(batch) > 1 and self._is_coupled(point.requires_grad_(), tensors):
+        if math.prod(batch) > 1 and self._is_coupled(point, values):
             raise ValueError(
                 f"root: with batch_dims={len(batch)} the problems must be independent, but the "
                 "equations of one depend on the unknowns of another. Pass a smaller batch_dims."
             )
 
-    def _is_coupled(self, x: torch.Tensor, parameters: Sequence[torch.Tensor]) -> bool:
+    def _is_coupled(self, x: torch.Tensor, values: torch.Tensor) -> bool:
         """Whether the gradient of half of the problems reaches the unknowns of the others."""
-        values = self.residual(x, parameters)
         if not values.requires_grad:
             return False
         rng = np.random.default_rng(0)
