@@ -7,8 +7,8 @@ import torch
 from pytensor.graph.op import Op
 from pytensor.link.basic import PerformLinker
 
+from torchferry._rules.watch import Watch
 from torchferry.pytensor._core import tracing
-from torchferry.pytensor._core.watch import Watch
 
 CompileOption: TypeAlias = bool | Literal["auto"]
 

@@ -8,10 +8,10 @@ import torch
 from pytensor.graph.op import Op
 
 from torchferry import _errors
+from torchferry._rules.watch import Watch
 from torchferry.pytensor._core import forms
 from torchferry.pytensor._core.context import Context, UnknownClosure
 from torchferry.pytensor._core.types import Node, StepFunction, Value
-from torchferry.pytensor._core.watch import Watch
 
 T = TypeVar("T")
 

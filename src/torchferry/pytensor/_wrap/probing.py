@@ -14,8 +14,8 @@ from pytensor.tensor.type import TensorType
 from torchferry._compat import inductor, wrappers
 from torchferry._rules import dtypes
 from torchferry._rules.captured import MapArguments
+from torchferry._rules.watch import Watch
 from torchferry.pytensor._core import tracing
-from torchferry.pytensor._core.watch import Watch
 from torchferry.pytensor._wrap.call import Placeholder, TorchCall, tensors_in, weights_of
 
 Shape = tuple[int | None, ...]

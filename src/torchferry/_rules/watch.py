@@ -30,7 +30,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 # The globals and classes of these count as constant. Their objects are watched.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch"} - {"__main__"})
 # The objects of these, such as a node or a numpy_op, count as constant too.
-_GRAPH_LIBRARIES = frozenset({"pymc", "pytensor", "torchferry"})
+_GRAPH_LIBRARIES = frozenset({"jax", "jaxlib", "pymc", "pytensor", "torchferry"})
 _MEMOISED = type(functools.cache(len))
 
 
