@@ -1,6 +1,7 @@
 """Functions on tensors whose public forms are slower, noisier or absent."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -14,6 +15,15 @@ flatten_and_join: Callable[[Sequence[torch.Tensor]], torch.Tensor] = optional(
     "torch._utils:_flatten_dense_tensors",
     lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors]),
 )
+
+
+_make_wrapper = optional("torch:Tensor._make_wrapper_subclass", None)
+
+
+def without_values(cls: type[torch.Tensor], like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """An instance of `cls` with the layout of `like` and no memory. TypeError if torch has none."""
+    layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+    return _make_wrapper(cls, like.shape, dtype=dtype, device=like.device, **layout)
 
 
 def jagged_constructor() -> Callable[..., torch.Tensor]:

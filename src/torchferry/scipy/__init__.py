@@ -9,11 +9,12 @@ except ImportError as error:
     raise missing_extra("scipy") from error
 
 from torchferry.scipy import special
+from torchferry.scipy._ode.api import solve_ivp
 from torchferry.scipy._optimize.minimize import minimize
 from torchferry.scipy._optimize.objective import Objective
 from torchferry.scipy._roots.root import root
 from torchferry.scipy._sparse.spsolve import spsolve
 
-__all__ = ["Objective", "minimize", "root", "special", "spsolve"]
+__all__ = ["Objective", "minimize", "root", "solve_ivp", "special", "spsolve"]
 
 _formats.publish(__name__)

@@ -12,7 +12,6 @@ from torchferry import _tree
 from torchferry._api import to_torch
 from torchferry._compat import modes, python, wrappers
 from torchferry._errors import Refusal, a_type
-from torchferry.scipy._implicit.problem import is_tracked, refuse_tracing
 from torchferry.scipy._implicit.solution import solution
 from torchferry.scipy._implicit.unknowns import Unknowns
 from torchferry.scipy._optimize import methods, minimum
@@ -22,6 +21,7 @@ from torchferry.scipy._optimize.convergence import Convergence
 from torchferry.scipy._optimize.loss import Hess, Jac, Loss
 from torchferry.scipy._optimize.packing import Vector
 from torchferry.scipy._optimize.variables import Variables, variables_of
+from torchferry.scipy._parametrised import is_tracked, refuse_tracing
 
 _STOPPED = {"success": False, "status": 99, "message": "`callback` raised `StopIteration`."}
 

@@ -9,11 +9,11 @@ from torchferry import _tree
 from torchferry._api import tensor, to_torch
 from torchferry._compat import modes
 from torchferry._errors import Refusal, a_type, format_path
-from torchferry.scipy._implicit.problem import refuse_tracing
 from torchferry.scipy._implicit.solution import solution
 from torchferry.scipy._implicit.unknowns import Unknowns
 from torchferry.scipy._optimize.checks import check_precision
 from torchferry.scipy._optimize.variables import checked_variable
+from torchferry.scipy._parametrised import refuse_tracing
 from torchferry.scipy._roots.system import System
 
 

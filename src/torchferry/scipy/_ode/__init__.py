@@ -1,0 +1,1 @@
+"""solve_ivp. `api` makes a `System` of the user's function, which `solution` integrates."""

@@ -1,0 +1,124 @@
+"""Runs one of SciPy's integrators, and raises unless it reaches the end."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.integrate
+import scipy.sparse
+
+from torchferry.scipy._ode.system import Array, Rates
+
+METHODS = ("RK45", "RK23", "DOP853", "Radau", "BDF", "LSODA")
+STIFF = ("Radau", "BDF", "LSODA")
+# Between two output times. odeint's own limit of 500 ends many sound problems.
+_MAX_STEPS = 1_000_000
+# Up to this size a dense LU is faster than SuperLU.
+_MAX_DENSE = 100
+
+
+class Settings(NamedTuple):
+    """What the user chose. A tolerance of None is chosen from the problem."""
+
+    method: str
+    rtol: float | None
+    atol: Array | None
+    max_step: float
+
+
+class Failure(RuntimeError):
+    """The integrator did not reach the end."""
+
+
+def integrate(
+    rates: Rates,
+    start: Array,
+    times: Array,
+    settings: Settings,
+    jacobian: Rates | None = None,
+    blocks: int = 1,
+) -> Array:
+    """The state at each of ``times[1:]``, as rows, from `start` at ``times[0]``.
+
+    The state is `blocks` parts of one size, and `jacobian` stands for that of each part by itself.
+    """
+    sign = -1.0 if (times[1:] < times[0]).any() else 1.0
+    grid, places = np.unique(sign * times, return_inverse=True)
+    if len(grid) == 1:
+        return np.tile(start, (len(times) - 1, 1))
+    if sign < 0:
+        rates, jacobian = _reversed(rates), jacobian and _reversed(jacobian)
+    run = _odeint if settings.method == "LSODA" else _solve_ivp
+    with np.errstate(all="ignore"):  # A step that overflows is rejected, and is no fault.
+        if not np.isfinite(rates(grid[0], start.copy())).all():  # SciPy would never return.
+            raise Failure("fun, or its derivative, is not finite at the start")
+        states = run(rates, start, grid, settings, jacobian, blocks)
+    is_finite = np.isfinite(states).all(axis=1)
+    if not is_finite.all():
+        raise Failure(f"the solution is not finite at t={sign * grid[is_finite.argmin()]:.6g}")
+    rows: Array = states[places[1:]]
+    return rows
+
+
+def _reversed(function: Rates) -> Rates:
+    return lambda t, state: np.negative(function(-t, state))
+
+
+def _solve_ivp(
+    rates: Rates, start: Array, grid: Array, settings: Settings, jacobian: Rates | None, blocks: int
+) -> Array:
+    options: dict[str, Any] = settings._asdict()
+    if jacobian is not None and settings.method in STIFF:
+        size = len(start) // blocks
+        identity = scipy.sparse.eye_array(blocks)
+        if blocks == 1 or len(start) <= _MAX_DENSE:
+            options["jac"] = lambda t, z: np.kron(np.eye(blocks), jacobian(t, z[:size]))
+        else:
+            options["jac"] = lambda t, z: scipy.sparse.kron(identity, jacobian(t, z[:size]), "csc")
+
+    def own_rates(t: float, state: Array) -> Array:
+        # These integrators keep both arrays, and the user's function may reuse either.
+        return np.array(rates(t, state.copy()), np.float64)
+
+    found = scipy.integrate.solve_ivp(own_rates, grid[[0, -1]], start, t_eval=grid, **options)
+    if not found.success:
+        raise Failure(f"{settings.method} stopped early: {found.message.rstrip('.')}")
+    states: Array = found.y.T
+    return states
+
+
+def _odeint(
+    rates: Rates, start: Array, grid: Array, settings: Settings, jacobian: Rates | None, blocks: int
+) -> Array:
+    """The same LSODA as in ``solve_ivp``, with no Python between its steps."""
+    options: dict[str, Any] = {"Dfun": jacobian}
+    if jacobian is not None and blocks > 1:
+        size = len(start) // blocks
+        rows, columns = np.indices((size, size))
+        diagonals = rows - columns + size - 1
+
+        def banded(t: float, state: Array) -> Array:
+            bands = np.zeros((2 * size - 1, size))
+            bands[diagonals, columns] = jacobian(t, state[:size])
+            return np.tile(bands, blocks)
+
+        options = {"Dfun": banded, "ml": size - 1, "mu": size - 1}
+    with warnings.catch_warnings(action="ignore", category=scipy.integrate.ODEintWarning):
+        states, report = scipy.integrate.odeint(
+            rates,
+            start,
+            grid,
+            tfirst=True,
+            full_output=True,
+            rtol=settings.rtol,
+            atol=settings.atol,
+            tcrit=grid[-1:],
+            hmax=0 if settings.max_step == np.inf else settings.max_step,
+            mxstep=_MAX_STEPS,
+            **options,
+        )
+    # Where the solution overflows, odeint stops short and still reports success.
+    is_short = ~(report["tcur"] >= grid[1:] - 1e-12 * abs(grid).max())
+    if is_short.any():
+        raise Failure(f"LSODA stopped early, at |t|={abs(report['tcur'][is_short.argmax()]):.6g}")
+    return np.asarray(states)

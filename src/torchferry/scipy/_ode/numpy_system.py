@@ -1,0 +1,156 @@
+"""A right-hand side in NumPy or Numba, whose derivatives come from central differences of it.
+
+Those are right for any code, where a complex step is wrong for ``abs``, comparisons and look-ups.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchferry.scipy._ode.system import Array, Rates
+
+# The relative step at which truncation and rounding errors are both near 1e-10.
+_STEP = 1e-5
+# A forward difference is enough for the Jacobian, which only guides Newton's method.
+_JACOBIAN_STEP = 1e-7
+
+# Called with the time, the state, the parameters and the constants.
+_Packed = Callable[[float, Array, Array, tuple[Any, ...]], Any]
+
+
+class Slot(NamedTuple):
+    """An argument that lies in the vector of parameters."""
+
+    start: int
+    shape: tuple[int, ...]
+
+    def of(self, p: Array) -> Any:
+        return p[self.start : self.start + math.prod(self.shape)].reshape(self.shape)[()]
+
+
+class Built(NamedTuple):
+    """An argument, such as a dict, that is made from the vector of parameters."""
+
+    build: Callable[[Array], object]
+
+
+class NumpySystem:
+    """A `System` of ``fun(t, y, *arguments)``, where an argument may be a `Slot` or `Built`."""
+
+    noise = 0.0
+    derivative_noise = 1e-9
+
+    def __init__(self, fun: Callable[..., Any], arguments: Sequence[object]) -> None:
+        numba = sys.modules.get("numba")
+        self._is_compiled = numba is not None and isinstance(fun, numba.core.dispatcher.Dispatcher)
+        self._is_compiled &= not any(isinstance(argument, Built) for argument in arguments)
+        constants, spelled = [], []
+        for argument in arguments:
+            if isinstance(argument, Slot):
+                start, shape = argument
+                part = f"p[{start}:{start + math.prod(shape)}].reshape({shape})"
+                spelled.append(part if shape else f"p[{start}]")
+            else:
+                is_built = isinstance(argument, Built)
+                spelled.append(f"c[{len(constants)}]" + ".build(p)" * is_built)
+                constants.append(argument)
+        self._constants = tuple(constants)
+        # Unpacking in a loop would take longer than most functions, and Numba could not type it.
+        source = f"lambda t, y, p, c: fun(t, y, {', '.join(spelled)})"
+        if self._is_compiled:
+            self._packed, self._compiled_rates = _compiled(fun, source)
+        else:
+            self._packed = eval(source, {"fun": fun})
+
+    def rates(self, p: Array) -> Rates:
+        packed, constants, p = self._packed, self._constants, p.copy()
+        return lambda t, y: packed(t, y, p, constants)
+
+    def jacobian(self, p: Array, floor: Array) -> Rates:
+        rates = self.rates(p)
+
+        def jacobian(t: float, y: Array) -> Array:
+            steps = _JACOBIAN_STEP * (abs(y) + floor)
+            points = np.vstack([y, y + np.diag(steps)])
+            values = np.empty_like(points)
+            for index, point in enumerate(points):
+                values[index] = rates(t, point)
+            return np.asarray((values[1:] - values[0]).T / steps)
+
+        return jacobian
+
+    def sensitivity_rates(self, p: Array, directions: Array, floor: Array) -> Rates:
+        constants, p = self._constants, p.copy()
+        if self._is_compiled:
+            compiled = self._compiled_rates
+            return lambda t, z: compiled(t, z, p, directions, floor, constants)
+        packed, size, count = self._packed, len(floor), len(directions)
+        # Rows: the state and the parameters, then each direction in both.
+        rows = np.zeros((count + 1, size + len(p)))
+        rows[0, size:], rows[1:, size:] = p, directions
+        points, values = np.empty((2 * count + 1, size + len(p))), np.empty((2 * count + 1, size))
+        probes = list(enumerate(zip(points[:, :size], points[:, size:], strict=True)))
+        ahead, behind = slice(1, count + 1), slice(count + 1, None)
+
+        def rates(t: float, z: Array) -> Array:
+            rows[:, :size] = states = z.reshape(count + 1, size)
+            reach = (abs(states[1:]) / (abs(states[0]) + floor)).max(1, keepdims=True, initial=1)
+            steps = _STEP / reach
+            moves = steps * rows[1:]
+            points[:] = rows[0]
+            points[ahead] += moves
+            points[behind] -= moves
+            for index, (y, q) in probes:
+                values[index] = packed(t, y, q, constants)
+            slopes = (values[ahead] - values[behind]) / (2 * steps)
+            if (total := slopes.sum()) != total:  # One side is beyond the edge of the domain.
+                sides = (values[ahead] - values[0]) / steps, (values[0] - values[behind]) / steps
+                slopes = np.where(np.isnan(slopes), np.fmax(*sides), slopes)
+            return np.concatenate((values[0], slopes), axis=None)
+
+        return rates
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(fun: Callable[..., Any], source: str) -> tuple[_Packed, Callable[..., Array]]:
+    """The packed function and `NumpySystem.sensitivity_rates`, both compiled by Numba."""
+    njit = sys.modules["numba"].njit
+    packed = njit(eval(source, {"fun": fun}))
+
+    def probe(t: float, y: Array, p: Array, constants: Any, out: Array) -> None:
+        values = packed(t, y, p, constants)
+        for i in range(len(out)):
+            out[i] = values[i]
+
+    fill = njit(probe)
+
+    def rates(
+        t: float, z: Array, p: Array, directions: Array, floor: Array, constants: Any
+    ) -> Array:
+        size = len(floor)
+        out, y, q, sides = np.empty(len(z)), z[:size].copy(), p.copy(), np.empty((2, size))
+        fill(t, y, q, constants, out[:size])
+        for k in range(len(directions)):
+            first, reach = (k + 1) * size, 1.0
+            for i in range(size):
+                reach = max(reach, abs(z[first + i]) / (abs(z[i]) + floor[i]))
+            step = _STEP / reach
+            for side in range(2):
+                move = step * (1 - 2 * side)
+                for i in range(size):
+                    y[i] = z[i] + move * z[first + i]
+                for i in range(len(p)):
+                    q[i] = p[i] + move * directions[k, i]
+                fill(t, y, q, constants, sides[side])
+            for i in range(size):
+                slope = (sides[0, i] - sides[1, i]) / (2 * step)
+                if np.isnan(slope):  # One side is beyond the edge of the domain.
+                    slope = np.fmax(sides[0, i] - out[i], out[i] - sides[1, i]) / step
+                out[first + i] = slope
+        return out
+
+    return packed, njit(rates)
