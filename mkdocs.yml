@@ -17,6 +17,8 @@ nav:
       - Differentiate numerically: finite-differences.md
       - Save and pickle ops: saving.md
       - Use SciPy: scipy.md
+      - Solve differential equations: odes.md
+      - Use JAX: jax.md
       - Use Ray Data: ray.md
       - Combine torch and PyMC: pymc.md
       - Run PyTensor and PyMC: pytensor.md

@@ -61,15 +61,15 @@ print(*set(sys.modules) - modules)
 def test_an_integration_without_its_library_names_its_extra():
     messages = run("""
 import sys
-sys.modules.update(scipy=None, ray=None, pytensor=None, pymc=None)
+sys.modules.update(scipy=None, ray=None, pytensor=None, pymc=None, jax=None)
 import torchferry
-for name in ("scipy", "ray", "pytensor", "pymc"):
+for name in ("scipy", "ray", "pytensor", "pymc", "jax"):
     try:
         getattr(torchferry, name)
     except ImportError as error:
         print(error)
 """)
-    extras = ("scipy", "ray", "pytensor", "pymc")
+    extras = ("scipy", "ray", "pytensor", "pymc", "jax")
     assert {f"torchferry[{extra}]." for extra in extras} <= set(messages)
 
 

@@ -32,7 +32,7 @@ _wiring.configure()
 _formats.publish(__name__)
 
 # These import other libraries, so each is loaded on first use.
-_SUBPACKAGES = ("data", "pymc", "pytensor", "ray", "scipy", "testing")
+_SUBPACKAGES = ("data", "jax", "pymc", "pytensor", "ray", "scipy", "testing")
 
 
 def __getattr__(name: str) -> _types.ModuleType:

@@ -39,6 +39,11 @@ def portable(value: object) -> object:
     return _Function(_with_readable_annotations(value))
 
 
+def by_value(function: object) -> object:
+    """As `portable`, for a callable that may hold a function with no name, as ``jax.jit``'s do."""
+    return function if _is_in_cloudpickle.get() else _Function(_with_readable_annotations(function))
+
+
 def portable_together(*values: object) -> tuple[object, ...]:
     """As `portable`, for a tuple. An object in it stays the one that a function in it refers to."""
     by_value = any(map(_needs_cloudpickle, values)) and not _is_in_cloudpickle.get()

@@ -1,0 +1,167 @@
+"""A wrapped JAX function behaves as the same function written in torch."""
+
+import gc
+import io
+import pickle
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+from tests.modules import Calls
+from torchferry.jax import wrap_jax
+
+
+def model(xp, params, x, scale=1.0, power=2):
+    hidden = xp.tanh(params["w"] @ x + params["b"][0])
+    return {"loss": (scale * hidden**power).sum(), "best": hidden.argmax(), "rest": (hidden, None)}
+
+
+def jax_model(params, x, scale=1.0, power=2):
+    return model(jnp, params, x, scale, power)
+
+
+WRAPPED = wrap_jax(jax_model)
+W, X = torch.linspace(-1, 1, 6).view(2, 3), torch.tensor([0.3, -0.2, 0.5])
+
+
+def ours(x):
+    result = WRAPPED({"w": W * x, "b": [x[:2]]}, x, 0.5, power=3)
+    return result["loss"] + result["rest"][0][1] * result["best"]
+
+
+def theirs(x):
+    result = model(torch, {"w": W * x, "b": [x[:2]]}, x, 0.5, power=3)
+    return result["loss"] + result["rest"][0][1] * result["best"]
+
+
+def backward(f):
+    return lambda x: torch.autograd.grad(f(x := x.clone().requires_grad_()), x)[0]
+
+
+def exported(f):
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Calls(f), (X,)), file)
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+def batch_of(f):
+    return lambda x: f(torch.stack([x, 2 * x]))
+
+
+TRANSFORMS = {
+    "plain": lambda f: f,
+    "backward": backward,
+    "jacfwd": jacfwd,
+    "hessian": hessian,
+    "third order": lambda f: jacrev(jacrev(grad(f))),
+    "forward twice": lambda f: jacfwd(jacfwd(f)),
+    "vmap of grad": lambda f: batch_of(vmap(grad(f))),
+    "vmap twice": lambda f: batch_of(batch_of(vmap(vmap(f)))),
+    "empty vmap": lambda f: lambda x: vmap(f)(x[None][:0]),
+    "functionalize": functionalize,
+    "make_fx": lambda f: make_fx(grad(f))(X),
+    "compile": lambda f: backward(torch.compile(f, fullgraph=True, backend="aot_eager")),
+    "export": lambda f: backward(exported(f)),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_each_transform_agrees_with_torch(transform):
+    assert_close(transform(ours)(X), transform(theirs)(X), rtol=1e-4, atol=1e-5)
+
+
+def test_vmap_over_one_argument_calls_jax_on_the_whole_batch():
+    shapes = []
+    product = wrap_jax(
+        lambda w, x: jax.debug.callback(lambda w: shapes.append(w.shape), w) or w @ x
+    )
+    xs = torch.stack([X, -X, 2 * X])
+    assert_close(vmap(product, (None, 0))(W, xs), xs @ W.T)
+    assert shapes == [W.shape]
+
+
+def test_complex_gradients_follow_torchs_convention():
+    z = torch.tensor([0.3 + 0.4j, -1j], dtype=torch.complex128, requires_grad=True)
+    with jax.enable_x64():
+        function = wrap_jax(lambda z: (jnp.sin(z) * z.conj(), jnp.abs(z)))
+        assert torch.autograd.gradcheck(function, z, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(function, z)
+
+
+def test_nothing_is_narrowed_in_silence():
+    double = wrap_jax(lambda x: 2 * x)
+    with pytest.raises(TypeError, match="float64, which JAX would narrow to float32"):
+        double(X.double())
+    with pytest.raises(OverflowError, match="beyond int32"):
+        double(torch.tensor([2**31]))
+    assert double(torch.tensor([3])).tolist() == [6]
+    with jax.enable_x64():
+        assert double(torch.tensor(1 + 1e-12, dtype=torch.float64)).item() == 2 + 2e-12
+
+
+def test_bfloat16_stays_bfloat16():
+    x = X.bfloat16()
+    assert_close(grad(lambda x: wrap_jax(jnp.sin)(x).sum())(x), x.cos())
+
+
+@pytest.mark.parametrize("size", [3, 2_000_000], ids=["compiled", "too much to watch"])
+def test_results_follow_what_the_function_reads(size):
+    factor, table = 2.0, np.ones(size, np.float32)
+    scaled = wrap_jax(lambda x: (factor * table[:3] * x).sum())
+    for factor, table[0] in [(2.0, 1), (3.0, 1), (3.0, 5)]:
+        assert_close(grad(scaled)(X), factor * torch.tensor(table[:3]))
+        assert_close(vmap(scaled)(X[None])[0], (factor * torch.tensor(table[:3]) * X).sum())
+
+
+def test_a_new_float_needs_no_new_trace_and_a_new_integer_does():
+    traces = []
+    power = wrap_jax(lambda x, a, n: traces.append(n) or a * x**n)
+    for a, n in [(1.0, 2), (2.5, 2), (2.5, 3), (1.0, 2)]:
+        assert_close(power(X, a, n), a * X**n)
+    assert traces == [2, 3]
+
+
+@wrap_jax
+def decorated(x):
+    return x * x
+
+
+def test_it_pickles_by_name_or_by_value():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    for function in (wrap_jax(lambda x: x * x), wrap_jax(jnp.square)):
+        pickled = pickle.dumps(function)
+        assert b"torchferry.jax._" not in pickled
+        assert_close(jacrev(pickle.loads(pickled))(X), torch.diag(2 * X))
+
+
+def test_a_saved_program_refuses_another_function():
+    def saved(function):
+        file = io.BytesIO()
+        torch.export.save(torch.export.export(Calls(wrap_jax(function, name="edited")), (X,)), file)
+        return file.getvalue()
+
+    program = saved(lambda x: 2 * x)
+    gc.collect()
+    other = wrap_jax(lambda x: 3 * x, name="edited")
+    with pytest.raises(RuntimeError, match="version"):
+        torch.export.load(io.BytesIO(program)).module()(X)
+    same = wrap_jax(lambda x: 2 * x, name="edited")
+    assert_close(torch.export.load(io.BytesIO(program)).module()(X), same(X))
+    assert_close(other(X), 3 * X)
+
+
+def test_what_the_function_holds_is_freed():
+    def use(table):
+        grad(wrap_jax(lambda x: (x * table.sum()).sum()))(X)
+        return weakref.ref(table)
+
+    alive = use(np.ones(3, np.float32))
+    gc.collect()
+    assert alive() is None
