@@ -58,6 +58,10 @@ def batch_of(f):
 TRANSFORMS = {
     "plain": lambda f: f,
     "backward": backward,
+    "backward twice": lambda f: lambda x: torch.autograd.functional.hessian(f, x),
+    "batched gradients": lambda f: (
+        lambda x: torch.autograd.functional.hessian(f, x, vectorize=True)
+    ),
     "jacfwd": jacfwd,
     "hessian": hessian,
     "third order": lambda f: jacrev(jacrev(grad(f))),
@@ -116,7 +120,8 @@ def test_results_follow_what_the_function_reads(size):
     factor, table = 2.0, np.ones(size, np.float32)
     scaled = wrap_jax(lambda x: (factor * table[:3] * x).sum())
     for factor, table[0] in [(2.0, 1), (3.0, 1), (3.0, 5)]:
-        assert_close(grad(scaled)(X), factor * torch.tensor(table[:3]))
+        for gradient in (grad, backward):
+            assert_close(gradient(scaled)(X), factor * torch.tensor(table[:3]))
         assert_close(vmap(scaled)(X[None])[0], (factor * torch.tensor(table[:3]) * X).sum())
 
 

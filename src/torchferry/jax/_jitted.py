@@ -1,7 +1,8 @@
 """Runs a JAX function on the arrays of an op, and traces it again when what it reads changes."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,17 +10,59 @@ import torch
 
 from torchferry._rules import dtypes
 from torchferry._rules.watch import Watch
+from torchferry.jax._derivatives import pull
 
 _MAX_FORMS = 64
 _ARRAYS = (np.ndarray, torch.Tensor)
 
 
-class _Form(NamedTuple):
+class Form:
     """The function for one structure, one set of static values, and one shape of each array."""
 
-    function: Callable[..., Any]  # of the arrays and floats alone
-    result: Any  # in meta tensors
-    batched: dict[Hashable, Callable[..., Any]]
+    def __init__(self, function: Any, is_compiled: bool, places: list[int], result: Any) -> None:
+        """`function` takes the leaves at `places`, which are the arrays and floats."""
+        self._compile = jax.jit if is_compiled else lambda function: function
+        self.function, self._places = function, places
+        self.result = jax.tree.map(_meta_tensor, result)
+        tensors, self.result_tree = jax.tree.flatten(self.result)
+        self.inexact = [i for i, x in enumerate(tensors) if x.is_floating_point() or x.is_complex()]
+        self._variants: dict[Hashable, Callable[..., Any]] = {}
+
+    def _variant(self, key: Hashable, make: Callable[[], Any]) -> Callable[..., Any]:
+        if (variant := self._variants.get(key)) is None:
+            if len(self._variants) > _MAX_FORMS:
+                self._variants.clear()
+            variant = self._variants[key] = self._compile(make())
+        return variant
+
+    def pullback(self, varied: tuple[int, ...]) -> Callable[..., Any]:
+        """From the values and the cotangents to the gradients of the leaves at `varied`."""
+
+        def make() -> Any:
+            among_values = [*map(self._places.index, varied)]
+            return functools.partial(pull, self.function, varied=among_values, keywords={})
+
+        return self._variant(varied, make)
+
+    def run_batch(self, batch: tuple[int, ...], values: list[Any]) -> Any:
+        """The result under ``jax.vmap``. An array that was only broadcast is passed once."""
+        axes = tuple(
+            tuple(
+                0 if type(x) is not float and (x.strides[d] or not size) else None for x in values
+            )
+            for d, size in enumerate(batch)
+        )
+        for i, value in enumerate(values):
+            if type(value) is not float:
+                values[i] = value[*(0 if row[i] is None else slice(None) for row in axes), ...]
+
+        def make() -> Any:
+            function = self.function
+            for size, row in zip(reversed(batch), reversed(axes), strict=True):
+                function = jax.vmap(function, row, axis_size=size)
+            return function
+
+        return self._variant((batch, axes), make)(*values)
 
 
 class Jitted:
@@ -27,36 +70,40 @@ class Jitted:
 
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._fn, self._name = fn, name
-        self._forms: dict[Hashable, _Form] = {}
+        self._forms: dict[Hashable, Form] = {}
         self._watch: Watch | None = None
 
     def declare(self, marker: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """The result as meta tensors, for arguments that are such."""
-        return self._form(args, kwargs, 0)[0].result
+        return self.form(*jax.tree.flatten((args, kwargs)), 0).result
 
     def __call__(self, marker: np.ndarray, /, *args: Any, **kwargs: Any) -> Any:
         """The result as arrays. `marker` has the dimensions that vmap has put before each."""
-        form, values = self._form(args, kwargs, marker.ndim)
-        for value in values:
-            self._check_integers(value)
-        function = form.function
-        if marker.ndim:
-            function, values = _batched(form, marker.shape, values)
-        return jax.tree.map(np.asarray, function(*values))
-
-    def _form(self, args: Any, kwargs: Any, batch: int) -> tuple[_Form, list[Any]]:
-        """The form of this call, and the values that it takes."""
         leaves, tree = jax.tree.flatten((args, kwargs))
-        traits = tuple(_traits(leaf, batch) for leaf in leaves)
-        key = tree, traits, jax.config.read("jax_enable_x64")
+        form, values = self.form(leaves, tree, marker.ndim), self.values(leaves)
+        result = form.run_batch(marker.shape, values) if marker.ndim else form.function(*values)
+        return jax.tree.map(np.asarray, result)
+
+    def form(self, leaves: Sequence[Any], tree: Any, batch: int) -> Form:
+        """The form of ``(args, kwargs)``, flattened, whose arrays have `batch` more dimensions."""
+        traits = tuple([_traits(leaf, batch) for leaf in leaves])
+        key = tree, traits, jax.enable_x64.value
         if self._watch is None or self._watch.has_changed() or len(self._forms) > _MAX_FORMS:
             self._forms = {}
         forms = self._forms
         if (form := forms.get(key)) is None:
             form = forms[key] = self._trace(tree, leaves, traits)
-        return form, [leaf for leaf in leaves if _is_traced(leaf)]
+        return form
 
-    def _trace(self, tree: Any, leaves: Sequence[Any], traits: Sequence[Any]) -> _Form:
+    def values(self, leaves: Sequence[Any]) -> list[Any]:
+        """What the function of a form takes. Raises OverflowError if JAX would change one."""
+        values = traced(leaves)
+        for value in values:
+            if type(value) is not float and value.dtype.kind in "iu":
+                self._check_integers(value)
+        return values
+
+    def _trace(self, tree: Any, leaves: Sequence[Any], traits: Sequence[Any]) -> Form:
         fn, places = self._fn, [i for i, leaf in enumerate(leaves) if _is_traced(leaf)]
         statics = [None if _is_traced(leaf) else leaf for leaf in leaves]
 
@@ -67,11 +114,12 @@ class Jitted:
 
         jitted = jax.jit(function)
         examples = [0.0 if traits[i] is float else self._example(*traits[i]) for i in places]
-        result = jax.tree.map(_meta_tensor, jitted.eval_shape(*examples))
+        result = jitted.eval_shape(*examples)
         # After the trace, since that may fill a cache of the function's own.
         self._watch = Watch.of(fn)
         # With too much state to compare on each call, the function runs op by op.
-        return _Form(function if self._watch is None else jitted, result, {})
+        is_compiled = self._watch is not None
+        return Form(jitted if is_compiled else function, is_compiled, places, result)
 
     def _example(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         kept = jax.dtypes.canonicalize_dtype(dtype)
@@ -83,14 +131,17 @@ class Jitted:
         return jax.ShapeDtypeStruct(shape, kept)
 
     def _check_integers(self, value: Any) -> None:
-        if type(value) is float or value.dtype.kind not in "iu" or value.dtype.itemsize < 8:
-            return
         kept = jax.dtypes.canonicalize_dtype(value.dtype)
         if kept != value.dtype and (value.astype(kept) != value).any():
             raise OverflowError(
                 f"{self._name}: an argument has integers beyond {kept}, to which JAX would narrow "
                 'it. Call jax.config.update("jax_enable_x64", True).'
             )
+
+
+def traced(leaves: Sequence[Any]) -> list[Any]:
+    """The arrays and floats among `leaves`."""
+    return [leaf for leaf in leaves if _is_traced(leaf)]
 
 
 def _is_traced(leaf: object) -> bool:
@@ -107,23 +158,3 @@ def _traits(leaf: Any, batch: int) -> Hashable:
 
 def _meta_tensor(example: Any) -> torch.Tensor:
     return torch.empty(example.shape, dtype=dtypes.torch_dtype(example.dtype), device="meta")
-
-
-def _batched(form: _Form, batch: tuple[int, ...], values: list[Any]) -> tuple[Any, list[Any]]:
-    """The function under ``jax.vmap``. An array that was only broadcast is not copied for each."""
-    axes = [
-        [0 if type(x) is not float and (x.strides[level] or not size) else None for x in values]
-        for level, size in enumerate(batch)
-    ]
-    for index, value in enumerate(values):
-        if type(value) is not float:
-            values[index] = value[*(0 if row[index] is None else slice(None) for row in axes), ...]
-    key = batch, tuple(map(tuple, axes))
-    if key not in form.batched:
-        function = form.function
-        for size, row in zip(reversed(batch), reversed(axes), strict=True):
-            function = jax.vmap(function, tuple(row), axis_size=size)
-        if len(form.batched) > _MAX_FORMS:
-            form.batched.clear()
-        form.batched[key] = jax.jit(function) if hasattr(form.function, "lower") else function
-    return form.batched[key], values

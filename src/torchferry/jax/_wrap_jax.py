@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import torch
 
+from torchferry._compat import modes
 from torchferry._errors import a_type
 from torchferry._op.api import numpy_op
 from torchferry._rules import pickling, transforms
+from torchferry.jax import _derivatives, _direct
 from torchferry.jax._jitted import Jitted
 
 # vmap gives this argument its dimensions too, which tells the op how many there are.
@@ -57,14 +59,18 @@ class _Wrapped:
     def __init__(self, fn: Callable[..., Any], name: str, version: str | None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._name, self._version = fn, name, version
-        jitted = Jitted(fn, name)
+        jitted = self._jitted = Jitted(fn, name)
         self._op = numpy_op(jitted, out=jitted.declare, vectorized=True, name=name, version=version)
         # The rules do not refer to this object, so that no cycle keeps the function's weights.
-        rules = _Rules(fn, name)
+        rules = self._rules = _Rules(fn, name)
         self._op.register_vjp(rules.vjp)
         self._op.register_jvp(rules.jvp)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting()):
+            result = _direct.call(self._jitted, self._rules.pull, args, kwargs)
+            if result is not NotImplemented:
+                return result
         return self._op(_MARKER, *args, **kwargs)
 
     def __reduce__(self) -> str | tuple[object, ...]:
@@ -83,11 +89,14 @@ class _Rules:
 
     @functools.cached_property
     def _pullback(self) -> _Wrapped:
-        return _Wrapped(functools.partial(_pull, self._fn), f"{self._name}_vjp", None)
+        return _Wrapped(functools.partial(_derivatives.pull, self._fn), f"{self._name}_vjp", None)
 
     @functools.cached_property
     def _pushforward(self) -> _Wrapped:
-        return _Wrapped(functools.partial(_push, self._fn), f"{self._name}_jvp", None)
+        return _Wrapped(functools.partial(_derivatives.push, self._fn), f"{self._name}_jvp", None)
+
+    def pull(self, /, *args: Any, **which: Any) -> Any:
+        return self._pullback(*args, **which)
 
     def vjp(self, inputs: Sequence[Any], output: Any, grad_output: Any, /, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten(tuple(inputs[1:]))
@@ -120,31 +129,3 @@ def _at_varied(values: Any, vectors: Any) -> list[torch.Tensor]:
     leaves, tree = jax.tree.flatten(values)
     matching = tree.flatten_up_to(vectors)
     return [matching[place] for place in _varied(leaves)]
-
-
-def _restricted(
-    fn: Callable[..., Any], args: Any, varied: Sequence[int], keywords: dict[str, Any]
-) -> tuple[Callable[..., list[Any]], list[Any]]:
-    """`fn` from its varied leaves to its inexact results, and the values of those leaves."""
-    leaves, tree = jax.tree.flatten(args)
-
-    def function(*values: Any) -> list[Any]:
-        given = dict(zip(varied, values, strict=True))
-        result = fn(*tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)]), **keywords)
-        arrays = map(jax.numpy.asarray, jax.tree.leaves(result))
-        return [x for x in arrays if jax.numpy.issubdtype(x.dtype, jax.numpy.inexact)]
-
-    return function, [leaves[place] for place in varied]
-
-
-def _pull(fn: Callable[..., Any], args: Any, cotangents: list[Any], **which: Any) -> list[Any]:
-    function, values = _restricted(fn, args, **which)
-    results, pull = jax.vjp(function, *values)
-    # torch's gradient of a complex number is the conjugate of JAX's.
-    pairs = zip(cotangents, results, strict=True)
-    return [grad.conj() for grad in pull([c.conj().astype(result.dtype) for c, result in pairs])]
-
-
-def _push(fn: Callable[..., Any], args: Any, tangents: list[Any], **which: Any) -> Any:
-    function, values = _restricted(fn, args, **which)
-    return jax.jvp(function, values, tangents)[1]
