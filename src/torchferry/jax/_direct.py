@@ -51,7 +51,8 @@ def call(jitted: Jitted, pullback: Pullback, args: Any, kwargs: dict[str, Any]) 
     if views[2] and torch.is_grad_enabled():
         for place in places:
             leaves[place] = None
-        results = _Node.apply(_Call(form, tree, leaves, places, pullback), results, *tensors)
+        saved = _Call(form, tree, leaves, places, pullback)
+        results = _Node.apply(saved, results, *tensors)  # type: ignore[no-untyped-call]
     return form.result_tree.unflatten(results)
 
 

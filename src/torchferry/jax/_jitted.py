@@ -148,7 +148,7 @@ def _is_traced(leaf: object) -> bool:
     return type(leaf) is float or isinstance(leaf, _ARRAYS)
 
 
-def _traits(leaf: Any, batch: int) -> Hashable:
+def _traits(leaf: Any, batch: int) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.shape[batch:], leaf.dtype
     if isinstance(leaf, torch.Tensor):

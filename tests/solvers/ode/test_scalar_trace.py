@@ -6,6 +6,7 @@ import torch
 
 from torchferry.scipy._ode.scalar_code import ScalarSystem
 from torchferry.scipy._ode.scalar_trace import trace
+from torchferry.scipy._ode.system import jacobian
 
 MATRIX = torch.arange(9.0, dtype=torch.float64).view(3, 3) / 7 - 0.5
 
@@ -50,7 +51,7 @@ def test_values_and_derivatives_are_torchs(function, directions):
         found = system.sensitivity_rates(p, along_p, y)(t, np.vstack([y, along_y]).ravel())
         np.testing.assert_allclose(found, expected.ravel(), rtol=1e-12, atol=1e-13)
         np.testing.assert_allclose(system.rates(p)(t, y), expected[0], rtol=1e-12, atol=1e-13)
-        np.testing.assert_allclose(system.jacobian(p, y)(t, y), by_y, rtol=1e-12, atol=1e-13)
+        np.testing.assert_allclose(jacobian(system, p, abs(y))(t, y), by_y, rtol=1e-12, atol=1e-13)
 
 
 def test_a_value_outside_the_domain_is_nan_or_infinite_as_in_torch():

@@ -68,7 +68,7 @@ def _solve_ivp(
     rates: Rates, start: Array, grid: Array, settings: Settings, jacobian: Rates | None, blocks: int
 ) -> Array:
     options: dict[str, Any] = settings._asdict()
-    if jacobian is not None and settings.method in STIFF:
+    if jacobian is not None:
         size = len(start) // blocks
         identity = scipy.sparse.eye_array(blocks)
         if blocks == 1 or len(start) <= _MAX_DENSE:
@@ -97,10 +97,11 @@ def _odeint(
         rows, columns = np.indices((size, size))
         diagonals = rows - columns + size - 1
 
+        bands = np.zeros((2 * size - 1, blocks, size))
+
         def banded(t: float, state: Array) -> Array:
-            bands = np.zeros((2 * size - 1, size))
-            bands[diagonals, columns] = jacobian(t, state[:size])
-            return np.tile(bands, blocks)
+            bands[diagonals, :, columns] = jacobian(t, state[:size])[..., None]
+            return bands.reshape(len(bands), -1)
 
         options = {"Dfun": banded, "ml": size - 1, "mu": size - 1}
     with warnings.catch_warnings(action="ignore", category=scipy.integrate.ODEintWarning):

@@ -15,11 +15,6 @@ from torchferry.scipy._ode.system import Array, Rates
 
 # The relative step at which truncation and rounding errors are both near 1e-10.
 _STEP = 1e-5
-# A forward difference is enough for the Jacobian, which only guides Newton's method.
-_JACOBIAN_STEP = 1e-7
-
-# Called with the time, the state, the parameters and the constants.
-_Packed = Callable[[float, Array, Array, tuple[Any, ...]], Any]
 
 
 class Slot(NamedTuple):
@@ -44,11 +39,13 @@ class NumpySystem:
     noise = 0.0
     derivative_noise = 1e-9
 
-    def __init__(self, fun: Callable[..., Any], arguments: Sequence[object]) -> None:
+    def __init__(self, fun: Callable[..., Any], arguments: Sequence[object], size: int) -> None:
+        self._size = size
         numba = sys.modules.get("numba")
         self._is_compiled = numba is not None and isinstance(fun, numba.core.dispatcher.Dispatcher)
         self._is_compiled &= not any(isinstance(argument, Built) for argument in arguments)
-        constants, spelled = [], []
+        constants: list[object] = []
+        spelled = []
         for argument in arguments:
             if isinstance(argument, Slot):
                 start, shape = argument
@@ -62,32 +59,24 @@ class NumpySystem:
         # Unpacking in a loop would take longer than most functions, and Numba could not type it.
         source = f"lambda t, y, p, c: fun(t, y, {', '.join(spelled)})"
         if self._is_compiled:
-            self._packed, self._compiled_rates = _compiled(fun, source)
+            self._fill, self._fill_with_slopes = _compiled(fun, source)
         else:
             self._packed = eval(source, {"fun": fun})
 
     def rates(self, p: Array) -> Rates:
-        packed, constants, p = self._packed, self._constants, p.copy()
-        return lambda t, y: packed(t, y, p, constants)
-
-    def jacobian(self, p: Array, floor: Array) -> Rates:
-        rates = self.rates(p)
-
-        def jacobian(t: float, y: Array) -> Array:
-            steps = _JACOBIAN_STEP * (abs(y) + floor)
-            points = np.vstack([y, y + np.diag(steps)])
-            values = np.empty_like(points)
-            for index, point in enumerate(points):
-                values[index] = rates(t, point)
-            return np.asarray((values[1:] - values[0]).T / steps)
-
-        return jacobian
+        constants, p = self._constants, p.copy()
+        if not self._is_compiled:
+            packed = self._packed
+            return lambda t, y: packed(t, y, p, constants)
+        # To return a new array would take Numba longer than most functions do.
+        fill, out = self._fill, np.empty(self._size)
+        return lambda t, y: fill(t, y, p, constants, out) or out
 
     def sensitivity_rates(self, p: Array, directions: Array, floor: Array) -> Rates:
         constants, p = self._constants, p.copy()
         if self._is_compiled:
-            compiled = self._compiled_rates
-            return lambda t, z: compiled(t, z, p, directions, floor, constants)
+            fill, out = self._fill_with_slopes, np.empty((len(directions) + 1) * len(floor))
+            return lambda t, z: fill(t, z, p, directions, floor, constants, out) or out
         packed, size, count = self._packed, len(floor), len(directions)
         # Rows: the state and the parameters, then each direction in both.
         rows = np.zeros((count + 1, size + len(p)))
@@ -116,23 +105,27 @@ class NumpySystem:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(fun: Callable[..., Any], source: str) -> tuple[_Packed, Callable[..., Array]]:
-    """The packed function and `NumpySystem.sensitivity_rates`, both compiled by Numba."""
+def _compiled(
+    fun: Callable[..., Any], source: str
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Two compiled functions that write to `out`: the rates, and the sensitivity rates."""
     njit = sys.modules["numba"].njit
     packed = njit(eval(source, {"fun": fun}))
 
     def probe(t: float, y: Array, p: Array, constants: Any, out: Array) -> None:
         values = packed(t, y, p, constants)
+        if len(values) != len(out):
+            raise ValueError("solve_ivp: fun must return a number for each component of y0.")
         for i in range(len(out)):
             out[i] = values[i]
 
     fill = njit(probe)
 
     def rates(
-        t: float, z: Array, p: Array, directions: Array, floor: Array, constants: Any
-    ) -> Array:
+        t: float, z: Array, p: Array, directions: Array, floor: Array, constants: Any, out: Array
+    ) -> None:
         size = len(floor)
-        out, y, q, sides = np.empty(len(z)), z[:size].copy(), p.copy(), np.empty((2, size))
+        y, q, sides = z[:size].copy(), p.copy(), np.empty((2, size))
         fill(t, y, q, constants, out[:size])
         for k in range(len(directions)):
             first, reach = (k + 1) * size, 1.0
@@ -151,6 +144,5 @@ def _compiled(fun: Callable[..., Any], source: str) -> tuple[_Packed, Callable[.
                 if np.isnan(slope):  # One side is beyond the edge of the domain.
                     slope = np.fmax(sides[0, i] - out[i], out[i] - sides[1, i]) / step
                 out[first + i] = slope
-        return out
 
-    return packed, njit(rates)
+    return fill, njit(rates)

@@ -101,7 +101,8 @@ class Problem(Parametrised):
     def _make_system(self, t: float, y0: Array, p: Array) -> System:
         system: System
         if self._is_numpy:
-            system = NumpySystem(self._numpy_function(), [*map(self._numpy_argument, self.args)])
+            self.freeze()
+            system = NumpySystem(self.fn, [*map(self._numpy_argument, self.args)], len(y0))
         else:
             system = TorchSystem(self._on_tensors, self._rate_dtype)
         first, second = (np.array(system.rates(p)(t, y0.copy())) for _ in range(2))
@@ -121,10 +122,6 @@ class Problem(Parametrised):
             return system
         traced = scalar_trace.trace(self._on_symbols, len(y0), len(p))
         return system if traced is None else ScalarSystem(*traced)
-
-    def _numpy_function(self) -> Callable[..., Any]:
-        self.freeze()
-        return self.fn
 
     def _numpy_argument(self, argument: object) -> object:
         places = zip(self.parameters, self._starts, strict=True)

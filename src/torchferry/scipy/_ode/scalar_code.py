@@ -86,12 +86,6 @@ class ScalarSystem:
         function, fixed = self._rates, p.tolist() + self._constants
         return lambda t, y: function(t, y.tolist(), fixed)
 
-    def jacobian(self, p: Array, floor: Array) -> Rates:
-        size = self._size
-        rates = self.sensitivity_rates(p, np.zeros((size, len(p))), floor)
-        identity = np.eye(size).ravel()
-        return lambda t, y: np.reshape(rates(t, np.concatenate([y, identity])), (-1, size))[1:].T
-
     def sensitivity_rates(self, p: Array, directions: Array, floor: Array) -> Rates:
         function, fixed, size = self._with_slopes, p.tolist() + self._constants, self._size
         along_p = directions.tolist()

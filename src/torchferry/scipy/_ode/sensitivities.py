@@ -11,7 +11,7 @@ import numpy as np
 from torchferry._rules import sizes
 from torchferry.scipy._ode.integrate import STIFF, Failure, Settings, integrate
 from torchferry.scipy._ode.solution import relative_tolerance
-from torchferry.scipy._ode.system import Array, System
+from torchferry.scipy._ode.system import Array, System, jacobian
 
 # The check moves the solution by up to this part of its scale: far above the solver's error, and
 # small enough that curvature adds only as much again to the relative difference.
@@ -73,7 +73,7 @@ class Solved:
         system, scale, count = self._system, self._scale, len(along_y0)
         # Each direction is made as long as the scale of what it moves. Its derivative then has the
         # units of the solution, and takes the same tolerances.
-        p_scale = self._parameter_scales(along_p.any(axis=0))
+        p_scale = self._parameter_scales(np.asarray(along_p.any(axis=0)))
         lengths = np.hstack([abs(along_y0) / scale, abs(along_p) / p_scale]).max(axis=1)[:, None]
         along_y0, along_p = along_y0 / lengths, along_p / lengths
         rtol, floor = max(self._rtol, system.derivative_noise), 1e-3 * scale
@@ -84,7 +84,7 @@ class Solved:
             np.concatenate([self._y0, along_y0.ravel()]),
             self._times,
             self._settings._replace(rtol=rtol, atol=atol),
-            system.jacobian(self._p, floor),
+            jacobian(system, self._p, floor) if self._settings.method in STIFF else None,
             blocks=count + 1,
         )
         again, *parts = rows.reshape(len(rows), count + 1, -1).swapaxes(0, 1)

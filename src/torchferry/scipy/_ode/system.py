@@ -20,8 +20,22 @@ class System(Protocol):
     def rates(self, p: Array) -> Rates:
         """`f`."""
 
-    def jacobian(self, p: Array, floor: Array) -> Rates:
-        """``df/dy``. A component of `y` counts as small once it is below `floor`."""
-
     def sensitivity_rates(self, p: Array, directions: Array, floor: Array) -> Rates:
-        """The rates of `y`, and then of its derivative along each row of `directions` in `p`."""
+        """The rates of `y`, and then of its derivative along each row of `directions` in `p`.
+
+        A component of `y` counts as small once it is below `floor`.
+        """
+
+
+def jacobian(system: System, p: Array, floor: Array) -> Rates:
+    """``df/dy``, from the derivatives along the components."""
+    size = len(floor)
+    rates = system.sensitivity_rates(p, np.zeros((size, len(p))), floor)
+    state = np.zeros((size + 1) * size)
+
+    def at(t: float, y: Array) -> Array:
+        state[:size] = y
+        state[size :: size + 1] = lengths = abs(y) + floor
+        return np.asarray(np.reshape(rates(t, state), (-1, size))[1:].T / lengths)
+
+    return at

@@ -37,10 +37,6 @@ class TorchSystem:
 
         return rates
 
-    def jacobian(self, p: Array, floor: Array) -> Rates:
-        parameters = _tensor(p)
-        return lambda t, y: torch.func.jacrev(self._at(t))(_tensor(y), parameters).numpy(force=True)
-
     def sensitivity_rates(self, p: Array, directions: Array, floor: Array) -> Rates:
         parameters, along_p, size = _tensor(p), _tensor(directions), len(floor)
 
@@ -53,8 +49,9 @@ class TorchSystem:
                 slopes = states[1:] @ by_y.T + along_p @ by_p.T
             else:
                 point = states[0], parameters
-                push = torch.vmap(lambda *d: torch.func.jvp(function, point, d), out_dims=(None, 0))
-                values, slopes = push(states[1:], along_p)
+                push = torch.vmap(lambda *d: torch.func.jvp(function, point, d)[:2])
+                repeated, slopes = push(states[1:], along_p)
+                values = repeated[0]
             return torch.cat([values, slopes.reshape(-1)]).numpy(force=True)
 
         return rates
