@@ -75,7 +75,8 @@ class Jitted:
 
     def declare(self, marker: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """The result as meta tensors, for arguments that are such."""
-        return self.form(*jax.tree.flatten((args, kwargs)), 0).result
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        return self.form(leaves, tree, 0).result
 
     def __call__(self, marker: np.ndarray, /, *args: Any, **kwargs: Any) -> Any:
         """The result as arrays. `marker` has the dimensions that vmap has put before each."""

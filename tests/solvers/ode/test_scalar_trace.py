@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from torchferry.scipy._ode.scalar_code import ScalarSystem
+from torchferry.scipy._ode.dynamics import jacobian
+from torchferry.scipy._ode.scalar_code import ScalarDynamics
 from torchferry.scipy._ode.scalar_trace import trace
-from torchferry.scipy._ode.system import jacobian
 
 MATRIX = torch.arange(9.0, dtype=torch.float64).view(3, 3) / 7 - 0.5
 
@@ -41,7 +41,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("directions", [2, 20])
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_values_and_derivatives_are_torchs(function, directions):
-    system, random = ScalarSystem(*trace(function, 3, 3)), np.random.default_rng(0)
+    system, random = ScalarDynamics(*trace(function, 3, 3)), np.random.default_rng(0)
     for _ in range(5):
         t, y, p = random.uniform(0, 3), random.normal(size=3), random.uniform(0.2, 2, 3)
         along_y, along_p = random.normal(size=(2, directions, 3))
@@ -59,7 +59,7 @@ def test_a_value_outside_the_domain_is_nan_or_infinite_as_in_torch():
         return torch.stack([y[0].log(), 1 / y[1], y[0] ** 0.5])
 
     y = np.array([-1.0, 0.0, 1.0])
-    found = ScalarSystem(*trace(function, 3, 0)).rates(y[:0])(0.0, y)
+    found = ScalarDynamics(*trace(function, 3, 0)).rates(y[:0])(0.0, y)
     np.testing.assert_array_equal(found, function(0, torch.tensor(y), None))
 
 

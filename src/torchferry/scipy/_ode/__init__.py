@@ -1,1 +1,1 @@
-"""solve_ivp. `api` makes a `System` of the user's function, which `solution` integrates."""
+"""solve_ivp. `initial_value` makes `Dynamics` of the function, which `integrate` hands to SciPy."""

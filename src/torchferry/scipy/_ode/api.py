@@ -12,9 +12,9 @@ from torchferry._compat import modes
 from torchferry._errors import a_type
 from torchferry._op.api import numpy_op
 from torchferry._rules import promotion
+from torchferry.scipy._ode.dynamics import Array
+from torchferry.scipy._ode.initial_value import InitialValueProblem
 from torchferry.scipy._ode.integrate import METHODS, Settings
-from torchferry.scipy._ode.problem import Problem
-from torchferry.scipy._ode.system import Array
 from torchferry.scipy._parametrised import refuse_tracing
 
 
@@ -91,7 +91,7 @@ def solve_ivp(
         raise ValueError("solve_ivp: t_span must be a pair of times, and y0 must not be empty.")
     settings = _settings(method, rtol, atol, max_step, len(start))
     args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
-    problem = Problem(fun, span, start, times, args, settings, numpy)
+    problem = InitialValueProblem(fun, span, start, times, args, settings, numpy)
     parts = [start, span, times, *problem.parameters]
     inputs = torch.cat([part.reshape(-1).cpu().double() for part in parts])
     states, _ = _solve(inputs, problem=problem)
@@ -143,7 +143,7 @@ def _settings(method: str, rtol: float | None, atol: Any, max_step: float, size:
     name="ode_solution",
     version="1",
 )
-def _solve(inputs: Array, *, problem: Problem) -> tuple[Array, Array]:
+def _solve(inputs: Array, *, problem: InitialValueProblem) -> tuple[Array, Array]:
     """The states, and the absolute tolerance that they were found to."""
     return problem.solve(inputs)
 
@@ -153,14 +153,16 @@ def _solve(inputs: Array, *, problem: Problem) -> tuple[Array, Array]:
     name="ode_jacobian",
     version="1",
 )
-def _jacobian(inputs: Array, states: Array, atol: Array, *, problem: Problem) -> Array:
+def _jacobian(inputs: Array, states: Array, atol: Array, *, problem: InitialValueProblem) -> Array:
     return problem.derivatives(inputs, states, atol, None)
 
 
 @numpy_op(
     out=lambda inputs, states, *rest: torch.empty_like(states), name="ode_tangent", version="1"
 )
-def _tangent(inputs: Array, states: Array, atol: Array, tangent: Array, *, problem: Problem) -> Any:
+def _tangent(
+    inputs: Array, states: Array, atol: Array, tangent: Array, *, problem: InitialValueProblem
+) -> Any:
     return problem.derivatives(inputs, states, atol, tangent[None])[0]
 
 
@@ -170,7 +172,7 @@ def _solve_vjp(
     outputs: Sequence[torch.Tensor],
     grads: Sequence[torch.Tensor],
     *,
-    problem: Problem,
+    problem: InitialValueProblem,
 ) -> tuple[torch.Tensor]:
     problem.check_size(len(problem.varied))
     slopes = _jacobian(inputs[0], *outputs, problem=problem).flatten(1) @ grads[0].flatten()
@@ -185,12 +187,12 @@ def _solve_jvp(
     outputs: Sequence[torch.Tensor],
     tangents: Sequence[torch.Tensor],
     *,
-    problem: Problem,
+    problem: InitialValueProblem,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     return _tangent(inputs[0], *outputs, tangents[0], problem=problem), torch.zeros_like(outputs[1])
 
 
-def _refuse(*arguments: object, problem: Problem) -> NoReturn:
+def _refuse(*arguments: object, problem: InitialValueProblem) -> NoReturn:
     raise NotImplementedError(
         "solve_ivp has first derivatives only. For a Hessian, take differences of the gradient, "
         "or use the Gauss-Newton form."

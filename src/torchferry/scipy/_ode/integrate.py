@@ -7,7 +7,7 @@ import numpy as np
 import scipy.integrate
 import scipy.sparse
 
-from torchferry.scipy._ode.system import Array, Rates
+from torchferry.scipy._ode.dynamics import Array, Rates
 
 METHODS = ("RK45", "RK23", "DOP853", "Radau", "BDF", "LSODA")
 STIFF = ("Radau", "BDF", "LSODA")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchferry.scipy._ode.system import Array, Rates
+from torchferry.scipy._ode.dynamics import Array, Rates
 
 # The name of an operation, "input" or "constant", and the places of its operands among the nodes.
 Node = tuple[str, tuple[int, ...]]
@@ -15,7 +15,7 @@ Node = tuple[str, tuple[int, ...]]
 _MANY_DIRECTIONS = 16
 
 
-class Program(NamedTuple):
+class ScalarProgram(NamedTuple):
     """The nodes begin with the time, the `size` components and the parameters."""
 
     size: int
@@ -73,12 +73,12 @@ OPERATIONS = {
 _FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
 
 
-class ScalarSystem:
-    """A `System` of a traced function. It computes in float64, whatever the function's dtype."""
+class ScalarDynamics:
+    """The `Dynamics` of a traced function. It computes in float64, whatever the function's dtype."""
 
     noise = derivative_noise = 0.0
 
-    def __init__(self, program: Program, constants: list[float]) -> None:
+    def __init__(self, program: ScalarProgram, constants: list[float]) -> None:
         self._rates, self._with_slopes = _compiled(program)
         self._size, self._constants = program.size, constants
 
@@ -107,7 +107,7 @@ class ScalarSystem:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(program: Program) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _compiled(program: ScalarProgram) -> tuple[Callable[..., Any], Callable[..., Any]]:
     code = compile(_source(program), "<solve_ivp>", "exec")
     fast: dict[str, Any] = {name: getattr(math, name) for name in _FUNCTIONS} | {"power": math.pow}
     safe: dict[str, Any] = {name: getattr(np, name) for name in _FUNCTIONS} | {"power": np.power}
@@ -128,7 +128,7 @@ def _compiled(program: Program) -> tuple[Callable[..., Any], Callable[..., Any]]
     return rates, with_slopes
 
 
-def _source(program: Program) -> str:
+def _source(program: ScalarProgram) -> str:
     size, parameters, nodes, outputs = program
     y, p = range(1, 1 + size), range(1 + size, 1 + size + parameters)
     constants = [index for index, (name, _) in enumerate(nodes) if name == "constant"]

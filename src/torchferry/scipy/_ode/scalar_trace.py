@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from torchferry._compat import tensors as compat_tensors
-from torchferry.scipy._ode.scalar_code import OPERATIONS, Node, Program
-from torchferry.scipy._ode.torch_system import Flat
+from torchferry.scipy._ode.scalar_code import OPERATIONS, Node, ScalarProgram
+from torchferry.scipy._ode.torch_dynamics import Flat
 
 # Beyond this, tracing each call would take as long as it saves.
 _MAX_NODES = 5000
@@ -34,7 +34,7 @@ class _Untraceable(Exception):
     pass
 
 
-def trace(function: Flat, size: int, parameters: int) -> tuple[Program, list[float]] | None:
+def trace(function: Flat, size: int, parameters: int) -> tuple[ScalarProgram, list[float]] | None:
     """The program of `function` and its constants, or None if it has none."""
     graph = _Graph()
     try:
@@ -46,7 +46,9 @@ def trace(function: Flat, size: int, parameters: int) -> tuple[Program, list[flo
             outputs = graph.nodes_of(function(t, y, p))
     except Exception:  # A fault of the function itself shows when it runs on real tensors.
         return None
-    return Program(size, parameters, tuple(graph.nodes), tuple(outputs.tolist())), graph.constants
+    return ScalarProgram(
+        size, parameters, tuple(graph.nodes), tuple(outputs.tolist())
+    ), graph.constants
 
 
 class _Symbols(torch.Tensor):

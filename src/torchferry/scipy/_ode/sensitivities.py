@@ -9,9 +9,9 @@ import contextlib
 import numpy as np
 
 from torchferry._rules import sizes
+from torchferry.scipy._ode.dynamics import Array, Dynamics, jacobian
 from torchferry.scipy._ode.integrate import STIFF, Failure, Settings, integrate
-from torchferry.scipy._ode.solution import relative_tolerance
-from torchferry.scipy._ode.system import Array, System, jacobian
+from torchferry.scipy._ode.tolerances import relative_tolerance
 
 # The check moves the solution by up to this part of its scale: far above the solver's error, and
 # small enough that curvature adds only as much again to the relative difference.
@@ -39,7 +39,7 @@ class Solved:
 
     def __init__(
         self,
-        system: System,
+        system: Dynamics,
         y0: Array,
         p: Array,
         times: Array,

@@ -1,4 +1,4 @@
-"""One call of solve_ivp: from the user's function and a flat vector of inputs to a `System`."""
+"""One call of solve_ivp: from the user's function and a flat vector of inputs to `Dynamics`."""
 
 import contextlib
 import itertools
@@ -11,16 +11,16 @@ import torch
 from torchferry import _tree
 from torchferry._api import tensor, to_numpy
 from torchferry._compat import wrappers
-from torchferry.scipy._ode import scalar_trace, sensitivities, solution
+from torchferry.scipy._ode import scalar_trace, sensitivities, tolerances
+from torchferry.scipy._ode.dynamics import Array, Dynamics
 from torchferry.scipy._ode.integrate import Failure, Settings
-from torchferry.scipy._ode.numpy_system import Built, NumpySystem, Slot
-from torchferry.scipy._ode.scalar_code import ScalarSystem
-from torchferry.scipy._ode.system import Array, System
-from torchferry.scipy._ode.torch_system import TorchSystem
+from torchferry.scipy._ode.numpy_dynamics import Built, NumpyDynamics, Slot
+from torchferry.scipy._ode.scalar_code import ScalarDynamics
+from torchferry.scipy._ode.torch_dynamics import TorchDynamics
 from torchferry.scipy._parametrised import Parametrised, is_tracked
 
 
-class Problem(Parametrised):
+class InitialValueProblem(Parametrised):
     """Its inputs are `y0`, `t_span`, `t_eval` and the parameters, end to end."""
 
     name = "solve_ivp"
@@ -50,7 +50,7 @@ class Problem(Parametrised):
         self._starts = [0, *itertools.accumulate(lengths[3:])][:-1]
         # The inputs that a derivative may be asked by.
         self.varied = np.flatnonzero(np.repeat([*map(_may_be_differentiated, parts)], lengths))
-        self._system: System | None = None
+        self._system: Dynamics | None = None
         self._witness: tuple[float, Array, Array, Array] | None = None
 
     def _split(self, inputs: Array) -> tuple[Array, Array, Array]:
@@ -60,7 +60,7 @@ class Problem(Parametrised):
         return inputs[..., :size].copy(), inputs[..., size + 2 + count :].copy(), times
 
     def solve(self, inputs: Array) -> tuple[Array, Array]:
-        """As `solution.solve`."""
+        """As `tolerances.solve`."""
         y0, p, times = self._split(inputs)
         low, high = sorted(inputs[len(y0) :][:2])
         if not (np.isfinite(y0).all() and np.isfinite(times).all()):
@@ -70,7 +70,7 @@ class Problem(Parametrised):
         with _running():
             if self._system is None:
                 self._system = self._make_system(times[0], y0, p)
-            states, atol = solution.solve(self._system, y0, p, times, self._settings)
+            states, atol = tolerances.solve(self._system, y0, p, times, self._settings)
             t, y = (times[-1], states[-1]) if len(states) else (times[0], y0)
             self._witness = t, y.copy(), p, np.array(self._system.rates(p)(t, y.copy()))
         return states, atol
@@ -98,13 +98,13 @@ class Problem(Parametrised):
             solved = sensitivities.Solved(self._system, *self._split(inputs), states, settings)
             return solved.derivatives(*self._split(along))
 
-    def _make_system(self, t: float, y0: Array, p: Array) -> System:
-        system: System
+    def _make_system(self, t: float, y0: Array, p: Array) -> Dynamics:
+        system: Dynamics
         if self._is_numpy:
             self.freeze()
-            system = NumpySystem(self.fn, [*map(self._numpy_argument, self.args)], len(y0))
+            system = NumpyDynamics(self.fn, [*map(self._numpy_argument, self.args)], len(y0))
         else:
-            system = TorchSystem(self._on_tensors, self._rate_dtype)
+            system = TorchDynamics(self._on_tensors, self._rate_dtype)
         first, second = (np.array(system.rates(p)(t, y0.copy())) for _ in range(2))
         if first.shape != y0.shape or first.dtype.kind not in "fiu":
             raise ValueError(
@@ -121,7 +121,7 @@ class Problem(Parametrised):
                 raise TypeError(f"solve_ivp: fun returns {first.dtype}. Compute in float64.")
             return system
         traced = scalar_trace.trace(self._on_symbols, len(y0), len(p))
-        return system if traced is None else ScalarSystem(*traced)
+        return system if traced is None else ScalarDynamics(*traced)
 
     def _numpy_argument(self, argument: object) -> object:
         places = zip(self.parameters, self._starts, strict=True)

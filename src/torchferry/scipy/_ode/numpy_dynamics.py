@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchferry.scipy._ode.system import Array, Rates
+from torchferry.scipy._ode.dynamics import Array, Rates
 
 # The relative step at which truncation and rounding errors are both near 1e-10.
 _STEP = 1e-5
@@ -33,8 +33,8 @@ class Built(NamedTuple):
     build: Callable[[Array], object]
 
 
-class NumpySystem:
-    """A `System` of ``fun(t, y, *arguments)``, where an argument may be a `Slot` or `Built`."""
+class NumpyDynamics:
+    """The `Dynamics` of ``fun(t, y, *arguments)``, where an argument may be a `Slot` or `Built`."""
 
     noise = 0.0
     derivative_noise = 1e-9

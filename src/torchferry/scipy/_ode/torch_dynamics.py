@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from torchferry.scipy._ode.system import Array, Rates
+from torchferry.scipy._ode.dynamics import Array, Rates
 
 # From the time, the state and the parameters, all float64 on the CPU, to the rates.
 Flat = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class TorchSystem:
-    """A `System` of any torch function. `noise` follows from the dtype that it computes in."""
+class TorchDynamics:
+    """The `Dynamics` of any torch function. `noise` follows from the dtype that it computes in."""
 
     def __init__(self, function: Flat, dtype: torch.dtype) -> None:
         self._function = function

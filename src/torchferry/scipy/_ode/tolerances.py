@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from torchferry.scipy._ode.dynamics import Array, Dynamics
 from torchferry.scipy._ode.integrate import Settings, integrate
-from torchferry.scipy._ode.system import Array, System
 
 # A gradient is often 100 times less accurate than this, and an optimiser needs six digits.
 _DEFAULT_RTOL = 1e-8
@@ -11,13 +11,13 @@ _DEFAULT_RTOL = 1e-8
 _SMALL = 1e-4
 
 
-def relative_tolerance(system: System, settings: Settings) -> float:
+def relative_tolerance(system: Dynamics, settings: Settings) -> float:
     """The user's, or the default if `system` is accurate enough for that."""
     return settings.rtol or max(_DEFAULT_RTOL, system.noise)
 
 
 def solve(
-    system: System, y0: Array, p: Array, times: Array, settings: Settings
+    system: Dynamics, y0: Array, p: Array, times: Array, settings: Settings
 ) -> tuple[Array, Array]:
     """The states at ``times[1:]``, as rows, and the absolute tolerance that they were found to."""
     rtol, rates = relative_tolerance(system, settings), system.rates(p)

@@ -10,7 +10,7 @@ Array = np.ndarray
 Rates = Callable[[float, Array], Any]
 
 
-class System(Protocol):
+class Dynamics(Protocol):
     """``dy/dt = f(t, y, p)``, where `p` has every parameter that a derivative may be asked by."""
 
     # The relative error of `f` and of its derivatives. A tighter tolerance would stall the solver.
@@ -27,7 +27,7 @@ class System(Protocol):
         """
 
 
-def jacobian(system: System, p: Array, floor: Array) -> Rates:
+def jacobian(system: Dynamics, p: Array, floor: Array) -> Rates:
     """``df/dy``, from the derivatives along the components."""
     size = len(floor)
     rates = system.sensitivity_rates(p, np.zeros((size, len(p))), floor)
