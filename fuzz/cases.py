@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import math
 import sys
 import tempfile
@@ -353,8 +354,20 @@ def check_write_hook(maker):
     assert not tensor.zero_().any() and source.tobytes() == content
 
 
+def check_referents(maker):
+    """The core lists what the collector sees, and notices when a container changes."""
+    holders = (maker.samples(1 + maker.below(3)), {"a": maker.number()}, Pair(1, maker.number()))
+    before = native.referents(holders)
+    assert {*map(id, gc.get_referents(*holders))} <= {*map(id, before)}
+    assert native.has_referents(holders, before)
+    assert not native.has_referents(holders, before[: maker.below(len(before))])
+    maker.choice([holders[0].clear, holders[1].clear, lambda: holders[0].append(None)])()
+    assert not native.has_referents(holders, before)
+
+
 CHECKS = [check_tensor, check_collate, check_padded_field, check_conversion] * 3
 CHECKS += [check_walker, check_walker, check_gather, check_locate, check_image, check_holds]
+CHECKS += [check_referents]
 CHECKS += [check_leases, check_write_hook] * (sys.platform == "linux")
 
 

@@ -74,7 +74,7 @@ _FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
 
 
 class ScalarDynamics:
-    """The `Dynamics` of a traced function. It computes in float64, whatever the function's dtype."""
+    """The `Dynamics` of a traced function. It computes in float64, whatever the dtypes were."""
 
     noise = derivative_noise = 0.0
 
