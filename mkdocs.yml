@@ -9,6 +9,7 @@ nav:
       - Convert arrays and tensors: conversion.md
       - Speed up a DataLoader: loaders.md
       - Build tensors and batches: building.md
+      - Pad, join or stack fields: layouts.md
       - Train on tables: tables.md
       - Collect the results: results.md
       - Share read-only memory: read-only.md

@@ -1,5 +1,7 @@
 """tensor, collate, to_numpy and to_torch beside the lines that they replace."""
 
+import itertools
+
 import numpy as np
 import optree
 import polars
@@ -181,6 +183,55 @@ def token_batches() -> None:
     )
 
 
+def flat_batches() -> None:
+    graphs = [
+        {"x": rng.random((n, 9), np.float32), "edges": rng.integers(n, size=(2, 2 * n)), "y": 1}
+        for n in rng.integers(10, 41, 128)
+    ]
+    flat = {
+        "x": torchferry.Flat(offsets="offsets", owners="graph"),
+        "edges": torchferry.Flat(axis=1, shift_by="x"),
+    }
+
+    def graphs_by_numpy() -> dict[str, torch.Tensor]:
+        xs, edges = [g["x"] for g in graphs], [g["edges"] for g in graphs]
+        nodes = np.fromiter(map(len, xs), np.int64, len(xs))
+        offsets = np.zeros(len(xs) + 1, np.int64)
+        nodes.cumsum(out=offsets[1:])
+        joined = np.concatenate(edges, 1)
+        joined += offsets[:-1].repeat([e.shape[1] for e in edges])
+        return {
+            "x": torch.from_numpy(np.concatenate(xs)),
+            "edges": torch.from_numpy(joined),
+            "y": torch.from_numpy(np.array([g["y"] for g in graphs])),
+            "offsets": torch.from_numpy(offsets),
+            "graph": torch.from_numpy(np.arange(len(xs)).repeat(nodes)),
+        }
+
+    compare(
+        "collate of 128 graphs, flat",
+        lambda: torchferry.collate(graphs, flat=flat),
+        {"np.concatenate": Peer(graphs_by_numpy, 1.5)},
+    )
+
+    samples = [{"ids": rng.integers(1, 50_000, n).tolist()} for n in rng.integers(16, 257, 64)]
+    packed = {"ids": torchferry.Flat(positions="positions")}
+
+    def tokens_by_numpy() -> dict[str, torch.Tensor]:
+        rows = [sample["ids"] for sample in samples]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        ends = lengths.cumsum()
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int64, ends[-1])
+        positions = np.arange(ends[-1]) - (ends - lengths).repeat(lengths)
+        return {"ids": torch.from_numpy(ids), "positions": torch.from_numpy(positions)}
+
+    compare(
+        "collate of 64 token lists, flat",
+        lambda: torchferry.collate(samples, flat=packed),
+        {"np.fromiter": Peer(tokens_by_numpy)},
+    )
+
+
 def foreign_inputs() -> None:
     image = Image.fromarray(rng.integers(0, 256, (480, 640, 3), np.uint8))
     compare(
@@ -219,6 +270,7 @@ def main() -> None:
     with_options()
     tensor_leaves()
     token_batches()
+    flat_batches()
     foreign_inputs()
     scaling()
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from benchmarks.harness import Peer, Row, assert_same, compare, report
-from torchferry import collate
+from torchferry import collate, hand_over
 
 BATCH = 64
 WORKERS = 2
@@ -107,6 +107,39 @@ def measure_loader(work: str, dataset: Dataset, target: float) -> None:
     print(f"  peak memory added: {', '.join(peaks)}", flush=True)
 
 
+class ReadyMade(Dataset):
+    """Whole batches, each gathered anew from columns, as a dataset that batches by itself gives."""
+
+    def __init__(self, columns: dict[str, np.ndarray], size: int, batches: int) -> None:
+        self.columns, rows = columns, len(next(iter(columns.values())))
+        self.indices = np.random.default_rng(0).integers(rows, size=(batches, size))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        rows = self.indices[index]
+        return {name: torch.from_numpy(c.take(rows, 0)) for name, c in self.columns.items()}
+
+
+def measure_hand_over(work: str, dataset: ReadyMade) -> None:
+    ours, theirs = (
+        DataLoader(dataset, None, collate_fn=fn, num_workers=WORKERS, persistent_workers=True)
+        for fn in (hand_over, None)
+    )
+    peer = Peer(lambda: drain(theirs), 3)
+    compare(f"hand_over, {work}", lambda: drain(ours), {"torch's own": peer}, rounds=3)
+
+
+def ready_made() -> None:
+    rng = np.random.default_rng(0)
+    columns = {f"field{k}": rng.standard_normal((4096, 16), np.float32) for k in range(8)}
+    measure_hand_over("8 small tensors", ReadyMade(columns, 256, 200))
+    images = rng.integers(256, size=(DISTINCT, 3, 224, 224), dtype=np.uint8)
+    columns = {"image": images, "label": np.arange(DISTINCT)}
+    measure_hand_over("uint8 images", ReadyMade(columns, BATCH, 60))
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
     arrays = [
@@ -122,6 +155,7 @@ def main() -> None:
     measure_loader("uint8 images", Repeated(images, 100), 5)
     measure_epochs("uint8 images, each page read", Repeated(images, 100), None, read)
     measure_loader("JPEG decoding", Repeated(jpegs, 40, decode), 1.3)
+    ready_made()
 
     floats = [torch.from_numpy(image).float() for image, _ in images[:128]]
     peer = Peer(lambda: default_collate(floats), 4)

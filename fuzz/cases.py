@@ -23,10 +23,11 @@ from tests.building.strategies import (
     outcome,
     twin,
 )
-from torchferry import Pad, _tree
+from torchferry import Flat, Pad, _tree
 from torchferry._convert import to_numpy, to_torch
 from torchferry._errors import Refusal
 from torchferry._native import core as native
+from torchferry._rules.layout import flattening
 from torchferry._rules.options import parse
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -104,6 +105,9 @@ class Maker:
         if value is None or self.below(2):
             return value
         width = self.choice([{}, {"multiple_of": 1 + self.below(4)}, {"length": self.below(6)}])
+        if "length" in width:
+            width["truncate"] = self.below(2) == 1
+        width["axis"] = self.choice([None, None, 0, 1, -1, (0,), (-1, 0)])
         names = {"mask": self.choice([None, mask]), "lengths": self.choice([None, lengths])}
         return Pad(value, side=self.choice(["left", "right"]), **width, **names)
 
@@ -181,6 +185,46 @@ def check_padded_field(maker):
     inner = maker.shape()[:1]
     samples = [{"ids": maker.data([maker.below(5), *inner])} for _ in range(1 + maker.below(4))]
     assert_identical(*(outcome(f, samples, **options) for f in (torchferry.collate, collate_twin)))
+
+
+def check_flat_field(maker):
+    shape, axis = [maker.below(4) for _ in range(1 + maker.below(3))], maker.below(5) - 2
+    like = maker.array(shape)
+
+    def row():
+        own = [maker.below(4) if d == axis % len(shape) else n for d, n in enumerate(shape)]
+        if maker.below(4) == 3:
+            return maker.data(own)
+        array = np.resize(like, own).astype(like.dtype.newbyteorder("="))
+        if maker.below(2):
+            return maker.choice(LAYOUTS)(array)
+        return maker.choice(TENSOR_FORMS)(torchferry.tensor(array))
+
+    samples = [{"x": row()} for _ in range(1 + maker.below(4))]
+    flat = Flat(axis=axis, offsets="o", lengths="n", positions="p", owners="w")
+    options = {"flat": {"x": flat}, "dtype": maker.dtype(), "dtypes": None}
+    assert_identical(*(outcome(f, samples, **options) for f in (torchferry.collate, collate_twin)))
+
+
+def check_flat_indices(maker):
+    """The core's indices and shifts are those of the tensor code, or it declines."""
+    count, axis = maker.below(5), maker.below(3)
+    lengths, steps = (
+        maker.choice(LAYOUTS)(
+            np.array([maker.below(5) - (maker.below(16) == 15) for _ in range(n)], np.int64)
+        )
+        for n in (count, count + (maker.below(16) == 15))
+    )
+    own, others = (torch.tensor(x.tolist(), dtype=torch.int64) for x in (lengths, steps))
+    total = max(int(own.sum()), 0)
+    for number, kind in enumerate(flattening.KINDS):
+        if (made := native.index_rows(lengths, number)) is not None:
+            assert_identical(made, flattening.index(kind, own, total))
+    shape = [total if d == axis and maker.below(16) < 15 else maker.below(3) for d in range(3)]
+    values = maker.choice(TENSOR_FORMS)(torch.arange(math.prod(shape)).view(shape))
+    if (made := native.shift_rows(values, axis, lengths, steps)) is not None:
+        field = flattening.Flattened(values, own, Flat(), axis)
+        assert_identical(made, flattening.shifted(field, others))
 
 
 def check_conversion(maker):
@@ -368,6 +412,7 @@ def check_referents(maker):
 CHECKS = [check_tensor, check_collate, check_padded_field, check_conversion] * 3
 CHECKS += [check_walker, check_walker, check_gather, check_locate, check_image, check_holds]
 CHECKS += [check_referents]
+CHECKS += [check_flat_field, check_flat_field, check_flat_indices]
 CHECKS += [check_leases, check_write_hook] * (sys.platform == "linux")
 
 

@@ -12,7 +12,7 @@ SIGNATURES = {
     "Flat": "axis offsets lengths positions owners shift_by",
     "Pad": "value axis side multiple_of length truncate mask lengths",
     "allow_numpy": "",
-    "collate": "samples / pad keep dtype dtypes fill_value categories nan_is_missing",
+    "collate": "samples / pad keep dtype dtypes fill_value categories nan_is_missing flat stack",
     "debug_callback": "fn / args kwargs",
     "hand_over": "batch /",
     "numpy_function": "fn / coerce_to_numpy dtype device scalars",
@@ -21,7 +21,7 @@ SIGNATURES = {
     "tensor": "data / dtype device requires_grad pin_memory pad layout fill_value "
     "categories nan_is_missing",
     "to_numpy": "x / dtype copy",
-    "to_torch": "x / dtype device copy fill_value pad dtypes categories nan_is_missing",
+    "to_torch": "x / dtype device copy fill_value pad dtypes categories nan_is_missing flat stack",
 }
 
 

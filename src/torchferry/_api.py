@@ -16,12 +16,13 @@ from torch.compiler import is_dynamo_compiling
 from torchferry._build import batches, nested, plain_samples
 from torchferry._build.eager import EAGER, Eager
 from torchferry._compat.modes import is_dynamo_waiting
-from torchferry._convert import records
+from torchferry._convert import encoding, records
 from torchferry._convert import to_numpy as numpy_path
 from torchferry._convert import to_torch as torch_path
 from torchferry._errors import Refusal
 from torchferry._native import core as native
 from torchferry._rules.fill import Number
+from torchferry._rules.layout.flattening import Flat
 from torchferry._rules.layout.padding import Pad
 from torchferry._rules.options import Options, parse
 
@@ -30,7 +31,13 @@ DTypeOption: TypeAlias = AnyDType | Mapping[Any, AnyDType] | None
 DeviceOption: TypeAlias = torch.device | str | int | None
 FillOption: TypeAlias = Number | np.generic | torch.Tensor | Mapping[Any, Any] | None
 PadOption: TypeAlias = Number | np.generic | Pad | Mapping[Any, Any] | None
-Categories: TypeAlias = Literal["values", "codes"]
+FlatOption: TypeAlias = Flat | Mapping[Any, Any] | None
+StackOption: TypeAlias = Mapping[Any, Sequence[Hashable]] | None
+Categories: TypeAlias = Literal["values", "codes"] | Sequence[Any] | Mapping[Any, Any]
+
+# The default of categories=, compared by identity since an array of categories has no truth value.
+# An equal string that is not interned only misses the shortcut.
+_VALUES = "values"
 
 _Key = TypeVar("_Key")
 # The overloads take their argument through a TypeVar, even the last. An array's type contains
@@ -51,6 +58,8 @@ class _TorchKeywords(_NumpyKeywords, total=False):
     dtypes: Mapping[Any, Any] | None
     categories: Categories
     nan_is_missing: bool
+    flat: FlatOption
+    stack: StackOption
 
 
 @overload
@@ -133,6 +142,8 @@ def to_torch(
     dtypes: Mapping[Any, Any] | None = None,
     categories: Categories = "values",
     nan_is_missing: bool = False,
+    flat: FlatOption = None,
+    stack: StackOption = None,
 ) -> Any:
     """Convert every array in a structure to a tensor.
 
@@ -161,9 +172,13 @@ def to_torch(
     dtypes
         A mapping from field name to dtype, which wins over `dtype`.
     categories
-        ``"codes"`` gives the int64 codes of categorical columns, and not their values.
+        ``"codes"`` gives the int64 codes of categorical columns, and not their values. A mapping
+        from field name to a list gives each value its place in that list, and an unlisted value
+        is a missing one. A list alone is for all fields.
     nan_is_missing
         Whether NaN is a missing value too.
+    flat, stack
+        As in `collate`, where each row of a column is a sample.
 
     Returns
     -------
@@ -181,8 +196,8 @@ def to_torch(
     try:
         if (
             not (is_compiled or nan_is_missing)
-            and device is fill_value is pad is dtypes is None
-            and categories == "values"
+            and device is fill_value is pad is dtypes is flat is stack is None
+            and categories is _VALUES
         ):
             result = native.to_torch(x, dtype, copy)
             if result is not NotImplemented:
@@ -196,6 +211,8 @@ def to_torch(
             "dtypes": dtypes,
             "categories": categories,
             "nan_is_missing": nan_is_missing,
+            "flat": flat,
+            "stack": stack,
         }
         if not is_compiled:
             return torch_path.structure(x, parse("to_torch", arguments))
@@ -278,7 +295,7 @@ def tensor(
     is_traced = is_dynamo_compiling()
     made = NotImplemented
     if not (is_traced or pin_memory or nan_is_missing) and (
-        layout is torch.strided and fill_value is None and categories == "values"
+        layout is torch.strided and fill_value is None and categories is _VALUES
     ):
         made = native.build(data, dtype=dtype, pad=pad)
         if made is not None and made is not NotImplemented:
@@ -323,6 +340,8 @@ def _tensor(
     if arguments["pin_memory"]:
         options = options._replace(empty=functools.partial(torch.empty, pin_memory=True))
     try:
+        if encoding.has_vocabulary(options):
+            data = encoding.encoded(data, options)
         made: torch.Tensor = records.alone(nested.build(data, options, steps, is_declined))
         options.check_names()
     except Refusal as refusal:
@@ -352,6 +371,8 @@ def collate(
     fill_value: FillOption = None,
     categories: Categories = "values",
     nan_is_missing: bool = False,
+    flat: FlatOption = None,
+    stack: StackOption = None,
 ) -> Any:
     """Build a batch from a list of samples: a faster, stricter ``default_collate``.
 
@@ -370,6 +391,12 @@ def collate(
         The names of fields that stay lists of the samples' own values.
     dtype, dtypes, fill_value, categories, nan_is_missing
         As in `to_torch`.
+    flat
+        A `Flat`, or a mapping from field name to one. The samples' values in those fields are
+        joined end to end, with no padding.
+    stack
+        A mapping from the name of a new field to the fields of one dict that it replaces. They
+        lie along its new last axis, and are promoted as the columns of a table are in `tensor`.
 
     Returns
     -------
@@ -386,13 +413,14 @@ def collate(
             [5, 0, 0]]), 'label': tensor([1, 0])}
     """
     is_compiled = is_dynamo_compiling() or is_dynamo_waiting()
-    if (
+    is_plain = (
         not (is_compiled or nan_is_missing)
-        and pad is dtypes is fill_value is None
+        and fill_value is stack is None
         and type(keep) is tuple
         and not keep
-        and categories == "values"
-    ):
+        and categories is _VALUES
+    )
+    if is_plain and pad is dtypes is flat is None:
         options = _COLLATE_DEFAULTS
         if dtype is not None:
             options = _collate_options({**_COLLATE_ARGUMENTS, "dtype": dtype})
@@ -409,11 +437,20 @@ def collate(
         "fill_value": fill_value,
         "categories": categories,
         "nan_is_missing": nan_is_missing,
+        "flat": flat,
+        "stack": stack,
     }
     if is_compiled:
         from torchferry._compile import building
 
         return building.call(_collate, "collate", samples, arguments)
+    if is_plain:
+        try:
+            batch = plain_samples.collate_laid_out(samples, arguments, _collate_options)
+        except Refusal as refusal:
+            raise refusal.error("collate", "batch") from None
+        if batch is not None:
+            return batch
     return _collate(samples, arguments, EAGER)
 
 

@@ -61,6 +61,9 @@ class WithoutCore(Eager):
     def try_core(self, data, options):
         return None
 
+    def try_join(self, column, options):
+        return None
+
     def split(self, column, options):
         return fields.split(column, options, fields.open_sample)
 

@@ -71,7 +71,7 @@ def test_kept_fields_are_lists_of_the_samples_own_values():
         assert list(map(id, batch[name])) == [id(sample[name]) for sample in samples]
 
 
-@pytest.mark.parametrize("name", ["target", "words", "path", "taken"])
+@pytest.mark.parametrize("name", ["target", "words", "path"])
 def test_a_field_that_cannot_be_stacked_is_refused_with_a_word_on_keep(name):
     with pytest.raises((TypeError, ValueError), match=rf"(?s){name}.*keep="):
         collate([{name: sample[name]} for sample in detection_samples()])

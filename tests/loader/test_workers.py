@@ -33,7 +33,7 @@ from tests.loader.subjects import (
     segments,
     with_pid,
 )
-from torchferry import collate, to_numpy, to_torch
+from torchferry import collate, hand_over, to_numpy, to_torch
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +72,20 @@ def test_what_is_kept_never_changes(start, workers, persistent):
     del loader, batch
     assert len(segments()[0]) == 32
     assert all(is_batch(values, number) for values, number in kept)
+
+
+def test_ready_made_batches_are_handed_over_whole():
+    batches = [
+        {"small": torch.full((3,), n), "large": torch.full((100_000,), n), "name": str(n)}
+        for n in range(20)
+    ]
+    assert hand_over(batches) is batches
+    loader = DataLoader(batches, None, collate_fn=hand_over, num_workers=1)
+    arrived = list(loader)
+    assert len(segments()[0]) == 20 and not arrived[0]["small"].is_shared()
+    for ours, theirs in zip(arrived, batches, strict=True):
+        assert ours.pop("name") == theirs.pop("name")
+        torch.testing.assert_close(ours, theirs)
 
 
 WIDTH = 100_000

@@ -214,9 +214,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def row_length(row: Any) -> int:
-    """len(row), except that a symbolic size stays symbolic. A missing row has one element."""
-    if row is None:
-        return 1
+    """len(row), except that a symbolic size stays symbolic."""
     return row.shape[0] if isinstance(row, (torch.Tensor, Constant)) else len(row)
 
 

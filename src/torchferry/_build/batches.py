@@ -1,22 +1,23 @@
 """One batch from a list of samples, place by place."""
 
 from collections.abc import Mapping, Sequence
-from itertools import count, repeat
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry import _readers
-from torchferry._build import fields, nested, selection
+from torchferry._build import fields, flat_field, formless, nested, selection
 from torchferry._build.eager import Eager
 from torchferry._build.selection import Column, Columns, Selection
-from torchferry._containers import kind_of, open_node
-from torchferry._convert import records
+from torchferry._containers import Node, kind_of, open_node
+from torchferry._convert import encoding, records
 from torchferry._errors import Refusal, a_type, each
 from torchferry._readers.alignment import Alignment
-from torchferry._readers.source import Dense
+from torchferry._readers.source import Dense, Ragged
 from torchferry._rules import dtypes
+from torchferry._rules.layout import padding
 from torchferry._rules.options import Options
 from torchferry._tensordicts import is_tensordict, may_mix_dtypes
 
@@ -42,6 +43,7 @@ def collate(samples: Any, options: Options, steps: Eager) -> Any:
         batch = collator.gather(samples.columns, samples.indices, allocating)
     else:
         batch = collator.column(samples, allocating, ())
+        options.check_codes()
     batch = records.alone(batch)
     options.check_names()
     return batch
@@ -85,30 +87,47 @@ class _Collator:
     ) -> object:
         if options.keep:
             return list(column)
+        if options.flat is not None and options.vocabulary is None:
+            joined = self._steps.try_join(column, options)
+            if joined is not None:
+                return joined
         first = column[0]
         for types, function in self._custom:
             if isinstance(first, types) and not _needs_our_rules(column, options):
                 return function(column)
+        if first is None:
+            first = fields.first_present(column)
+            is_named = "fill_value" in options.named or "flat" in options.named
+            if first is None and not is_named and options.vocabulary is None:
+                return None
+        is_sample = len(ancestors) == 0
+        if options.takes_ragged and not is_sample and isinstance(first, (list, np.ndarray)):
+            node = fields.split_lists_of_dicts(column)
+            if node is not None:
+                return self._fields(node, options, self._steps.descend(ancestors, first), True)
+        if options.vocabulary is not None and not _is_record(first):
+            return self._codes(column, first, options)
         if options.fill_value is not None and options.dtype is None:
             options = _with_own_dtype(column, options, self._steps)
         cls = type(first)
         if cls in _NUMERIC or (cls in _ARRAYS and first.dtype.kind in "biufc"):
-            return nested.build(column, options, self._steps)
-        if first is None:
-            present = [value for value in column if value is not None]
-            if not present and "fill_value" not in options.named:
-                return None
-            first = present[0] if present else None
+            return self._numbers(column, first, options)
         if isinstance(first, (str, bytes)):
-            refuse_named_dtype(options)
+            formless.refuse_named_dtype(options)
+            if "flat" in options.named:
+                raise padding.no_rows("flat")
             return column
-        if options.pad is not None and fields.holds_rows(column, is_sample=len(ancestors) == 0):
-            return nested.build(column, options, self._steps)
+        if options.takes_ragged and (
+            fields.holds_rows(column, is_sample) or ("flat" in options.named and cls is list)
+        ):
+            return self._numbers(column, first, options)
         if not self._steps.has_identities:
             return self._split(column, options, ancestors)
-        if kind_of(type(first)) is None:
+        if kind_of(cls) is None:
+            if encoding.is_time(first):
+                return formless.stack_times(column, options)
             column = _read_each(column, options)
-            stacked = _stack_formless(column, options)
+            stacked = formless.stack(column, options)
             if stacked is not None:
                 return stacked
         if len(ancestors) <= _REMEMBER_BELOW:
@@ -118,23 +137,60 @@ class _Collator:
             self._done[key] = column, options, self._split(column, options, ancestors)
         return self._done[key][2]
 
+    def _numbers(self, column: Sequence[Any], first: Any, options: Options) -> object:
+        if options.flat is None:
+            return nested.build(column, options, self._steps)
+        if "flat" not in options.named and not _has_dimensions(first):
+            return nested.build(column, options._replace(flat=None), self._steps)
+        if options.flat.axis != 0 and self._steps.has_identities:
+            column = _read_each(column, options)  # which aligns them before their axes move
+        return flat_field.build(column, options, self._steps)
+
+    def _codes(self, column: Sequence[Any], first: Any, options: Options) -> object:
+        are_missing_rows = first is None and ("pad" in options.named or "flat" in options.named)
+        codes = column if are_missing_rows else encoding.encoded(column, options)
+        dtype = options.tensor_dtype(torch.int64)
+        options = options._replace(vocabulary=None, dtype=dtype)
+        return self._numbers(codes, fields.first_present(codes), options)
+
     def _split(
         self, column: Sequence[Any], options: Options, ancestors: tuple[object, ...]
     ) -> object:
         node = self._steps.split(column, options)
+        first = column[0] if column[0] is not None else fields.first_present(column)
         if node is None:
-            return nested.build(column, options, self._steps)
-        ancestors = self._steps.descend(ancestors, column[0])
-        batches = []
-        for key, child, own in zip(
-            node.keys, node.children, options.fields(node.keys), strict=True
-        ):
+            return self._numbers(column, first, options)
+        return self._fields(node, options, self._steps.descend(ancestors, first))
+
+    def _fields(
+        self, node: Node, options: Options, ancestors: tuple[object, ...], are_lists: bool = False
+    ) -> object:
+        """The batch of a container, whose children are columns. Those of `are_lists` hold rows."""
+        made = []
+        by_field = options.fields(node.keys)
+        for key, child, own in zip(node.keys, node.children, by_field, strict=True):
             try:
-                batches.append(self.column(child, own, ancestors))
+                is_text = are_lists and own.vocabulary is None and _holds_text(child)
+                made.append(child if is_text else self.column(child, own, ancestors))
+                if "categories" in own.named:
+                    own.check_codes()
             except Refusal as refusal:
                 refusal.inside(key)
                 raise
-        return records.rebuild(node, batches, options)
+        return records.rebuild(node, made, options)
+
+
+def _is_record(x: object) -> bool:
+    return kind_of(type(x)) not in (None, "list", "tuple", "sequence")
+
+
+def _has_dimensions(x: Any) -> bool:
+    return isinstance(x, (list, tuple, range, Ragged)) or len(getattr(x, "shape", ())) > 0
+
+
+def _holds_text(lists: Sequence[Any]) -> bool:
+    starts = [fields.first_present(row) for row in lists if row is not None]
+    return isinstance(fields.first_present(starts), (str, bytes))
 
 
 def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Options:
@@ -157,8 +213,10 @@ def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Op
 
 def _needs_our_rules(column: Sequence[object], options: Options) -> bool:
     """Whether these are TensorDicts, whose own collate function would ignore an option or round."""
-    asked = options.dtype, options.casts, options.pad, options.by_name
+    layouts = options.pad, options.flat, options.stacks
+    asked = options.dtype, options.casts, options.by_name, options.vocabulary, *layouts
     is_asked = options.nan_is_missing or any(option is not None for option in asked)
+    is_asked = is_asked or any(value is None for value in column)
     return is_tensordict(type(column[0])) and (is_asked or may_mix_dtypes(column))
 
 
@@ -176,51 +234,3 @@ def _read_each(column: Sequence[object], options: Options) -> list[object]:
     read = each(describe, *zip(*distinct.values(), strict=True))
     by_id = dict(zip(distinct, read, strict=True))
     return [by_id[id(value)] for value in column]
-
-
-def _stack_formless(column: Sequence[object], options: Options) -> np.ndarray | None:
-    """Arrays of strings, dates or objects as one NumPy array. None for any other column."""
-    arrays = []
-    for source in column:
-        if not isinstance(source, Dense) or source.array is None:
-            return None
-        if dtypes.number_kind(source.dtype):
-            return None
-        arrays.append(source.array)
-    if _may_hold_numbers(arrays, options):
-        return None
-    refuse_named_dtype(options)
-
-    _readers.ndarrays.refuse_bytes(arrays[0].dtype)
-    each(lambda array: _check_alike(array, arrays[0], options), count(), arrays)
-    is_masked = any(_readers.ndarrays.is_masked(array) for array in arrays)
-    stacked: np.ndarray = (np.ma.stack if is_masked else np.stack)(arrays)
-    return stacked
-
-
-def _may_hold_numbers(arrays: list[np.ndarray], options: Options) -> bool:
-    if any(array.dtype.kind != "O" for array in arrays):
-        return False
-    for array in arrays:
-        found = _readers.numbers(_readers.source.view(array), options)
-        if found is None:
-            if not all(isinstance(item, torch.Tensor) for item in array.flat):
-                return False
-        elif found.is_typed and options.array_dtype(found.dtype).kind == "O":
-            return False
-    return True
-
-
-def _check_alike(array: np.ndarray, first: np.ndarray, options: Options) -> None:
-    if array.shape != first.shape or array.dtype.kind != first.dtype.kind:
-        raise Refusal(
-            ValueError,
-            f"has shape {array.shape} and dtype {array.dtype}, but in the first sample it has "
-            f"{first.shape} and {first.dtype}. Make them alike first.{options.keep_advice()}",
-        )
-
-
-def refuse_named_dtype(options: Options) -> None:
-    """Refuse a field that holds no numbers, if ``dtypes=`` names it."""
-    if "dtypes" in options.named:
-        raise Refusal(TypeError, "does not hold numbers, so it has no dtype. Drop it from dtypes=.")

@@ -4,6 +4,7 @@
 way, and does not ask which.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +17,14 @@ from torchferry._compat import modes, registries
 from torchferry._compat import tensors as compat_tensors
 from torchferry._containers import Node
 from torchferry._convert import tensor_casts
+from torchferry._errors import Refusal
 from torchferry._memory.batches import hand_over
 from torchferry._native import core as native
 from torchferry._readers import tensor_memory
 from torchferry._rules import dtypes, fill, sharing, sizes, transforms
-from torchferry._rules.layout.padding import Padded
+from torchferry._rules.layout import padding
+from torchferry._rules.layout.flattening import Flattened
+from torchferry._rules.layout.padding import Pad, Padded
 from torchferry._rules.options import CPU, Options
 
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
@@ -40,7 +44,11 @@ class Eager:
         if options.nan_is_missing:
             return None
         dtype = options.dtype or options.casts or None
-        arrangement = options.arrangement if options.device in (None, CPU) else None
+        arrangement, widths = options.arrangement, None
+        if arrangement is not None and not padding.is_along_first(arrangement):
+            widths, arrangement = functools.partial(_padded_shape, arrangement), None
+        elif options.device not in (None, CPU):
+            arrangement = None
         pad, jagged, empty, real = options.pad, options.jagged, options.empty, options.real
         made = native.build(
             data,
@@ -50,8 +58,12 @@ class Eager:
             jagged=jagged,
             empty=empty,
             real=real,
+            even=arrangement is not None and padding.needs_even_samples(arrangement),
+            widths=widths,
         )
         if made is not NotImplemented:
+            if options.flat is not None and made is not None and made.numel() == 0:
+                return None  # Python gives a flat field with no elements its dtype
             return Padded(*made) if type(made) is tuple else made
         # The core has not looked at `data`: a mode is on, or it does not write this dtype.
         # For float8 it gives float32, which torch rounds from.
@@ -74,6 +86,14 @@ class Eager:
             made = made.to(dtype) if is_float8 else made  # type: ignore[arg-type]
         # This is how torch.tensor shows a mode its result.
         return torch.ops.aten.lift_fresh(made) if modes.is_intercepted() else made
+
+    def try_join(self, column: Sequence[object], options: Options) -> Flattened | None:
+        """A flat field from the C core, or None if that declines `column`."""
+        flat, dtype = options.flat, options.dtype or options.casts or None
+        if flat is None or options.nan_is_missing:
+            return None
+        made = native.join_rows(column, axis=flat.axis, dtype=dtype, empty=options.empty)
+        return None if made is None else Flattened(made[0], made[1], flat, made[2])
 
     def read(self, x: object, options: Options) -> object:
         return elements.read(x, options)
@@ -148,6 +168,13 @@ class Eager:
 
     def allocator(self) -> Callable[..., torch.Tensor] | None:
         return hand_over.allocator()
+
+
+def _padded_shape(pad: Pad, least: tuple[int, ...]) -> Sequence[int]:
+    try:
+        return padding.shape_for(pad, least)
+    except Refusal:  # which is raised again once the elements are known to be sound
+        return least
 
 
 def numbers_by_torch(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:

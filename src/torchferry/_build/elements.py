@@ -33,8 +33,8 @@ class Constant(NamedTuple):
     write: Callable[[np.dtype[Any]], np.ndarray]
     # A view of them, if there is one.
     array: np.ndarray | None = None
-    # The length of each row before it was padded, if they differ.
-    lengths: np.ndarray | None = None
+    # The rows before they were padded, if they differ.
+    ragged: Ragged | None = None
 
 
 def number_types(row: Sequence[object]) -> list[type]:
@@ -104,13 +104,15 @@ def _described(source: Source, options: Options) -> object:
     if isinstance(source, Sparse):
         sizes.check_size(source.matrix.shape, source.matrix.dtype.itemsize)
         source = fresh(source.matrix.toarray(), "is sparse")
+    if source.labels is not None and source.labels.categories is not None:
+        options.note_codes()
     found = _readers.numbers(source, options)
     if isinstance(found, Ragged) and options.pad is None:
-        return found.filled_rows()
+        return list(found.rows)
     dtype = None if found is None else _tensor_dtype(found.dtype, options)
     if isinstance(found, Ragged) and dtype is not None:
         write_padded = functools.partial(write.padded, found, options=options)
-        return Constant(write.padded_shape(found), dtype, write_padded, None, found.row_lengths())
+        return Constant(write.padded_shape(found), dtype, write_padded, None, found)
     if isinstance(found, Dense) and dtype is not None:
         write_dense = functools.partial(write.dense, found, options=options)
         return Constant(found.shape, dtype, write_dense, found.array)

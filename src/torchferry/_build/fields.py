@@ -66,21 +66,56 @@ def split(
     column: Sequence[Any], options: Options, open_sample: Callable[[Any], Node | None]
 ) -> Node | None:
     """The node of the first sample, with a column for each child. None for leaves."""
-    first = open_sample(column[0])
+    model = first_present(column)
+    first = open_sample(model)
     if first is None:
         return None
-    rows = [first.children]
-    for index in range(1, len(column)):
+    rows: list[Sequence[Any]] = []
+    for index, sample in enumerate(column):
         try:
-            node = open_sample(column[index])
-            rows.append(_children_like(first, column[0], node, column[index], options))
+            if sample is None:  # a missing record, each of whose fields is missing
+                rows.append([None] * len(first.keys))
+            else:
+                rows.append(_children_like(first, model, open_sample(sample), sample, options))
         except Refusal as refusal:
             refusal.inside(index)
             raise
     # A column of strings is returned as it is, and default_collate's is a list under a key.
-    make: Any = tuple if isinstance(column[0], Sequence) else list
+    make: Any = tuple if isinstance(model, Sequence) else list
     children = [make([row[k] for row in rows]) for k in range(len(first.keys))]
     return Node(first.keys, children, first.rebuild)
+
+
+def first_present(column: Sequence[Any]) -> Any:
+    """The first value that is not None, if there is one."""
+    for value in column:
+        if value is not None:
+            return value
+    return None
+
+
+def split_lists_of_dicts(column: Sequence[Any]) -> Node | None:
+    """For lists of dicts with the same keys, a column of lists for each key. Else None."""
+    lists = [value for value in column if value is not None]
+    if not all(type(x) is list or _is_object_vector(x) for x in lists):
+        return None
+    starts = [first_present(x) for x in lists]
+    model = first_present(starts)
+    if not isinstance(model, dict) or not model:
+        return None
+    keys = list(model)
+    items = [item for x in lists for item in x if item is not None]
+    if not all(isinstance(item, dict) and item.keys() == model.keys() for item in items):
+        return None
+    children = [
+        [None if x is None else [None if item is None else item[key] for item in x] for x in column]
+        for key in keys
+    ]
+    return Node(keys, children, lambda new: dict(zip(keys, new, strict=True)))
+
+
+def _is_object_vector(x: object) -> bool:
+    return type(x) is np.ndarray and x.ndim == 1 and x.dtype.kind == "O"
 
 
 def _children_like(
@@ -153,6 +188,9 @@ def _rank(x: Any, arrays_allowed: bool, depth: int) -> int | None:
     # Data that is too deep is refused, with its place, when it is built.
     if isinstance(x, range) or number_types(x) or depth > MAX_DEPTH:
         return 1
+    x = [item for item in x if item is not None] if isinstance(x, list) else x
+    if len(x) == 0:
+        return None
     if _is_scalar(x[0], arrays_allowed):
         return 1 if all(_is_scalar(item, arrays_allowed) for item in x) else -1
     # Only the first item is followed down.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchferry import _tree
-from torchferry._build import batches
+from torchferry._build import batches, formless
 from torchferry._build.eager import EAGER
 from torchferry._containers import open_node
 from torchferry._convert import records, to_torch
@@ -45,7 +45,7 @@ def column(pieces: list[Any], options: Options) -> object:
         return table(joined, options)
     if not isinstance(joined, np.ndarray):
         return to_torch.leaf(options, joined)
-    batches.refuse_named_dtype(options)
+    formless.refuse_named_dtype(options)
     return joined
 
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from torchferry import _readers
 from torchferry._build.assemble import Assembly, row_length
 from torchferry._build.eager import Eager
 from torchferry._build.elements import Constant
 from torchferry._build.survey import Survey
+from torchferry._convert import ragged
 from torchferry._errors import Refusal
 from torchferry._rules import casts, fill, promotion
 from torchferry._rules.layout import padding
@@ -20,23 +22,45 @@ def build(
     data: object, options: Options, steps: Eager, is_declined: bool = False
 ) -> torch.Tensor | Padded:
     """A new tensor from `data`. `is_declined` says that the C core has seen it already."""
-    made = None if is_declined else steps.try_core(data, options)
+    if options.jagged:
+        return _jagged(*end_to_end(data, options, steps), steps)
+    pad = options.arrangement
+    if pad is not None:
+        if pad.truncate and steps.has_identities and type(data) not in (list, tuple):
+            data = _readers.read(data, options) or data  # a column, which can be cut in bulk
+        data = ragged.truncated(data, pad)
+    made, data = _write(data, options, steps, is_declined)
     if isinstance(made, Padded):
         return made if made.siblings else made.rows
-    if made is None:
-        survey = Survey(data, options, steps)
-        made, data = _assemble(survey, options, steps), survey.data
-    elif (device := _device(options, [], steps)) is not CPU:
-        made = made.to(device)
-    if options.jagged:
-        return _jagged(made, _lengths(data), steps)
-    pad = options.arrangement
     if pad is None or options.pad is None or (made.ndim < 2 and not _is_asked_of_field(options)):
         return made
     if made.ndim < 2:
         raise padding.no_rows()
-    lengths = _as_tensor(_lengths(data), made.device, steps)
-    return padding.arrange(made, lengths[:, None], pad, options.pad, options.fill_value)
+    padding.axes_of(pad, made.ndim - 1)  # which refuses an axis that the samples lack
+    if not padding.acts(pad):
+        return made
+    lengths = integers(ragged.sample_lengths(data, tuple(made.shape), pad), made.device, steps)
+    return padding.arrange(made, lengths, pad, options.pad, options.fill_value)
+
+
+def end_to_end(data: object, options: Options, steps: Eager) -> tuple[torch.Tensor, list[int]]:
+    """The rows of `data` joined along their first axis, and their lengths. `options` are jagged."""
+    values, data = _write(data, options, steps, False)
+    assert isinstance(values, torch.Tensor)
+    return values, _lengths(data)
+
+
+def _write(
+    data: object, options: Options, steps: Eager, is_declined: bool
+) -> tuple[torch.Tensor | Padded, Any]:
+    """The elements of `data`, and `data` as it was read."""
+    made = None if is_declined else steps.try_core(data, options)
+    if made is None:
+        survey = Survey(data, options, steps)
+        return _assemble(survey, options, steps), survey.data
+    if isinstance(made, torch.Tensor) and (device := _device(options, [], steps)) is not CPU:
+        made = made.to(device)
+    return made, data
 
 
 def _is_asked_of_field(options: Options) -> bool:
@@ -49,6 +73,7 @@ def _assemble(survey: Survey, options: Options, steps: Eager) -> torch.Tensor:
     if not isinstance(dtype, torch.dtype):
         # With no element to take a dtype from, the pad value gives it.
         filler = float if options.pad is None else type(options.pad)
+        filler = filler if options.flat is None else int  # as ids, the usual flat field, are
         otherwise = promotion.dtype_of_number(filler, options.real_dtype())
         common = promotion.common_dtype(survey.dtypes, otherwise)
         dtype = options.tensor_dtype(common)
@@ -92,23 +117,25 @@ def _dense_shape(survey: Survey, options: Options) -> tuple[int, ...]:
     """The shape of the output or, for a jagged one, of its rows end to end."""
     if not options.jagged:
         return survey.shape
+    if len(survey.shape) < 2 and options.flat is not None:
+        raise padding.no_rows("flat")
     if len(survey.shape) < 2:
         raise Refusal(
             ValueError,
             f"has shape {survey.shape}, and layout=torch.jagged needs a list of one or more rows.",
         )
-    return (sum(abs(n) for n in _lengths(survey.data)), *survey.shape[2:])
+    return (sum(_lengths(survey.data)), *survey.shape[2:])
 
 
 def _lengths(rows: Any) -> list[int]:
-    """The length of each row of data with two or more dimensions. A missing row has -1."""
+    """The length of each row of jagged data."""
     if isinstance(rows, Constant):
-        return [rows.shape[1]] * rows.shape[0] if rows.lengths is None else rows.lengths.tolist()
-    return [-1 if row is None else row_length(row) for row in rows]
+        return [rows.shape[1]] * rows.shape[0]
+    return [len(row) if type(row) is list else row_length(row) for row in rows]
 
 
-def _as_tensor(sizes: list[int], device: torch.device, steps: Eager) -> torch.Tensor:
-    """Integers, some of which may be symbols."""
+def integers(sizes: list[int], device: torch.device, steps: Eager) -> torch.Tensor:
+    """An int64 vector of integers, some of which may be symbols."""
     options = Options("", dtype=torch.int64, device=device)
     if steps.symbol_positions(sizes):
         return Assembly(options, steps).build(sizes, (len(sizes),), (len(sizes),))
@@ -117,8 +144,7 @@ def _as_tensor(sizes: list[int], device: torch.device, steps: Eager) -> torch.Te
 
 def _jagged(values: torch.Tensor, lengths: list[int], steps: Eager) -> torch.Tensor:
     """The jagged tensor whose rows have `lengths`, and are joined in `values`."""
-    lengths = [abs(length) for length in lengths]
-    offsets = _as_tensor([0, *accumulate(lengths)], values.device, steps)
+    offsets = integers([0, *accumulate(lengths)], values.device, steps)
     if steps.symbol_positions(lengths):
         return torch.nested.nested_tensor_from_jagged(values, offsets)
     # Given the extremes, attention kernels need not read them back from the device.

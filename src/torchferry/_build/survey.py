@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
     data: Any
     shape: tuple[int, ...]
-    # With only empty lists at the bottom, the data could stand for more dimensions.
+    # With only empty lists and None at the bottom, the data could stand for more dimensions.
     is_open: bool = False
     # A missing value stands for any shape.
     is_missing: bool = False
@@ -110,6 +110,8 @@ class Survey:
             part = self._visit(value, ancestors)
             self._alignment = alignment
             return part
+        if self._options.jagged and len(ancestors) == 1:
+            return Part([], (0,), True)  # as under a Pad, a missing row has no real element
         self.has_missing = True
         # A list has no dtype of its own, so the value takes part in promotion, as a NaN would.
         self._note_numbers([value], [type(value), *number_types([x])])
@@ -147,7 +149,7 @@ class Survey:
             and any(row is None for row in data)
         ):
             common = Part(None, (1, *common.shape[1:]))  # or nothing would show a missing row
-        return Part(data, (len(data), *common.shape), common.is_open)
+        return Part(data, (len(data), *common.shape), common.is_open or common.is_missing)
 
     def _merge(self, before: Part, part: Part, rows_may_differ: bool) -> Part:
         """What the earlier items of a row and one more have in common."""
@@ -167,7 +169,8 @@ class Survey:
         if padded:
             return Part(None, tuple(self._longer(m, n) for m, n in zip(a, b, strict=True)), is_open)
         if rows_may_differ and a[1:] != b[1:]:
-            raise _mismatch(before, part, "Jagged rows may differ in length only; pad= pads more.")
+            rows = "Jagged" if self._options.flat is None else "Flat"
+            raise _mismatch(before, part, f"{rows} rows may differ in length only; pad= pads more.")
         if not rows_may_differ and a != b:
             raise _mismatch(before, part, self._options.ragged_advice())
         return Part(None, a, is_open)

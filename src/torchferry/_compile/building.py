@@ -13,12 +13,15 @@ from torchferry._compile import inputs
 from torchferry._containers import Node
 from torchferry._convert import tensor_casts
 from torchferry._rules import fill
+from torchferry._rules.layout import stacking
 from torchferry._rules.options import Options
 
 _Result = TypeVar("_Result")
 
 # Dynamo spends many Python frames on each of ours, so deeper data is built outside the graph.
 _MAX_LEVELS = 12
+
+torch.compiler.assume_constant_result(stacking.dtype_of)  # NumPy works it out
 
 
 def call(
@@ -36,7 +39,9 @@ def call(
             f"{_MAX_LEVELS} levels of dicts, lists, tuples and dataclasses. "
             "Convert this input before the compiled code."
         )
-        if known is not None and not isinstance(traced, inputs.NoGraph):
+        if not isinstance(arguments.get("categories", ""), str):
+            reason = f"{name}: a graph cannot look up listed categories. Call it before the graph."
+        elif known is not None and not isinstance(traced, inputs.NoGraph):
             try:
                 return build(traced, known, _Traced())
             except (OverflowError, TypeError, ValueError) as error:
@@ -56,6 +61,9 @@ class _Traced(Eager):
     has_identities = False
 
     def try_core(self, data: object, options: Options) -> None:
+        return None
+
+    def try_join(self, column: Sequence[object], options: Options) -> None:
         return None
 
     def read(self, x: object, options: Options) -> object:

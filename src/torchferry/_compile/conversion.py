@@ -36,7 +36,9 @@ def to_numpy(x: object, arguments: dict[str, Any]) -> Any:
 def to_torch(x: object, arguments: dict[str, Any]) -> Any:
     """`to_torch`, within the graph for tensors and plain arrays."""
     if is_dynamo_compiling():
-        known = inputs.with_torch_dtypes(arguments)
+        is_plain = arguments["flat"] is None and arguments["stack"] is None
+        is_plain = is_plain and isinstance(arguments["categories"], str)
+        known = inputs.with_torch_dtypes(arguments) if is_plain else None
         options = parse("to_torch", known or {})
         result = inputs.map_tensors(_traced_tensor, x, options, _MAX_LEVELS)
         if known is not None and not isinstance(result, NoGraph):
@@ -47,7 +49,8 @@ def to_torch(x: object, arguments: dict[str, Any]) -> Any:
             return result
         dynamo.break_graph(
             "to_torch: a graph can hold only tensors and plain arrays of numbers, in dicts, lists, "
-            "tuples and dataclasses, and with no Pad. Convert this input before the compiled code."
+            "tuples and dataclasses, and with no Pad, Flat, stack or listed categories. "
+            "Convert this input before the compiled code."
         )
     return _run_hidden("to_torch", _private_tensors, x, arguments)
 

@@ -12,8 +12,8 @@ import torch
 
 from torchferry._containers import Node
 from torchferry._convert import tensor_casts
-from torchferry._errors import Refusal, a_type
-from torchferry._rules import promotion
+from torchferry._errors import Refusal, a_type, each
+from torchferry._rules import dtypes, promotion
 from torchferry._rules.layout import flattening, padding, stacking
 from torchferry._rules.layout.flattening import Flattened
 from torchferry._rules.layout.padding import Padded
@@ -28,13 +28,14 @@ def rebuild(node: Node, children: Sequence[Any], options: Options) -> Any:
     `options` are those of the container, and each child was made with its ``options.fields``.
     """
     stacks = stacking.among(options.stacks, node.keys) if options.stacks else {}
-    if not stacks and not any(type(child) in _UNFINISHED for child in children):
+    if not stacks and not [child for child in children if type(child) in _UNFINISHED]:
         return _with_masks_checked(node.rebuild(list(children)), node, options)
     fields: dict[Any, Any] = dict(zip(node.keys, children, strict=True))
-    values, siblings = {}, {}
+    values, siblings = dict(fields), {}
     for key, child in fields.items():
         try:
-            values[key], siblings[key] = _finished(child, fields, stacks)
+            if type(child) in _UNFINISHED:
+                values[key], siblings[key] = _finished(child, fields, stacks)
         except Refusal as refusal:
             refusal.inside(key)
             raise
@@ -47,6 +48,19 @@ def rebuild(node: Node, children: Sequence[Any], options: Options) -> Any:
                 raise _no_place_for_siblings().inside(key)
         return made
     _with_masks_checked(made, node, options)
+    if stacks:
+        _replace_by_stacks(made, stacks, fields, values, options)
+    _add_siblings(made, siblings, options)
+    return made
+
+
+def _replace_by_stacks(
+    made: Any,
+    stacks: stacking.Stacks,
+    fields: dict[Any, Any],
+    values: dict[Any, Any],
+    options: Options,
+) -> None:
     new = {name: _stack(name, own, fields, values, options) for name, own in stacks.items()}
     for key in {key: None for own in stacks.values() for key in own}:
         del made[key]
@@ -55,8 +69,6 @@ def rebuild(node: Node, children: Sequence[Any], options: Options) -> Any:
             problem = f"has a field {name!r} already, so stack= cannot add one."
             raise Refusal(ValueError, f"{problem} Give the stack another name.")
         made[name] = value
-    _add_siblings(made, siblings, options)
-    return made
 
 
 def alone(made: object) -> Any:
@@ -74,19 +86,37 @@ def _finished(
 ) -> tuple[Any, dict[Hashable, torch.Tensor]]:
     if type(child) is Padded:
         return child.rows, child.siblings
-    if type(child) is not Flattened:
-        return child, {}
     name = child.flat.shift_by
     if name is None:
         return child.values, flattening.siblings(child)
     target = fields.get(stacks[name][0] if name in stacks else name)
     if type(target) is not Flattened:
+        raise flattening.no_target(child.flat)
+    return shifted(child, target.lengths), flattening.siblings(child)
+
+
+def shifted(field: Flattened, steps: flattening.Lengths) -> torch.Tensor:
+    """As `flattening.shifted`, for integers of any dtype. Refuses a sum that it does not hold."""
+    values = field.values
+    if values.dtype == torch.int64:
+        return flattening.shifted(field, steps)
+    is_integer = dtypes.number_kind(values.dtype) == "i"
+    if not is_integer and values.numel() > 0:  # empty rows have no dtype of their own
         raise Refusal(
-            ValueError,
-            f"has no flat field {name!r} beside it, which shift_by= names. "
-            "Correct the name, or add that field to flat=.",
+            TypeError,
+            f"has dtype {values.dtype}, and shift_by= needs integers. Name it in dtypes=, as in "
+            '{"edges": "int64"}, which also exempts it from dtype=.',
         )
-    return flattening.shifted(child, target), flattening.siblings(child)
+    wide = _cast(values, Options("Flat", dtype=torch.int64))
+    made = flattening.shifted(field._replace(values=wide), steps)
+    try:
+        return _cast(made, Options("Flat", dtype=values.dtype)) if is_integer else made
+    except Refusal as refusal:
+        raise Refusal(
+            refusal.kind,
+            f"has dtype {values.dtype}, which cannot hold its values once they are shifted. "
+            'Name it in dtypes=, as in {"edges": "int64"}.',
+        ) from None
 
 
 def _add_siblings(made: Any, siblings: dict[Any, dict[Hashable, Any]], options: Options) -> None:
@@ -107,9 +137,11 @@ def _add_siblings(made: Any, siblings: dict[Any, dict[Hashable, Any]], options: 
                     f"has other lengths than a field before it, and both are to give {name!r}. "
                     "Give each field a Pad or a Flat with names of its own.",
                 ).inside(key)
+    has_dtypes = "dtypes" in (options.by_name or ())
     for name, sibling in new.items():
-        own = options.field(name, only="dtypes")
-        made[name] = _cast(sibling, own, name) if "dtypes" in own.named else sibling
+        made[name] = sibling
+        if has_dtypes and "dtypes" in (own := options.field(name, only="dtypes")).named:
+            (made[name],) = each(_cast, [name], [sibling], [own])
 
 
 def _are_equal(a: Any, b: Any) -> bool:
@@ -163,7 +195,9 @@ def _stack(
     options.allow_copy(f"has fields to stack into {name!r}")
     is_promoted = own.dtype is None and dtype == common
     cast = own._replace(dtype=dtype)
-    return torch.stack([_cast(values[key], cast, key, is_promoted) for key in members], -1)
+    return torch.stack(
+        each(lambda key: _cast(values[key], cast, is_promoted), members, members), -1
+    )
 
 
 def _are_aligned(a: object, b: object) -> bool:
@@ -172,23 +206,17 @@ def _are_aligned(a: object, b: object) -> bool:
     return _are_equal(a.lengths, b.lengths)
 
 
-def _cast(
-    tensor: torch.Tensor, options: Options, key: object, must_be_exact: bool = False
-) -> torch.Tensor:
+def _cast(tensor: torch.Tensor, options: Options, must_be_exact: bool = False) -> torch.Tensor:
     dtype = options.tensor_dtype(tensor.dtype)
     if dtype == tensor.dtype:
         return tensor
     is_traced = torch.compiler.is_dynamo_compiling()
     options = options._replace(device=None, nan_is_missing=False)
-    try:
-        if must_be_exact and promotion.may_round(tensor.dtype, dtype):
-            promote = tensor_casts.promote_in_graph if is_traced else tensor_casts.promote
-            return promote(tensor, dtype, options)
-        cast = tensor_casts.move_in_graph if is_traced else tensor_casts.cast
-        return cast(tensor, dtype, options)
-    except Refusal as refusal:
-        refusal.inside(key)
-        raise
+    if must_be_exact and promotion.may_round(tensor.dtype, dtype):
+        promote = tensor_casts.promote_in_graph if is_traced else tensor_casts.promote
+        return promote(tensor, dtype, options)
+    cast = tensor_casts.move_in_graph if is_traced else tensor_casts.cast
+    return cast(tensor, dtype, options)
 
 
 def _no_place_for_siblings() -> Refusal:

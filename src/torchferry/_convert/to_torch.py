@@ -9,19 +9,43 @@ import torch
 
 from torchferry import _readers, _tree
 from torchferry._containers import open_node
-from torchferry._convert import arrays, devices, records, sparse, tensor_casts, write
+from torchferry._convert import (
+    arrays,
+    devices,
+    encoding,
+    ragged,
+    records,
+    sparse,
+    tensor_casts,
+    write,
+)
 from torchferry._convert.devices import Transfer
 from torchferry._errors import Refusal, each
 from torchferry._readers import ndarrays
-from torchferry._readers.source import MISSING, Dense, OnDevice, Ragged, Source, Sparse, Table
+from torchferry._readers.source import (
+    MISSING,
+    Dense,
+    OnDevice,
+    Ragged,
+    Source,
+    Sparse,
+    Table,
+    fresh,
+)
 from torchferry._rules import dtypes, fill
-from torchferry._rules.layout import padding
+from torchferry._rules.layout import flattening, padding
+from torchferry._rules.layout.flattening import Flattened
 from torchferry._rules.layout.padding import Padded
 from torchferry._rules.options import Options
 
 
 def structure(x: object, options: Options) -> Any:
     """`x` with every array leaf as a tensor, where it has a tensor form."""
+    if options.device is not None and options.has_layout():
+        # Fields are laid out where they are, and then move together.
+        made = structure(x, options._replace(device=None))
+        copy = False if options.copy is False else None
+        return structure(made, Options(options.function, device=options.device, copy=copy))
     transfer = None if options.device is None else Transfer(options.device)
 
     def convert(value: object, options: Options = options) -> object:
@@ -29,7 +53,7 @@ def structure(x: object, options: Options) -> Any:
 
     if type(x) is np.ndarray or type(x) is torch.Tensor:
         result = convert(x)
-    elif options.by_name is None and options.arrangement is None:
+    elif options.by_name is None and not options.has_layout():
         result = _tree.map_leaves(convert, x)
     else:
         result = _tree.map_fields(convert, x, options, Options.fields, records.rebuild)
@@ -42,14 +66,22 @@ def leaf(
     options: Options, x: object, transfer: Transfer | None = None, is_alone: bool = False
 ) -> object:
     """One leaf, or one column of a table. Alone, an array with no tensor form is refused."""
+    if options.vocabulary is not None:
+        source = x if isinstance(x, torch.Tensor) else _readers.read(x, options)
+        # The columns of a table come here one by one.
+        if isinstance(source, (torch.Tensor, Dense, Ragged)):
+            source, options = encoding.encoded(source, options), options._replace(casts=None)
+        x = x if source is None else source
     if isinstance(x, torch.Tensor):
         return _finish(_tensor(x, options, transfer), options, transfer)
     source = _readers.read(x, options)
     if source is None:
         return x
     result = _source(source, options, transfer)
-    if isinstance(result, (torch.Tensor, Padded, dict)):
+    if isinstance(result, (torch.Tensor, Padded, Flattened, dict)):
         return result
+    if "flat" in options.named:
+        raise padding.no_rows("flat")
     if is_alone or ("dtypes" in options.named and not isinstance(result, list)):
         raise _no_tensor_form(result, options)
     if isinstance(result, np.ndarray):
@@ -74,6 +106,8 @@ def _source(source: Source, options: Options, transfer: Transfer | None) -> Any:
             options.allow_copy(source.reason)
             options = options.copied()
         return leaf(options, source.tensor, transfer)
+    if isinstance(source, Dense):
+        source = encoding.ticks(source, options)
     found = _readers.numbers(source, options)
     dtype = None if found is None else dtypes.native(options.array_dtype(found.dtype))
     if found is None or dtype not in dtypes.TO_TORCH:
@@ -83,10 +117,23 @@ def _source(source: Source, options: Options, transfer: Transfer | None) -> Any:
         return _finish(arrays.as_tensor(found, dtype, options), options, transfer)
     elif options.pad is not None:
         options.allow_copy("has rows of several lengths")
+        found = (
+            found if options.arrangement is None else ragged.truncated(found, options.arrangement)
+        )
         rows = dtypes.view_as_tensor(write.padded(found, dtype, options))
         return _finish(rows, options, transfer, found)
+    elif options.flat is not None:
+        return ragged.flattened(found, dtype, options)
     assert isinstance(found, Ragged)
-    return each(lambda row: _source(row, options, transfer), count(), found.filled_rows())
+    return each(lambda row: _source(row, options, transfer), count(), _rows(found, options))
+
+
+def _rows(source: Ragged, options: Options) -> list[Dense | Ragged]:
+    """The rows of `source`. Given a fill value, a missing one is empty."""
+    if options.fill_value is None:
+        return source.filled_rows()  # each of which is refused in its place
+    inner = () if source.flat is None else source.flat.shape[1:]
+    return [row or fresh(np.empty((0, *inner), source.dtype), MISSING) for row in source.rows]
 
 
 def _sparse_without_nan(matrix: Any, options: Options) -> Any:
@@ -124,22 +171,30 @@ def _tensor(tensor: torch.Tensor, options: Options, transfer: Transfer | None) -
 def _finish(
     tensor: torch.Tensor, options: Options, transfer: Transfer | None, rows: Ragged | None = None
 ) -> object:
-    """Give `tensor`, which holds `rows` if those are ragged, its Pad and its device."""
+    """Give `tensor`, which holds `rows` if those are ragged, its Pad or Flat, and its device."""
     pad, value = options.arrangement, options.pad
-    if pad is None or value is None or (tensor.ndim < 2 and "pad" not in options.named):
+    option = "pad" if options.flat is None else "flat"
+    if (pad is None and options.flat is None) or (tensor.ndim < 2 and option not in options.named):
         return _deliver(tensor, options, transfer)
     if tensor.ndim < 2 or tensor.layout != torch.strided:
-        raise padding.no_rows()
-    if padding.width_for(pad, tensor.shape[1]) != tensor.shape[1]:
-        options.allow_copy("is to be padded")
+        raise padding.no_rows(option)
+    if options.flat is not None:
+        axis = flattening.axis_of(options.flat, tensor.ndim - 1)
+        if axis or not tensor.is_contiguous():
+            options.allow_copy("has rows that do not lie end to end")
+        lengths = np.full(len(tensor), tensor.shape[axis + 1], np.int64)
+        values = tensor.movedim(0, axis).flatten(axis, axis + 1)
+        return Flattened(values, lengths, options.flat, axis)
+    assert pad is not None and value is not None
+    shape = padding.shape_for(pad, tensor.shape[1:])
+    if shape != list(tensor.shape[1:]):
+        options.allow_copy("is to be padded or cut")
         fill.check("pad", value, tensor.dtype)
-    lengths = np.full(len(tensor), tensor.shape[1]) if rows is None else rows.row_lengths()
-    on_device = torch.tensor(lengths, dtype=torch.int64, device=tensor.device)
-    result = padding.arrange(tensor, on_device[:, None], pad, value, options.fill_value)
-    if not isinstance(result, Padded):
-        return _deliver(result, options, transfer)
-    siblings = {k: _deliver(v, options.copied(), transfer) for k, v in result.siblings.items()}
-    return Padded(_deliver(result.rows, options, transfer), siblings)
+    if not padding.acts(pad):
+        return tensor
+    found = ragged.sample_lengths(tensor if rows is None else rows, tuple(tensor.shape), pad)
+    on_device = torch.tensor(found, dtype=torch.int64, device=tensor.device)
+    return padding.arrange(tensor, on_device, pad, value, options.fill_value)
 
 
 def _deliver(result: Any, options: Options, transfer: Transfer | None) -> Any:

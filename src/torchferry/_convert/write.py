@@ -127,10 +127,13 @@ def padded_shape(source: Dense | Ragged) -> tuple[int, ...]:
     if source.flat is not None:
         inner = source.flat.shape[1:]
     else:
-        shapes = [padded_shape(row) for row in source.rows if row is not None and _has_shape(row)]
-        if len(set(map(len, shapes))) > 1:
+        rows = [row for row in source.rows if row is not None and _has_shape(row)]
+        shapes = [padded_shape(row) for row in rows]
+        # A row of nothing but None may stand for missing rows of any shape.
+        ranks = {len(shape) for row, shape in zip(rows, shapes, strict=True) if row.is_typed}
+        if ranks - {max(map(len, shapes), default=0)}:
             raise Refusal(ValueError, "has rows that differ in their number of dimensions.")
-        inner = tuple(map(max, zip_longest(*shapes)))[1:]
+        inner = tuple(map(max, zip_longest(*shapes, fillvalue=0)))[1:]
     # A missing row needs an element, or nothing would show it to be missing.
     return len(lengths), int(np.abs(lengths).max(initial=0)), *inner
 
@@ -166,11 +169,17 @@ def _gathered(out: np.ndarray, source: Ragged, pad: np.ndarray, options: Options
     return native.gather(out, (flat,), lengths=lengths, pad=pad)
 
 
+def check_missing_rows(source: Ragged, dtype: np.dtype[Any], options: Options) -> np.ndarray:
+    """The indices of the rows that are missing. Without a fill value, any is refused."""
+    missing = np.flatnonzero(source.row_lengths() < 0)
+    if missing.size and options.fill_value is None:
+        can_fill = "fill_value" in options.keywords
+        raise fill.missing_values(missing.size, (int(missing[0]),), dtype, can_fill)
+    return missing
+
+
 def _fill_missing_rows(out: np.ndarray, source: Ragged, options: Options) -> None:
-    if (missing := np.flatnonzero(source.row_lengths() < 0)).size:
-        if options.fill_value is None:
-            can_fill = "fill_value" in options.keywords
-            raise fill.missing_values(missing.size, (int(missing[0]),), out.dtype, can_fill)
+    if (missing := check_missing_rows(source, out.dtype, options)).size:
         out[missing] = scalar("fill_value", options.fill_value, out.dtype)
 
 
@@ -179,7 +188,9 @@ def _write_rows(out: np.ndarray, source: Dense | Ragged | None, options: Options
         return
     if isinstance(source, Dense):
         if _has_shape(source):
-            out[tuple(map(slice, source.shape))] = _values(source, out.dtype, options)
+            values = _values(source, out.dtype, options)
+            further = (1,) * (out.ndim - values.ndim)
+            out[tuple(map(slice, source.shape))] = values.reshape(values.shape + further)
         return
     _fill_missing_rows(out, source, options)
     if source.flat is not None:

@@ -62,11 +62,15 @@ def build(
     empty: Callable[..., torch.Tensor] | None = None,
     real: torch.dtype | None = None,
     declines_tensors: bool = False,
+    even: bool = False,
+    widths: Callable[[tuple[int, ...]], Sequence[int]] | None = None,
 ) -> Any:
     """A CPU tensor from lists and tuples of numbers, arrays and tensors. None if it declines.
 
     It is NotImplemented if the core has not looked at `data`, because of a mode or an option.
     Where it has applied `arrangement`, it gives the tensor and a dict of the fields beside it.
+    That acts on the first axis of a sample. With `even`, samples that differ in another are
+    declined. `widths` gives the shape of a padded sample from the least one that holds each.
 
     With `jagged`, the rows are joined end to end. `real` stands in for the default dtype.
     `empty` stands in for torch.empty, for results of its ``min_bytes`` or more if it has that
@@ -114,6 +118,9 @@ def gather(
 def has_room(size: float, limit: float, /) -> bool:
     """Whether the system has `size` bytes free now, and this process would stay within `limit`."""
 
+def index_rows(lengths: NDArray[np.int64], kind: int, /) -> torch.Tensor | None:
+    """The sibling ``flattening.KINDS[kind]`` of a flat field. None if the core declines."""
+
 def install_hook(ticket: int, size: int, impl: int, address: int, /) -> bool:
     """Make a new storage of `size` bytes copy itself before its first write.
 
@@ -127,6 +134,19 @@ def locate(
 
     `first_rows` has the first row of each chunk, and then the number of rows. `offsets` has the
     same for the entries of each row, counted over all chunks. Without it a row is one entry.
+    """
+
+def join_rows(
+    rows: Sequence[Any],
+    /,
+    *,
+    axis: int,
+    dtype: object = None,
+    empty: Callable[..., torch.Tensor] | None = None,
+) -> tuple[torch.Tensor, NDArray[np.int64], int] | None:
+    """Arrays and tensors of one dtype joined along `axis`, their lengths, and that axis from 0.
+
+    None if the core declines. The keywords are as in `build`.
     """
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, /) -> Any:
@@ -160,6 +180,14 @@ def run_loop(
 
     A load or a store is ``(cell, rows, first)``. Step i copies ``rows[(first + i) % len(rows)]``
     to the cell before the calls, or the cell to that row after them. A true `stop` ends the loop.
+    """
+
+def shift_rows(
+    values: torch.Tensor, axis: int, lengths: NDArray[np.int64], steps: NDArray[np.int64], /
+) -> torch.Tensor | None:
+    """A copy of int64 `values`, in which each row has gained the sum of the `steps` before it.
+
+    The rows have `lengths` along `axis`. None if the core declines.
     """
 
 def take_lease(

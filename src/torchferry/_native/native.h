@@ -118,6 +118,7 @@ typedef struct {
     bool has_integer_array; /* of one or more dimensions, or a tensor of integers */
     CheckedMaps maps;
     bool pads_left;
+    bool is_uneven; /* some row is short in a dimension after the first of a sample */
     Py_ssize_t row_length, all_rows; /* the last length of dimension 1, and the sum of them */
     int64_t *lengths;                /* NULL, or room for the length of each row */
 } Job;
@@ -244,6 +245,7 @@ void write_pad(const Output *out, char *to, Py_ssize_t bytes);
 
 /* measure.c, fill.c */
 Status measure(Job *job, PyObject *data);
+Py_ssize_t set_strides(Job *job, int first);
 Status fill(Job *job, PyObject *data, char *to);
 
 /* tree.c: `leaf` returns a new reference, or NULL to end the walk. */
@@ -256,6 +258,9 @@ int is_container(PyObject *x);
 #define KEYWORD_CALL(name)                                                                         \
     PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords)
 KEYWORD_CALL(py_build);
+KEYWORD_CALL(py_join_rows);
+FASTCALL(py_index_rows);
+FASTCALL(py_shift_rows);
 FASTCALL(py_copy_pixels);
 KEYWORD_CALL(py_gather);
 FASTCALL(py_locate);

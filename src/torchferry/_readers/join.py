@@ -127,7 +127,7 @@ def _join_numbers(sources: list[Numbers], options: Options) -> Numbers:
         typed = [source for source in sources if source.is_typed]
         typed = [source for source in typed if _has_elements(source)] or typed
         joined = _end_to_end(sources, _common_dtype(typed, options), bool(typed), options)
-    return joined if options.pad is not None else _rectangular(joined, options)
+    return joined if options.takes_ragged else rectangular(joined, options)
 
 
 def _has_elements(source: Numbers) -> bool:
@@ -202,7 +202,7 @@ def _as_ragged(source: Numbers, options: Options) -> Ragged:
         return source
     length, *inner = source.shape
     # A piece with only missing rows does not know their shape.
-    if (options.pad is None or not inner) and _is_all_missing(source):
+    if (not options.takes_ragged or not inner) and _is_all_missing(source):
         none = _filling((0,), source.dtype, [], False)
         return Ragged(source.dtype, lambda: [None] * length, none, np.full(length, -1))
     if not inner:
@@ -220,12 +220,12 @@ def _is_all_missing(source: Dense) -> bool:
     return math.prod(source.shape) > 0 and all(marks)
 
 
-def _rectangular(source: Numbers, options: Options) -> Dense:
+def rectangular(source: Numbers, options: Options) -> Dense:
     """`source` as rows of one shape. A missing row takes the shape of the others."""
     if isinstance(source, Dense):
         return source
     options.allow_copy("has rows that are stored one by one")
-    found = each(lambda row: row and _rectangular(row, options), count(), source.rows)
+    found = each(lambda row: row and rectangular(row, options), count(), source.rows)
     shape = next((row.shape for row in found if row is not None), (1,))
     for index, row in enumerate(found):
         if row is not None and row.shape != shape:

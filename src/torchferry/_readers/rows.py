@@ -8,8 +8,8 @@ from torchferry import _readers
 from torchferry._readers.source import Block, Dense, Ragged, Table
 from torchferry._rules.options import Options
 
-# With a pad value, a reader tells a missing row from a row of missing elements.
-_KEEPING_MISSING_ROWS = Options("", pad=0)
+# For ragged rows, a reader tells a missing row from a row of missing elements.
+_KEEPING_MISSING_ROWS = Options("", jagged=True)
 
 
 def values(column: Any) -> list[Any]:

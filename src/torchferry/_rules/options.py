@@ -63,13 +63,18 @@ class Options(NamedTuple):
         """Whether rows may differ in length. A missing row is then not a row of missing values."""
         return self.pad is not None or self.jagged or self.flat is not None
 
+    def has_layout(self) -> bool:
+        """Whether some field may have a Pad or a Flat, or be stacked."""
+        is_named = self.by_name is not None and ("pad" in self.by_name or "flat" in self.by_name)
+        return is_named or bool(self.stacks or self.arrangement or self.flat)
+
     def field(self, key: object, only: str | None = None) -> "Options":
         """The options under `key`. A name matches at any depth, and covers all that is under it.
 
         With `only`, no other argument is looked at.
         """
         if self.by_name is None or self.matched is None:
-            return self
+            return self._replace(named=()) if self.named else self
         name = key.name if isinstance(key, Attribute) else key
         changes: dict[str, Any] = {}
         named = []
@@ -91,7 +96,7 @@ class Options(NamedTuple):
         The fields of a stack lie under its name. A mask that the samples have is padded like its
         field, and is not made anew.
         """
-        if not self.stacks and self.arrangement is None and "pad" not in (self.by_name or ()):
+        if not self.stacks and not self._names_a_mask(keys):
             return [self.field(key) for key in keys]
         found = self._stacked_fields(keys)
         for key, pad in _with_own_mask(found):
@@ -103,9 +108,15 @@ class Options(NamedTuple):
 
     def own_masks(self, keys: Sequence[Any]) -> list[tuple[Any, Pad]]:
         """The fields among `keys` whose Pad names another of them as its mask."""
-        if self.arrangement is None and "pad" not in (self.by_name or ()):
-            return []
-        return _with_own_mask(self._stacked_fields(keys))
+        return _with_own_mask(self._stacked_fields(keys)) if self._names_a_mask(keys) else []
+
+    def _names_a_mask(self, keys: Sequence[Any]) -> bool:
+        """Whether any Pad that could apply to one of `keys` has another as its mask."""
+        pads: list[Any] = [self.arrangement]
+        if self.by_name is not None and "pad" in self.by_name:
+            named = self.by_name["pad"].values()
+            pads += [own.attributes["arrangement"] for own in named if isinstance(own, _Changes)]
+        return any(pad is not None and pad.mask is not None and pad.mask in keys for pad in pads)
 
     def _stacked_fields(self, keys: Sequence[Any]) -> "dict[Any, Options]":
         found = {key: self.field(key) for key in keys}
@@ -128,6 +139,21 @@ class Options(NamedTuple):
                 # It must become numbers even where all its values are missing.
                 found[member] = own._replace(named=(*own.named, "fill_value"))
         return found
+
+    def note_codes(self) -> None:
+        """Record that a categorical column gave its codes."""
+        if self.matched is not None:
+            self.matched["codes", None] = True
+
+    def check_codes(self) -> None:
+        """Refuse ``categories="codes"`` if no column gave any since the last check."""
+        if self.codes and self.matched is not None and not self.matched.pop(("codes", None), False):
+            raise Refusal(
+                ValueError,
+                'has no categorical column, so categories="codes" has no codes to give. A single '
+                "value does not know the categories of its column. List them, as in "
+                'categories={"site": ["x", "y"]}; torchferry.data.find_categories finds them.',
+            )
 
     def check_names(self) -> None:
         """After a walk, refuse a name that matched nothing."""
@@ -250,8 +276,8 @@ def parse(function: str, arguments: Mapping[str, Any], real: torch.dtype | None 
             by_name[argument] = _by_name(function, argument, value)
     if arguments.get("flat") is not None and arguments.get("pad") is not None:
         _check_one_layout(function, by_name, arguments)
-    if by_name or attributes.get("stacks"):
-        attributes.update(by_name=by_name, matched={})
+    if by_name or attributes.get("stacks") or attributes.get("codes"):
+        attributes.update(by_name=by_name or None, matched={})
     return Options(function, tuple(arguments), real=real, **attributes)
 
 

@@ -2,9 +2,10 @@
 
 from torchferry import _formats
 from torchferry.data import stored  # noqa: F401
-from torchferry.data._concat import concat, uncollate
+from torchferry.data._results.concat import concat
+from torchferry.data._results.to_arrow import to_arrow
+from torchferry.data._results.uncollate import uncollate
 from torchferry.data._rows import Rows
-from torchferry.data._to_arrow import to_arrow
 
 __all__ = ["Rows", "concat", "to_arrow", "uncollate"]
 

@@ -14,7 +14,7 @@ from ray.data.extensions import (
 )
 
 from torchferry._errors import Attribute, Refusal
-from torchferry.data._arrow_writer import Writer, open_record
+from torchferry.data._results.arrow_writer import Writer, open_record
 
 
 class _RayWriter(Writer):

@@ -31,18 +31,6 @@ static bool set_pad(Job *job, PyObject *value)
     return true;
 }
 
-/* Returns the size of the output in bytes, or -1 if it is too large. */
-static Py_ssize_t set_strides(Job *job, int first)
-{
-    Py_ssize_t bytes = kind_size(job->out.kind);
-    for (int d = job->ndim - 1; d >= first; d--) {
-        if ((double)bytes * (double)job->shape[d] > 0x1p62) return -1;
-        job->strides[d] = bytes;
-        bytes *= job->shape[d];
-    }
-    return can_allocate((double)bytes) ? bytes : -1;
-}
-
 static Status set_kinds(Job *job, PyObject *dtype, PyObject *real)
 {
     if (!parse_casts(dtype, &job->casts)) return UNTRIED;
@@ -100,6 +88,26 @@ static Status apply_arrangement(Job *job, PyObject *arrangement)
     job->shape[1] = width;
     job->lengths = PyMem_Calloc(job->shape[0], sizeof(int64_t));
     return job->lengths ? DONE : DECLINED;
+}
+
+/* Gives the samples the shape that `widths` makes of the least one that holds them all. */
+static Status apply_widths(Job *job, PyObject *widths)
+{
+    PyObject *least = PyArray_IntTupleFromIntp(job->ndim - 1, job->shape + 1);
+    PyObject *list = least ? PyObject_CallOneArg(widths, least) : NULL;
+    PyObject *shape = list ? PySequence_Tuple(list) : NULL;
+    Status status = !shape ? FAILED : PyTuple_GET_SIZE(shape) == job->ndim - 1 ? DONE : DECLINED;
+    double count = (double)job->shape[0];
+    for (int d = 1; status == DONE && d < job->ndim; d++) {
+        Py_ssize_t width = PyNumber_AsSsize_t(PyTuple_GET_ITEM(shape, d - 1), NULL);
+        if (width < job->shape[d]) status = PyErr_Occurred() ? FAILED : DECLINED;
+        job->shape[d] = width;
+        count *= (double)Py_MAX(width, 1); /* a width of 0 must not hide a huge one */
+    }
+    Py_XDECREF(shape);
+    Py_XDECREF(list);
+    Py_XDECREF(least);
+    return status == DONE && !can_allocate(count) ? DECLINED : status;
 }
 
 static inline Py_ALWAYS_INLINE bool reaches(Kind kind, const char *floats, Py_ssize_t bytes,
@@ -197,9 +205,9 @@ static Status add_siblings(const Job *job, PyObject *arrangement, PyObject *empt
 
 KEYWORD_CALL(py_build)
 {
-    enum { DTYPE, PAD, ARRANGEMENT, IS_JAGGED, EMPTY, REAL_DTYPE, DECLINES_TENSORS, COUNT };
-    static Keyword known[COUNT] = {{"dtype"}, {"pad"},  {"arrangement"},     {"jagged"},
-                                   {"empty"}, {"real"}, {"declines_tensors"}};
+    enum { DTYPE, PAD, ARRANGEMENT, IS_JAGGED, EMPTY, REAL_DTYPE, DECLINES_TENSORS, EVEN, WIDTHS, COUNT };
+    static Keyword known[COUNT] = {{"dtype"}, {"pad"},  {"arrangement"},      {"jagged"}, {"empty"},
+                                   {"real"},  {"declines_tensors"}, {"even"}, {"widths"}};
     PyObject *given[COUNT];
     if (!check_call(nargs, 1) || !read_keywords(keywords, args + 1, known, COUNT, given)) {
         return NULL;
@@ -212,7 +220,7 @@ KEYWORD_CALL(py_build)
     job.has_empty_array = job.has_integer_array = false;
     job.is_real_default = given[REAL_DTYPE] == Py_None;
     job.maps = (CheckedMaps){NULL, NULL};
-    job.pads_left = false;
+    job.pads_left = job.is_uneven = false;
     job.lengths = NULL;
     job.row_length = 0;
 
@@ -221,11 +229,12 @@ KEYWORD_CALL(py_build)
                     : seen   ? UNTRIED
                              : set_kinds(&job, given[DTYPE], given[REAL_DTYPE]);
     if (status == DONE) status = plan(&job, data, pad);
-    if (status == DONE && arrangement != Py_None && job.mode == PADDED && job.ndim > 1 &&
-        is_row(data)) {
-        status = apply_arrangement(&job, arrangement);
+    if (status == DONE && job.mode == PADDED && job.ndim > 1 && is_row(data)) {
+        if (arrangement != Py_None) status = apply_arrangement(&job, arrangement);
+        if (status == DONE && given[WIDTHS] != Py_None) status = apply_widths(&job, given[WIDTHS]);
     }
     if (status == DONE) status = write_tensor(&job, data, pad, empty, &result);
+    if (status == DONE && job.is_uneven && given[EVEN] == Py_True) status = DECLINED;
     if (status == DONE && job.lengths) status = add_siblings(&job, arrangement, empty, &result);
     PyMem_Free(job.lengths);
     Py_XDECREF(job.maps.all);

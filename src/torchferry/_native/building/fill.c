@@ -109,6 +109,7 @@ static inline char *place_row(Job *job, int depth, Py_ssize_t length, char *out)
     if (job->mode != PADDED || length == job->shape[depth]) return out;
     Py_ssize_t stride = job->strides[depth], spare = (job->shape[depth] - length) * stride;
     bool left = job->pads_left && depth == 1;
+    job->is_uneven |= depth > 1;
     write_pad(&job->out, left ? out : out + length * stride, spare);
     return left ? out + spare : out;
 }
@@ -158,6 +159,7 @@ static inline Py_ALWAYS_INLINE Status fill_view(Job *job, const View *view, bool
         out = place_row(job, depth, view->shape[0], out);
     }
     if (gaps) {
+        job->is_uneven |= depth > 1 || (depth == 1 && view->shape[0] > 0);
         write_pad(&job->out, out, bytes);
     } else if (view->kind == job->out.kind && 0 < bytes && bytes <= 4096 && packed) {
         memcpy(out, view->data, bytes);

@@ -92,3 +92,15 @@ Status measure(Job *job, PyObject *data)
     job->shape[1] = job->all_rows;
     return is_feasible(job) ? DONE : DECLINED;
 }
+
+/* Returns the size of the output in bytes, or -1 if it is too large. */
+Py_ssize_t set_strides(Job *job, int first)
+{
+    Py_ssize_t bytes = kind_size(job->out.kind);
+    for (int d = job->ndim - 1; d >= first; d--) {
+        if ((double)bytes * (double)job->shape[d] > 0x1p62) return -1;
+        job->strides[d] = bytes;
+        bytes *= job->shape[d];
+    }
+    return can_allocate((double)bytes) ? bytes : -1;
+}

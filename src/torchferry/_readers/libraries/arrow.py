@@ -57,12 +57,31 @@ def read(x: Any, options: Options) -> Source | None:
         names, columns = x.column_names, x.columns
     elif pa.types.is_struct(x.type):
         names, columns = [field.name for field in x.type], x.flatten()
+    elif options.takes_ragged and not options.jagged and _is_list_of_structs(x.type):
+        names = [field.name for field in x.type.value_type]
+        columns = [_lists_of_field(x, index) for index in range(len(names))]
     elif options.codes and arrow_codes.has_dictionary(x.type):
         codes, categories = arrow_codes.encode(x)
-        return as_codes(read_column(codes, options.pad is not None), categories.to_pylist)
+        return as_codes(read_column(codes, options.takes_ragged), categories.to_pylist)
     else:
-        return read_column(x, keeps_null_rows=options.pad is not None)
+        return read_column(x, keeps_null_rows=options.takes_ragged)
     return table([(name, _plain_view(c) or c) for name, c in zip(names, columns, strict=True)])
+
+
+def _is_list_of_structs(kind: Any) -> bool:
+    return hasattr(kind, "value_field") and pyarrow().types.is_struct(kind.value_type)
+
+
+def _lists_of_field(x: Any, index: int) -> Any:
+    """For a column of lists of structs, the lists of one of their fields."""
+    pa = pyarrow()
+
+    def of_chunk(chunk: Any) -> Any:
+        offsets = np.append(0, chunk.value_lengths().fill_null(0).to_numpy().cumsum(dtype=np.int64))
+        values = chunk.flatten().flatten()[index]
+        return pa.LargeListArray.from_arrays(offsets, values, mask=chunk.is_null())
+
+    return pa.chunked_array(map(of_chunk, getattr(x, "chunks", [x]) or [pa.nulls(0, x.type)]))
 
 
 def _load(x: Any) -> Any:
@@ -109,7 +128,7 @@ def read_column(x: Any, keeps_null_rows: bool = False) -> Dense | Ragged:
         return _read_other(x)
     is_typed = not pyarrow().types.is_null(arrow_types.element_type(x.type))
     inner = _row_shape(chunks, x.type)
-    if inner is None or (keeps_null_rows and x.null_count and arrow_types.is_list(x.type)):
+    if inner is None or (keeps_null_rows and _has_null_lists(chunks)):
         return _read_ragged([arrow_buffers.decoded(chunk) for chunk in chunks], dtype, is_typed)
     stored = arrow_types.tensor_shape(x.type, inner)
     if math.prod(inner) != math.prod(stored):  # null tensors are stored without elements
@@ -136,6 +155,17 @@ def read_column(x: Any, keeps_null_rows: bool = False) -> Dense | Ragged:
                 yield Block(*(np.transpose(part, axes) for part in block))  # type: ignore[arg-type]
 
     return in_blocks(shape, dtype, flat, blocks, is_typed)
+
+
+def _has_null_lists(chunks: list[Any]) -> bool:
+    """Whether a list is null, at any depth."""
+    while chunks and arrow_types.is_list(chunks[0].type):
+        if any(chunk.null_count for chunk in chunks):
+            return True
+        if not arrow_types.is_list(chunks[0].type.value_type):
+            break
+        chunks = [chunk.flatten() for chunk in chunks]
+    return False
 
 
 def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:
@@ -167,7 +197,7 @@ def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:
 
 def _read_ragged(chunks: list[Any], dtype: np.dtype[Any], is_typed: bool) -> Ragged:
     lengths = np.concatenate([chunk.value_lengths().fill_null(-1).to_numpy() for chunk in chunks])
-    flat = read_column(pyarrow().chunked_array([chunk.flatten() for chunk in chunks]))
+    flat = read_column(pyarrow().chunked_array([chunk.flatten() for chunk in chunks]), True)
     return Ragged(
         dtype,
         lambda: [row for chunk in chunks for row in _rows(chunk)],
@@ -187,7 +217,7 @@ def _rows(chunk: Any) -> Iterator[Dense | Ragged | None]:
             continue
         span = slice(start, start + length)
         yield (
-            read_column(flat[span])
+            read_column(flat[span], keeps_null_rows=True)
             if whole is None or whole.array is None
             else view(whole.array[span])
         )

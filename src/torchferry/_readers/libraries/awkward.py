@@ -43,8 +43,8 @@ def read(x: Any, options: Options) -> Source:
     if options.codes and ak.is_categorical(ak.Array(_innermost(x.layout))):
         categories = ak.categories(x)
         codes = ak.transform(_to_codes, x)
-        return as_codes(_read_array(codes, options.pad is not None), categories.to_list)
-    return _read_array(x, options.pad is not None)
+        return as_codes(_read_array(codes, options.takes_ragged), categories.to_list)
+    return _read_array(x, options.takes_ragged)
 
 
 def _with_all_fields(x: Any) -> Any:
@@ -123,13 +123,13 @@ def _read_array(x: Any, keeps_null_rows: bool) -> Dense | Ragged:
 
 
 def _read_ragged(x: Any, lengths: np.ndarray, leaf: Any) -> Dense | Ragged:
-    flat = _read_array(sys.modules["awkward"].flatten(x, axis=1), keeps_null_rows=False)
+    flat = _read_array(sys.modules["awkward"].flatten(x, axis=1), keeps_null_rows=True)
     if not dtypes.number_kind(flat.dtype):
         return fresh(np.fromiter(x.to_list(), object, len(x)), _REASON)
 
     def read_rows() -> list[Dense | Ragged | None]:
         if not isinstance(flat, Dense) or flat.array is None:
-            return [None if row is None else _read_array(row, False) for row in x]
+            return [None if row is None else _read_array(row, True) for row in x]
         stops = np.cumsum(lengths.clip(0)).tolist()
         spans = zip(lengths.tolist(), stops, strict=True)
         return [None if n < 0 else view(flat.array[stop - n : stop]) for n, stop in spans]

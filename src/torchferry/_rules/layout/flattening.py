@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from torchferry._errors import Refusal
-from torchferry._rules import casts, dtypes
+from torchferry._native import core as native
 from torchferry._rules.layout.arguments import check_field_names, check_integer
+
+# The new fields that a Flat can name, in the order in which they stand.
+KINDS = ("offsets", "lengths", "positions", "owners")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,14 +71,8 @@ class Flattened(NamedTuple):
 
 
 def sibling_names(flat: Flat) -> dict[str, Hashable]:
-    """For each kind of new field that `flat` asks for, its name. They stand in this order."""
-    names = (
-        ("offsets", flat.offsets),
-        ("lengths", flat.lengths),
-        ("positions", flat.positions),
-        ("owners", flat.owners),
-    )
-    return {kind: name for kind, name in names if name is not None}
+    """For each of KINDS that `flat` asks for, the name of the new field."""
+    return {kind: name for kind in KINDS if (name := getattr(flat, kind)) is not None}
 
 
 def axis_of(flat: Flat, ndim: int) -> int:
@@ -91,46 +88,48 @@ def axis_of(flat: Flat, ndim: int) -> int:
 
 def siblings(field: Flattened) -> dict[Hashable, torch.Tensor]:
     """The new fields beside `field`, as int64 on its device."""
-    total, device = field.values.shape[field.axis], field.values.device
-    return {
-        name: index(kind, field.lengths, total).to(device)
-        for kind, name in sibling_names(field.flat).items()
-    }
+    values, lengths, flat, axis = field
+    made = {}
+    for kind in KINDS:
+        if (name := getattr(flat, kind)) is not None:
+            sibling = index(kind, lengths, values.shape[axis])
+            made[name] = sibling if values.is_cpu else sibling.to(values.device)
+    return made
 
 
 def index(kind: str, lengths: Lengths, total: int) -> torch.Tensor:
-    """The "offsets", "lengths", "positions" or "owners" for `lengths`, whose sum is `total`."""
-    lengths = torch.as_tensor(lengths, device=getattr(lengths, "device", "cpu"))
+    """One of KINDS for `lengths`, whose sum is `total`, on the CPU."""
+    if isinstance(lengths, np.ndarray):
+        if (made := native.index_rows(lengths, KINDS.index(kind))) is not None:
+            return made
+        lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
     if kind == "lengths":
         return lengths.clone()
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     if kind == "offsets":
         return offsets
     owners = torch.repeat_interleave(lengths, output_size=total)
-    if kind == "owners":
-        return owners
-    return torch.arange(total, device=lengths.device) - offsets[owners]
+    return owners if kind == "owners" else torch.arange(total, device="cpu") - offsets[owners]
 
 
-def shifted(field: Flattened, target: Flattened) -> torch.Tensor:
-    """The values of `field`, each plus the offset of its sample in `target`."""
-    values, reach = field.values, target.values.shape[target.axis]
-    if dtypes.number_kind(values.dtype) != "i":
-        if values.numel() == 0:  # empty rows have no dtype of their own
-            return values.to(torch.int64)
-        raise Refusal(
-            TypeError,
-            f"has dtype {values.dtype}, and shift_by= needs integers. Name it in dtypes=, as in "
-            '{"edges": "int64"}, which also exempts it from dtype=.',
-        )
-    owners = index("owners", field.lengths, values.shape[field.axis])
-    shifts = index("offsets", target.lengths, reach)[owners].to(values.device)
-    # An index of 0 or more stays within the target, so the dtype is judged by that, not by values.
-    if reach - 1 > casts.limits(values.dtype)[1]:
-        raise Refusal(
-            OverflowError,
-            f"has dtype {values.dtype}, which cannot index the {reach} elements of "
-            f'{field.flat.shift_by!r}. Name it in dtypes=, as in {{"edges": "int64"}}.',
-        )
-    shape = [-1 if axis == field.axis else 1 for axis in range(values.ndim)]
-    return (values.to(torch.int64) + shifts.view(shape)).to(values.dtype)
+def shifted(field: Flattened, steps: Lengths) -> torch.Tensor:
+    """The int64 values of `field`, each plus the sum of the `steps` before its sample."""
+    values, lengths, _, axis = field
+    if (
+        isinstance(lengths, np.ndarray)
+        and isinstance(steps, np.ndarray)
+        and (made := native.shift_rows(values, axis, lengths, steps)) is not None
+    ):
+        return made
+    shifts = index("offsets", steps, 0)[index("owners", lengths, values.shape[axis])]
+    shape = [values.shape[axis] if own == axis else 1 for own in range(values.ndim)]
+    return values + shifts.to(values.device).view(shape)
+
+
+def no_target(flat: Flat) -> Refusal:
+    """The refusal of a ``shift_by=`` that names no flat field."""
+    return Refusal(
+        ValueError,
+        f"has no flat field {flat.shift_by!r} beside it, which shift_by= names. "
+        "Correct the name, or add that field to flat=.",
+    )

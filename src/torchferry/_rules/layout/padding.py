@@ -104,8 +104,18 @@ class Padded(NamedTuple):
 
 def acts(pad: Pad) -> bool:
     """Whether `pad` asks for more than its value does alone."""
-    options = pad.multiple_of, pad.length, pad.mask, pad.lengths
-    return pad.side == "left" or any(option is not None for option in options)
+    is_plain = pad.multiple_of is None and pad.length is None and pad.side == "right"
+    return not (is_plain and pad.mask is None and pad.lengths is None)
+
+
+def is_along_first(pad: Pad) -> bool:
+    """Whether `pad` acts on the first axis alone, however many the samples have."""
+    return pad.axis is None or pad.axis == 0
+
+
+def least_ndim(pad: Pad) -> int:
+    """The number of dimensions that a sample needs for the axes of `pad`."""
+    return max(max(axis + 1, -axis) for axis in _as_tuple(pad.axis) or (0,))
 
 
 def needs_even_samples(pad: Pad) -> bool:
@@ -150,10 +160,11 @@ def arrange(
 ) -> torch.Tensor | Padded:
     """`rows`, padded at their ends with `value`, at the widths and on the side that `pad` asks for.
 
-    `lengths` has a row for each sample and a column for each of `axes_of`. A sample whose lengths
-    are -1 is missing. It is `fill_value` throughout, and has no real element.
+    `lengths` has, for each sample in turn, its length along each of `axes_of`. A sample whose
+    lengths are -1 is missing. It is `fill_value` throughout, and has no real element.
     """
     axes = axes_of(pad, rows.ndim - 1)
+    lengths = lengths.reshape(rows.shape[0], len(axes))
     shape = shape_for(pad, rows.shape[1:])
     if rows.is_cpu and not torch.compiler.is_compiling():
         sizes.check_size((rows.shape[0], *shape), rows.dtype.itemsize)

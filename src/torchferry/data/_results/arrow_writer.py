@@ -17,6 +17,7 @@ from torchferry._readers import rows, tensor_memory
 from torchferry._readers.source import Dense, Ragged, Table
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
+from torchferry.data._results.layouts import Cut
 
 # The caller may write its next result into the same tensors, and Arrow data never changes.
 _COPYING = Options("to_numpy", copy=True)
@@ -92,6 +93,22 @@ class Writer:
             column = pa.Array.from_buffers(kind, length, [None], children=[column])
         return column
 
+    def _cut(self, field: Cut) -> pa.Array:
+        """Lists for the axes that may differ, even where they do not: batches share one schema."""
+        whole = _to_arrays(field.whole)
+        samples = [whole[place] for place in field.places]
+        inner = whole.shape[field.ragged + (not field.is_flat) :]
+        shapes = np.array([x.shape[: field.ragged] for x in samples], np.int64)
+        shapes = shapes.reshape(len(samples), field.ragged)
+        parts = [x.reshape(n, *inner) for x, n in zip(samples, shapes.prod(1), strict=True)]
+        join = np.ma.concatenate if np.ma.is_masked(whole) else np.concatenate
+        column = self.array(join([np.empty((0, *inner), whole.dtype), *parts]))
+        for axis in reversed(range(field.ragged)):
+            offsets = np.append(0, shapes[:, axis].repeat(shapes[:, :axis].prod(1)).cumsum())
+            kind = pa.ListArray if offsets[-1] < 2**31 else pa.LargeListArray
+            column = kind.from_arrays(offsets, column)
+        return column
+
     def _fields(self, node: Node, ancestors: tuple[object, ...]) -> dict[str, Any]:
         """An Arrow array, a constant or a dict of those, for each field that is not None."""
         names = [key.name if isinstance(key, Attribute) else str(key) for key in node.keys]
@@ -103,6 +120,8 @@ class Writer:
     def _field(self, value: Any, ancestors: tuple[object, ...]) -> Any:
         if value is None or isinstance(value, (pa.Array, pa.ChunkedArray)):
             return value
+        if isinstance(value, Cut):
+            return self._cut(value)
         node = open_record(value)
         if node is not None:
             return self._fields(node, _tree.descend(ancestors, value)) or None

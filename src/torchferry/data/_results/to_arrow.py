@@ -2,13 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from torchferry._api import FlatOption, PadOption
 from torchferry._errors import Refusal, missing_extra
+from torchferry.data._results import layouts, limits
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def to_arrow(batch: object, /) -> "pa.Table":
+def to_arrow(batch: object, /, *, pad: PadOption = None, flat: FlatOption = None) -> "pa.Table":
     """Make an Arrow table of a batch, for example to write predictions to Parquet.
 
     Parameters
@@ -17,6 +19,8 @@ def to_arrow(batch: object, /) -> "pa.Table":
         A mapping, named tuple or dataclass of columns: tensors on any device, arrays, or lists
         with an item for each row. A number, a string or a 0-d tensor stands for every row, and
         a field that is None is left out.
+    pad, flat
+        As in `uncollate`. Those fields become lists, each of its sample's own length.
 
     Returns
     -------
@@ -33,10 +37,14 @@ def to_arrow(batch: object, /) -> "pa.Table":
     [{'name': 'a', 'scores': [1.0, 0.0]}, {'name': 'b', 'scores': [0.0, 1.0]}]
     """
     try:
-        from torchferry.data._arrow_writer import Writer
+        from torchferry.data._results.arrow_writer import Writer
     except ModuleNotFoundError as error:
         raise missing_extra("data") from error
+    options = layouts.parse_layouts("to_arrow", {"pad": pad, "flat": flat})
     try:
+        limits.check_structure(batch)
+        batch = layouts.cut(batch, options)
+        options.check_names()
         return Writer().table(batch)
     except Refusal as refusal:
         raise refusal.error("to_arrow", "batch") from None

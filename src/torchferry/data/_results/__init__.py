@@ -1,0 +1,1 @@
+"""Batches joined, split into samples, or written as a table."""
