@@ -12,12 +12,14 @@ import torch
 from numpy.typing import ArrayLike
 from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.op import Op
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import _errors
 from torchferry._api import tensor, to_numpy, to_torch
 from torchferry._compat import wrappers
 from torchferry._rules import dtypes
+from torchferry.pymc import _nutpie
 from torchferry.pymc._flat_model import FlatModel, Scope, Var
 from torchferry.pymc._inference_data import inference_data
 from torchferry.pytensor import mode
@@ -91,7 +93,7 @@ class LogDensity:
         variables = _data_variables(model, [data] if isinstance(data, str) else data)
         self._data = {name: dtypes.torch_dtype(v.type.dtype) for name, v in variables.items()}
         flat = FlatModel(model, scope, list(variables.values()))
-        link = functools.partial(_batched, flat.x, variables)
+        self._batched = link = functools.partial(_batched, flat.x, variables)
         with model:
             self._value = link([flat.log_density()], linked, outside=[-math.inf])
             if self._value.is_random:
@@ -102,6 +104,7 @@ class LogDensity:
             self._needs_torch_gradient = flat.needs_torch_gradient
             both = None if flat.needs_torch_gradient else flat.log_density_and_gradient()
             named = flat.constrained()
+            self._graphs = both, list(named.values())
             self._with_gradient = (
                 None if both is None else link(both, linked, outside=[-math.inf, 0])
             )
@@ -158,13 +161,63 @@ class LogDensity:
 
     def constrain(self, x: _Array, /, **data: _Array) -> dict[str, torch.Tensor]:
         """The free variables and deterministics at each point, by name, with batch axes first."""
+        self._refuse_random_deterministics()
+        values = self._constrained(self._points(x), self._given(data))
+        return dict(zip(self._names, values, strict=True))
+
+    def _refuse_random_deterministics(self) -> None:
         if self._constrained.is_random:
             raise ValueError(
                 "LogDensity: a deterministic of the model draws random numbers, so it is no "
                 "function of x. Define it after making the LogDensity."
             )
-        values = self._constrained(self._points(x), self._given(data))
-        return dict(zip(self._names, values, strict=True))
+
+    def fallbacks(self) -> list[Op]:
+        """The Ops of the density and its gradient that `torchferry.pytensor.fallbacks` lists."""
+        ops = self._value.fallbacks()
+        if self._with_gradient is not None:
+            ops += [op for op in self._with_gradient.fallbacks() if op not in ops]
+        return ops
+
+    def to_nutpie(self, **data: _Array) -> Any:
+        """The model in the form that ``nutpie.sample`` takes. Needs the ``nutpie`` extra.
+
+        The draws hold the free variables and the deterministics, with their dims and coords. Each
+        keyword replaces a ``pm.Data`` named in `data`, and has no batch axes. Unless `compile` is
+        False, the code is compiled now.
+
+        Examples
+        --------
+        >>> import nutpie, pymc as pm
+        >>> from torchferry.pymc import LogDensity
+        >>> with pm.Model(coords={"side": ["left", "right"]}) as model:
+        ...     _ = pm.Normal("mu", dims="side")
+        >>> sampled = LogDensity(model, compile=False).to_nutpie()
+        >>> trace = nutpie.sample(sampled, draws=10, tune=20, chains=2, progress_bar=False)
+        >>> trace.posterior["mu"].sel(side="left").shape
+        (2, 10)
+        """
+        _nutpie.require()
+        self._refuse_random_deterministics()
+        given = {name: x.detach().clone() for name, x in self._given(data).items()}
+        if batch := self._value.batch_shape(self._start, given):
+            raise ValueError(
+                f"LogDensity: to_nutpie got a batch of data, of shape {batch}. Pass one data set."
+            )
+        both, named = self._graphs
+        # Sampling always repays compiling, and needs no autograd.
+        linked = mode(True, self.device, bool(self._compile))
+
+        def with_torch_gradient(x: np.ndarray) -> list[np.ndarray]:
+            return list(to_numpy(self.value_and_grad(x, **given)))
+
+        def maker(outputs: list[Var], outside: Sequence[float] = ()) -> _nutpie.Maker:
+            with self._model:
+                return functools.partial(self._batched(outputs, linked, outside).on_arrays, given)
+
+        gradient = (lambda: with_torch_gradient) if both is None else maker(both, [-math.inf, 0])
+        start = to_numpy(self._start)
+        return _nutpie.compiled_model(self._model, start, gradient, self._names, maker(named))
 
     def to_inference_data(self, draws: _Array) -> Any:
         """Draws of shape ``(chain, draw, size)`` in the form that ``pm.sample`` returns."""

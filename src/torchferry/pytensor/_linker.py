@@ -133,9 +133,11 @@ def mode(
 
 
 def fallbacks(function: object) -> list[Op]:
-    """The Ops of a function that run through NumPy because they have no lowering.
+    """The Ops of a function that have no lowering, and the loops that Python runs step by step.
 
-    Ops of inner graphs are included. Random variables, which always run on NumPy, are not.
+    Ops of inner graphs are included. Random variables, which always run on NumPy, are not. A loop
+    that needs Python only for some calls, as under autograd, is listed from the first of them.
+    With ``compile=False`` all loops run in Python, and none is listed.
 
     Parameters
     ----------
@@ -156,4 +158,4 @@ def fallbacks(function: object) -> list[Op]:
             f"fallbacks: this {_errors.type_name(function)} was not made by a TorchLinker. "
             'Pass the result of pytensor.function(..., mode="TORCHFERRY").'
         )
-    return list(vm.graph.latest.context.findings.fallen_back)
+    return vm.fallbacks()

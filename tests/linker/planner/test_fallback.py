@@ -29,7 +29,9 @@ PLACES = {
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_fallback_runs_and_is_listed_or_forbidden(place):
-    assert fallbacks(check(PLACES[place], normal(3, 2), mode=mode())) == [Cbrt()]
+    op, *loops = fallbacks(check(PLACES[place], normal(3, 2), mode=mode()))
+    assert op == Cbrt()
+    assert [type(loop).__name__ for loop in loops] == ["Scan"] * (place == "in a scan")
     with pytest.raises(NotImplementedError, match="Cbrt.*register_lowering"):
         check(PLACES[place], normal(3, 2), mode=mode(fallback="raise"))
 

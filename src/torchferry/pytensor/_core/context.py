@@ -60,3 +60,12 @@ class Context:
     # False once the user's code has changed too often. It is then called as it stands.
     watches_user_code: bool = True
     findings: Findings = dataclasses.field(default_factory=Findings)
+
+    def note_python_loop(self, op: Op) -> None:
+        """List `op` among the fallbacks, since Python makes each of its steps."""
+        if self.compile is not False and op not in self.findings.fallen_back:
+            self.findings.fallen_back.append(op)
+
+    def may_hide_gradient(self, closures: int) -> bool:
+        """Whether code planned since there were so many `closures` may read a hidden weight."""
+        return self.differentiable and len(self.findings.unknown_closures) > closures

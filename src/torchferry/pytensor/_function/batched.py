@@ -1,14 +1,17 @@
 """A linked graph, called on any batch of points and of data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from pytensor.graph.op import Op
 
+from torchferry._api import to_numpy, to_torch
 from torchferry.pytensor._core import forms
-from torchferry.pytensor._core.types import Value, Var
+from torchferry.pytensor._core.types import Cell, Value, Var
+from torchferry.pytensor._function.array_path import ArrayPaths
 from torchferry.pytensor._function.vm import VM
 from torchferry.pytensor._program import transforms
 
@@ -86,6 +89,38 @@ class Batched:
             [mapped[position] for position in given],
             list(given.values()),
         )
+
+    def fallbacks(self) -> list[Op]:
+        return self._vm.fallbacks()
+
+    def on_arrays(self, data: Mapping[str, torch.Tensor]) -> Callable[[Value], list[Value]]:
+        """This function from one point to arrays, with `data` fixed. One thread may call it.
+
+        It has buffers of its own, so it takes the array path while other threads take theirs.
+        """
+        vm, point = self._vm, [None]
+        cells: list[Cell] = [point, *(container.storage for container in vm.input_containers[1:])]
+        fixed = {self._positions[name]: x for name, x in data.items() if name in self._positions}
+        for i, value in fixed.items():
+            cells[i] = [to_numpy(value)]
+        link = vm.graph.current()
+        paths, path = ArrayPaths(link, cells), None
+        is_watched = bool(link.context.findings.watches)
+
+        def call(x: Value) -> list[Value]:
+            nonlocal link, paths, path
+            if is_watched and (current := vm.graph.current()) is not link:
+                link, paths, path = current, ArrayPaths(current, cells), None
+            point[0] = x
+            results = None if path is None else path()
+            if results is None:
+                given = {0: to_torch(x, device=self.device), **fixed}
+                with torch.no_grad():
+                    results = to_numpy(self._run(given, ()))
+                path = path or paths.find(vm.read_inputs(link, given))
+            return results
+
+        return call
 
     def batch_shape(self, x: torch.Tensor, data: Mapping[str, torch.Tensor]) -> tuple[int, ...]:
         """The shape to which the batch axes of `x` and `data` broadcast."""

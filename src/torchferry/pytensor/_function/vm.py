@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
 from pytensor.link.basic import Container
 from torch.compiler import is_dynamo_compiling
 
@@ -116,17 +117,20 @@ class VM:
             with torch.autocast(self._device_type, enabled=False):
                 return self.call_on(given, mapped)
         link = self.graph.current()
-        values = self._kept_for_backward(self._read_inputs(link, given))
+        values = self._kept_for_backward(self.read_inputs(link, given))
         return link.program.runner.call(transforms.batch_path(mapped, len(values)), values)
 
-    def _read_inputs(self, link: Link, given: Mapping[int, Value]) -> list[Value]:
+    def fallbacks(self) -> list[Op]:
+        return list(self.graph.latest.context.findings.fallen_back)
+
+    def read_inputs(self, link: Link, given: Mapping[int, Value]) -> list[Value]:
         """The program's inputs: arguments, state and captured tensors."""
         device = self.device
         values = [given[i] if i in given else x.read(device) for i, x in enumerate(self.inputs)]
         return values + [tensor.to(device) for tensor in link.program.captured]
 
     def _run(self) -> list[Value]:
-        runner, values = self._link.program.runner, self._read_inputs(self._link, {})
+        runner, values = self._link.program.runner, self.read_inputs(self._link, {})
         if self._differentiable:
             results = runner.call((), self._kept_for_backward(values))
             outputs = results[: self._returned]

@@ -8,6 +8,7 @@ from torchferry.pytensor._lowerings import (  # noqa: F401
     pymc,
     reductions,
     scalar,
+    scalar_loop,
     shapes,
     sorting,
     special,

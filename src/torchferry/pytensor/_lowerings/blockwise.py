@@ -1,6 +1,5 @@
 """Blockwise: a core Op over leading batch axes."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from torchferry.pytensor._core.types import ListFunction, Node, Value
 from torchferry.pytensor._graph.complex_factors import refuse_misdeclared, retyped
 from torchferry.pytensor._lowerings import casts, validation
 from torchferry.pytensor._lowerings.linalg import products
-from torchferry.pytensor._planner.plan import plan
+from torchferry.pytensor._planner.plan import plan_nested
 from torchferry.pytensor._program import transforms
 
 
@@ -42,7 +41,9 @@ def _blockwise(node: Node, context: Context) -> Kernel:
         for v, core, varies in zip(node.inputs, core_inputs, batched, strict=True)
     ]
     core_outputs = retyped(core_inputs, node.op.core_op.make_node(*arguments).outputs)
-    core = plan(core_inputs, core_outputs, dataclasses.replace(context, compile=False))
+    core = plan_nested(core_inputs, core_outputs, context)
+    if any(batched) and not core.traceable and node.op.core_op not in context.findings.fallen_back:
+        context.note_python_loop(node.op)
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
         shape = _batch_shape(node, inputs, ndim)

@@ -1,4 +1,4 @@
-"""Elemwise, and the scalar Ops that hold a graph of other scalar Ops."""
+"""Elemwise, and the graphs of scalar Ops inside it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ def _raise_mismatch(node: Node, inputs: Sequence[torch.Tensor]) -> None:
     raise ValueError(f"Input dimension mismatch: the shapes are {shapes}.")
 
 
-def _lower_graph(outer: Node, context: Context) -> Kernel | None:
+def lower_inner_graph(outer: Node, context: Context) -> Kernel | None:
     """A kernel for the inner graph of a node. Its results have the inputs' common shape."""
     op = outer.op
     nodes = list(toposort(op.outputs, blockers=op.inputs))
@@ -91,30 +91,4 @@ def _lower_graph(outer: Node, context: Context) -> Kernel | None:
 
 @lowers("scalar.Composite")
 def _composite(node: Node, context: Context) -> Kernel | None:
-    return _lower_graph(node, context)
-
-
-@lowers("scalar.ScalarLoop")
-def _scalar_loop(node: Node, context: Context) -> Kernel | None:
-    body = _lower_graph(node, context)
-    if body is None:
-        return None
-    run: KernelFunction = body.run
-    is_while = node.op.is_while
-    count = len(node.outputs) - is_while
-
-    def loop(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        steps, *values = torch.broadcast_tensors(*inputs)
-        carried, fixed = values[:count], values[count:]
-        done = torch.zeros_like(steps, dtype=torch.bool)
-        taken = 0
-        # Each element stops by itself, and keeps its values while the others go on.
-        while (active := (steps > taken) & ~done).any():
-            results = run(*carried, *fixed)
-            carried = [torch.where(active, *pair) for pair in zip(results, carried, strict=False)]
-            if is_while:
-                done = done | (active & results[-1].bool())
-            taken += 1
-        return [*carried, done] if is_while else carried
-
-    return Kernel(loop, traceable=False, autograd=body.autograd)
+    return lower_inner_graph(node, context)

@@ -57,7 +57,7 @@ def plan(
     return Program(routine, context, captured, all(map(forms.is_dense, outputs)))
 
 
-def _plan_nested(inputs: Sequence[Var], outputs: Sequence[Var], context: Context) -> Program:
+def plan_nested(inputs: Sequence[Var], outputs: Sequence[Var], context: Context) -> Program:
     """The program inside one step. If it can be traced, it is compiled only with that step."""
     program = plan(inputs, outputs, dataclasses.replace(context, compile=False))
     return program if program.traceable else plan(inputs, outputs, context)
@@ -66,7 +66,7 @@ def _plan_nested(inputs: Sequence[Var], outputs: Sequence[Var], context: Context
 def _plan_derivative(inputs: Sequence[Var], outputs: Sequence[Var], context: Context) -> Program:
     # Torch may differentiate this graph in turn.
     optimizer = graphs.FAST_RUN.including(own_gradients.REWRITE)
-    return _plan_nested(*graphs.rewritten(inputs, outputs, optimizer), context)
+    return plan_nested(*graphs.rewritten(inputs, outputs, optimizer), context)
 
 
 @dataclasses.dataclass
@@ -216,7 +216,7 @@ class _Planner:
         hidden = node.op.hidden_node(*arguments)
         given = [i for i, variable in enumerate(arguments) if not isinstance(variable, Constant)]
         graph = graphs.rewritten([arguments[i] for i in given], hidden.outputs)
-        program = _plan_nested(*graph, self.context)
+        program = plan_nested(*graph, self.context)
         run = self._with_gradient(hidden, lambda *values: program([values[i] for i in given]))
         return self._add_step(node, run, list(map(self.device_form, inputs)), program.traceable)
 

@@ -62,8 +62,13 @@ class CodeCache:
                 if self._may_compile(layout) and layout not in self.versions:
                     self._compile(layout, values, results)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether no more code will be made."""
+        return self._stays_eager or len(self.versions) >= MOST_VERSIONS
+
     def _may_compile(self, layout: Layout) -> bool:
-        return not self._stays_eager and None not in layout and len(self.versions) < MOST_VERSIONS
+        return not self.is_closed and None not in layout
 
     def _is_worth_compiling(self, layout: Layout, seconds: float) -> bool:
         if self._context.compile is True:

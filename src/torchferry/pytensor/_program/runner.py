@@ -87,6 +87,10 @@ class Runner:
         """Whether `code_for` can give any."""
         return () in self.caches and bool(self.caches[()].versions)
 
+    def is_closed(self) -> bool:
+        """Whether `code_for` will never give more than it does now."""
+        return () in self.caches and self.caches[()].is_closed
+
     def code_for(self, values: Sequence[Value]) -> Compiled | None:
         """The code that a plain call on `values` runs, if nothing records it."""
         return self.caches[()].versions.get(layout_of(values)) if self.has_code() else None

@@ -28,7 +28,19 @@ class NativeLoops:
         self._body, self._stretch = body, stretch
         self._taps = taps
         self._stops_early = stops_early
-        self._loops: dict[Hashable, _Loop | None] = {}
+        self._local = threading.local()
+
+    @property
+    def _loops(self) -> "dict[Hashable, _Loop | None]":
+        # A loop has one set of buffers, so each thread makes its own.
+        loops: dict[Hashable, _Loop | None] = vars(self._local).setdefault("loops", {})
+        return loops
+
+    def has_given_up(self, operands: Operands) -> bool:
+        """Whether there will never be a loop for these shapes."""
+        if (key := _shapes(operands)) in self._loops:
+            return self._loops[key] is None
+        return self._stretch.runner.is_closed()
 
     def run(self, operands: Operands) -> list[torch.Tensor] | None:
         """The outputs, or None if there is no loop for these shapes or a check on values failed."""

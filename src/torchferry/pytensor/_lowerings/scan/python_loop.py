@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -13,14 +14,17 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from torchferry.pytensor._core import forms
 from torchferry.pytensor._core.context import BaseLinker, Context
 from torchferry.pytensor._core.registry import Kernel, lowers
-from torchferry.pytensor._core.types import Node, Value, Var
+from torchferry.pytensor._core.types import Node, StepFunction, Value, Var
 from torchferry.pytensor._graph import graphs
 from torchferry.pytensor._lowerings import validation
 from torchferry.pytensor._lowerings.aliases import Host
+from torchferry.pytensor._lowerings.scan import batching
 from torchferry.pytensor._lowerings.scan.native_loop import NativeLoops
 from torchferry.pytensor._lowerings.scan.operands import Operands, Taps, taps_of
-from torchferry.pytensor._lowerings.scan.traced import Filler, TracedScan
+from torchferry.pytensor._lowerings.scan.traced import Filler, TracedLoop
 from torchferry.pytensor._planner.plan import plan
+from torchferry.pytensor._program import transforms
+from torchferry.pytensor._program.program import Program
 
 # Sequences are split into rows this many at a time, since a loop may stop long before their end.
 _ROWS_AT_A_TIME = 512
@@ -39,15 +43,27 @@ def _scan(node: Node, context: Context) -> Kernel | None:
             own_context = dataclasses.replace(context, compile=mode.linker.compile)
     info = node.op.info
     first_length = len(node.inputs) - info.n_non_seqs - info.n_nit_sot
-    scan = _Scan(node, *graphs.inner_graph(node.op, optimizer), own_context)
+    inputs, outputs = graphs.inner_graph(node.op, optimizer)
+    if info.as_while:
+        outputs = [*outputs[:-1], pt.cast(outputs[-1], "bool")]
+    closures = len(context.findings.unknown_closures)
+    body = plan(inputs, outputs, own_context, copy_outputs=True)
+    is_native = (
+        context.device.type == "cpu"
+        and body.only_stretch is not None
+        and all(map(forms.is_dense, [*inputs, *outputs]))
+    )
+    if not is_native:
+        own_context.note_python_loop(node.op)
     # The op that stands for a Scan in compiled code has fixed shapes and no derivative.
     traceable = (
-        scan.native is not None
-        and context.compile is not False
-        and not (info.as_while or context.differentiable)
+        is_native and context.compile is not False and not (info.as_while or context.differentiable)
     )
+    scan = _Scan(node, body, own_context, is_native)
+    # With a condition, each member of a batch has a length of its own.
+    is_batchable = is_native and not (info.as_while or context.may_hide_gradient(closures))
     return Kernel(
-        TracedScan(scan, scan.prepare) if traceable else scan,
+        scan.as_step(traceable) if is_batchable else scan,
         host_inputs=[0, *range(first_length, first_length + info.n_nit_sot)],
         traceable=traceable,
     )
@@ -65,21 +81,32 @@ def _scan_buffer(node: Node, context: Context) -> Kernel:
 
 
 class _Scan:
-    def __init__(self, node: Node, inputs: list[Var], outputs: list[Var], context: Context) -> None:
+    def __init__(self, node: Node, body: Program, context: Context, is_native: bool) -> None:
+        self._node, self._body, self._context = node, body, context
         self._outputs = node.outputs
         self._info = node.op.info
-        self._context = context
         self._taps = taps_of(self._info)
-        if self._info.as_while:
-            outputs = [*outputs[:-1], pt.cast(outputs[-1], "bool")]
-        self._body = body = plan(inputs, outputs, context, copy_outputs=True)
         self.native = None
-        if (
-            context.device.type == "cpu"
-            and body.only_stretch is not None
-            and all(map(forms.is_dense, [*inputs, *outputs]))
-        ):
+        if is_native and body.only_stretch is not None:
             self.native = NativeLoops(body, body.only_stretch, self._taps, self._info.as_while)
+
+    def as_step(self, traceable: bool) -> StepFunction:
+        """This loop with a rule for vmap, and if `traceable` with an op for compiled code."""
+
+        @functools.cache
+        def batched(mapped: tuple[bool, ...]) -> StepFunction:
+            body = batching.batched_body(self._info, self._body, mapped, self._context)
+            return _Scan(self._node, body, self._context, is_native=True).as_step(traceable)
+
+        def on_batch(mapped: tuple[bool, ...], inputs: Sequence[Value]) -> list[torch.Tensor]:
+            # With no steps, the results have shapes of their own.
+            if int(inputs[0]) == 0:
+                return transforms.vectorised(lambda row: self(*row), mapped, inputs)
+            results = batched(mapped)(*batching.batch_last(self._info, mapped, inputs))
+            return [result.movedim(-1, 0) for result in results]
+
+        run = TracedLoop(self, self.prepare) if traceable else self
+        return batching.with_vmap_rule(run, on_batch)
 
     def __call__(self, *inputs: Value) -> list[Value]:
         operands = Operands.split(self._info, inputs)
@@ -117,6 +144,8 @@ class _Scan:
             carried = list(itertools.islice(results, len(carried)))
             if self._info.as_while and next(results):
                 break
+        if native is None or native.has_given_up(operands):
+            self._context.note_python_loop(self._node.op)
         stacks = [
             history.stacked(operands, step + 1) if history.rows else self._no_rows(variable)
             for history, variable in zip(histories, self._outputs, strict=False)

@@ -1,4 +1,4 @@
-"""A Scan as one op in the compiled code around it, so that it does not split that code."""
+"""A loop as one op in the compiled code around it, so that it does not split that code."""
 
 import itertools
 import weakref
@@ -10,7 +10,7 @@ from torchferry.pytensor._core import checks, tracing
 from torchferry.pytensor._core.types import StepFunction, Value
 from torchferry.pytensor._inductor import replay
 
-# Computes a Scan's outputs from the current values of its inputs. Returns whether it succeeded.
+# Computes a loop's outputs from the current values of its inputs. Returns whether it succeeded.
 Filler = Callable[[], bool]
 # Given the inputs and the outputs, a Filler that runs no Python for each step, if there is one yet.
 Prepare = Callable[[Sequence[Value], Sequence[torch.Tensor]], Filler | None]
@@ -23,11 +23,11 @@ _SITES: weakref.WeakValueDictionary[str, "_CallSite"] = weakref.WeakValueDiction
 _numbers = itertools.count()
 
 
-class TracedScan:
-    """Runs `scan`, or stands for it in a trace that follows a run with the same shapes."""
+class TracedLoop:
+    """Runs `loop`, or stands for it in a trace that follows a run with the same shapes."""
 
-    def __init__(self, scan: StepFunction, prepare: Prepare) -> None:
-        self.scan = scan
+    def __init__(self, loop: StepFunction, prepare: Prepare) -> None:
+        self.loop = loop
         self.prepare = prepare
         # The shapes and dtypes of the outputs, by those of the inputs.
         self._layouts: dict[object, _Layouts] = {}
@@ -37,7 +37,7 @@ class TracedScan:
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         key = tuple([x.shape if isinstance(x, torch.Tensor) else int(x) for x in inputs])
         if not tracing.is_active():
-            outputs = self.scan(*inputs)
+            outputs = self.loop(*inputs)
             if key not in self._layouts:
                 if len(self._layouts) >= _MOST_LAYOUTS:
                     self._layouts.clear()
@@ -46,16 +46,16 @@ class TracedScan:
         self._calls.append(call := _CallSite(self, inputs, self._layouts[key]))
         tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
         results: list[torch.Tensor] = _OP(call.key, tensors)
-        # The eager run that follows a failed check raises the Scan's own error.
+        # The eager run that follows a failed check raises the loop's own error.
         checks.require(results.pop(), RuntimeError)
         return results
 
 
 class _CallSite:
-    """One Scan in one piece of compiled code, where its lengths and shapes are constants."""
+    """One loop in one piece of compiled code, where its lengths and shapes are constants."""
 
-    def __init__(self, traced: TracedScan, inputs: Sequence[Value], layouts: _Layouts) -> None:
-        self._scan, self._prepare = traced.scan, traced.prepare
+    def __init__(self, traced: TracedLoop, inputs: Sequence[Value], layouts: _Layouts) -> None:
+        self._loop, self._prepare = traced.loop, traced.prepare
         self._lengths = [None if isinstance(x, torch.Tensor) else x for x in inputs]
         self._layouts = [*layouts, (torch.Size(), torch.bool)]
         # Inductor's cache on disk tells two calls apart only by their arguments.
@@ -77,13 +77,13 @@ class _CallSite:
         def fill() -> None:
             nonlocal filler
             filler = filler or self._prepare(inputs, outputs)
-            succeeded[()] = filler() if filler else self._fill_in_python(inputs, outputs)
+            succeeded[()] = (filler and filler()) or self._fill_in_python(inputs, outputs)
 
         return results, fill
 
     def _fill_in_python(self, inputs: Sequence[Value], outputs: Sequence[torch.Tensor]) -> bool:
         try:
-            results = self._scan(*inputs)
+            results = self._loop(*inputs)
         except Exception:
             # An earlier check may have failed too, and then its error is the one to raise.
             return False
@@ -99,8 +99,8 @@ def _run(key: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 _LIBRARY = torch.library.Library("torchferry", "FRAGMENT")
-_LIBRARY.define("pytensor_scan(str key, Tensor[] tensors) -> Tensor[]")
-_LIBRARY.impl("pytensor_scan", _run, "CompositeExplicitAutograd")
-_OP = torch.ops.torchferry.pytensor_scan.default
+_LIBRARY.define("pytensor_loop(str key, Tensor[] tensors) -> Tensor[]")
+_LIBRARY.impl("pytensor_loop", _run, "CompositeExplicitAutograd")
+_OP = torch.ops.torchferry.pytensor_loop.default
 torch.library.register_fake(_OP, lambda key, tensors: _SITES[key].new_outputs(), lib=_LIBRARY)
 replay.BINDERS[_OP] = lambda key, tensors: _SITES[key].bind(tensors)
