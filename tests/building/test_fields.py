@@ -187,6 +187,14 @@ def test_times_are_stacked_as_arrow_reads_them_or_become_ticks(value):
         collate(samples, dtypes={"t": "int64"})
 
 
+def test_arrays_of_times_are_padded_as_ticks():
+    rows = [np.array([1, 2], "M8[s]"), np.array([3], "M8[s]")]
+    batch = collate([{"t": row} for row in rows], pad=0, dtypes={"t": "int64"})
+    assert batch["t"].tolist() == [[1, 2], [3, 0]]
+    with pytest.raises(TypeError, match="mixes times"):
+        collate([{"t": rows[1]}, {"t": rows[1].astype("M8[ms]")}], dtypes={"t": "int64"})
+
+
 def test_ticks_keep_nanoseconds_and_need_one_unit():
     moment = pd.Timestamp(10**18 + 1, tz="Asia/Tokyo")
     assert collate([{"t": moment}], dtypes={"t": "int64"})["t"].tolist() == [10**18 + 1]

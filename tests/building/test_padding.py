@@ -187,3 +187,21 @@ def test_text_in_a_list_of_structs_stays_in_its_rows():
 def test_a_bad_pad_is_refused(options, kind, message):
     with pytest.raises(kind, match=message):
         collate([[1, 2], [3]], pad=Pad(0, **options))
+
+
+def test_dicts_that_a_list_of_structs_shares_are_collated_once():
+    shared = {"n": 1}
+    for _ in range(40):
+        shared = {"a": shared, "b": shared}
+    made = collate([{"e": [shared]}, {"e": []}], pad=0)["e"]
+    for _ in range(40):
+        made = made["b"]
+    assert made["n"].tolist() == [[1], [0]]
+
+
+@pytest.mark.parametrize("axis", [None, -1])
+def test_empty_lists_that_share_their_items_are_measured_at_once(axis):
+    shared = []
+    for _ in range(40):
+        shared = [shared, shared]
+    assert collate([{"x": shared}], pad=Pad(axis=axis, lengths="n"))["n"] == (0 if axis else 2)

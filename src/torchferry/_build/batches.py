@@ -60,7 +60,7 @@ class _Collator:
     def __init__(self, steps: Eager) -> None:
         self._steps = steps
         self._custom = steps.collate_functions()
-        self._done: dict[tuple[int, ...], tuple[object, ...]] = {}
+        self._done: dict[tuple[object, ...], tuple[object, ...]] = {}
 
     def gather(self, column: Column | Columns, indices: np.ndarray, options: Options) -> object:
         """What `column` makes of the rows `indices` of a table, without making the rows."""
@@ -104,7 +104,7 @@ class _Collator:
         if options.takes_ragged and not is_sample and isinstance(first, (list, np.ndarray)):
             node = fields.split_lists_of_dicts(column)
             if node is not None:
-                return self._fields(node, options, self._steps.descend(ancestors, first), True)
+                return self._lists_of_dicts(column, node, options, ancestors)
         if options.vocabulary is not None and not _is_record(first):
             return self._codes(column, first, options)
         if options.fill_value is not None and options.dtype is None:
@@ -126,7 +126,7 @@ class _Collator:
         if kind_of(cls) is None:
             if encoding.is_time(first):
                 return formless.stack_times(column, options)
-            column = _read_each(column, options)
+            column = formless.with_ticks(_read_each(column, options), options)
             stacked = formless.stack(column, options)
             if stacked is not None:
                 return stacked
@@ -153,6 +153,18 @@ class _Collator:
         options = options._replace(vocabulary=None, dtype=dtype)
         return self._numbers(codes, fields.first_present(codes), options)
 
+    def _lists_of_dicts(
+        self, column: Sequence[Any], node: Node, options: Options, ancestors: tuple[object, ...]
+    ) -> object:
+        inner = self._steps.descend(ancestors, fields.first_present(column))
+        if len(ancestors) <= _REMEMBER_BELOW or not self._steps.has_identities:
+            return self._fields(node, options, inner, are_lists=True)
+        # The lists are made anew at each level, but their dicts are the samples' own.
+        key = (id(options), *(None if row is None else tuple(map(id, row)) for row in column))
+        if key not in self._done:
+            self._done[key] = column, options, self._fields(node, options, inner, are_lists=True)
+        return self._done[key][2]
+
     def _split(
         self, column: Sequence[Any], options: Options, ancestors: tuple[object, ...]
     ) -> object:
@@ -170,8 +182,8 @@ class _Collator:
         by_field = options.fields(node.keys)
         for key, child, own in zip(node.keys, node.children, by_field, strict=True):
             try:
-                is_text = are_lists and own.vocabulary is None and _holds_text(child)
-                made.append(child if is_text else self.column(child, own, ancestors))
+                stays = are_lists and not own.keep and _stays_in_rows(child, own)
+                made.append(child if stays else self.column(child, own, ancestors))
                 if "categories" in own.named:
                     own.check_codes()
             except Refusal as refusal:
@@ -188,9 +200,15 @@ def _has_dimensions(x: Any) -> bool:
     return isinstance(x, (list, tuple, range, Ragged)) or len(getattr(x, "shape", ())) > 0
 
 
-def _holds_text(lists: Sequence[Any]) -> bool:
-    starts = [fields.first_present(row) for row in lists if row is not None]
-    return isinstance(fields.first_present(starts), (str, bytes))
+def _stays_in_rows(lists: Sequence[Any], options: Options) -> bool:
+    """Whether a field of lists of dicts holds text, or further lists of dicts."""
+    items = [item for row in lists if row is not None for item in row]
+    first = fields.first_present(items)
+    if type(first) is list:
+        first = fields.first_present([fields.first_present(x) for x in items if type(x) is list])
+        if isinstance(first, dict):
+            return True
+    return isinstance(first, (str, bytes)) and options.vocabulary is None
 
 
 def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Options:

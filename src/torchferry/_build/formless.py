@@ -14,6 +14,7 @@ from torchferry._convert import encoding, to_torch
 from torchferry._errors import Refusal, each
 from torchferry._readers.source import Dense, Sparse
 from torchferry._rules import dtypes, promotion
+from torchferry._rules.layout import padding
 from torchferry._rules.options import Options
 
 
@@ -29,7 +30,20 @@ def stack_times(column: Sequence[Any], options: Options) -> object:
     return _as_asked(encoding.times(column, options), options)
 
 
+def with_ticks(column: Sequence[Any], options: Options) -> Sequence[Any]:
+    """A column of descriptions, with ticks for arrays of times that ``dtypes=`` names."""
+    if "dtypes" not in options.named:
+        return column
+    units = {str(x.dtype) for x in column if isinstance(x, Dense) and x.dtype.kind in "mM"}
+    if len(units) > 1:  # the meaning of a tick would depend on the sample
+        found = ", ".join(sorted(units))
+        raise Refusal(TypeError, f"mixes times of {found}. Give them one type first.")
+    return [encoding.ticks(x, options) if isinstance(x, Dense) else x for x in column]
+
+
 def _as_asked(stacked: np.ndarray, options: Options) -> object:
+    if "flat" in options.named:
+        raise padding.no_rows("flat")
     if "dtypes" not in options.named:
         return stacked
     if stacked.dtype.kind not in "mM":

@@ -37,12 +37,18 @@ def sample_lengths(data: Any, shape: tuple[int, ...], pad: Pad) -> list[int]:
         return list(np.stack(inner, 1).ravel().tolist())
     samples = data.rows if isinstance(data, Ragged) else data
     # Without elements, nothing bounds the number of places in lists that share their items.
-    if padding.needs_even_samples(pad) and len(shape) > 2 and 0 not in shape[:-1]:
+    if padding.needs_even_samples(pad) and len(shape) > 2 and 0 not in shape:
         filled = [sample for sample in samples if _along(sample, 0) not in ([], [0])]
         for axis in range(1, len(shape) - 1):
             if any(n != shape[axis + 1] for sample in filled for n in _along(sample, axis)):
                 raise padding.uneven()
-    found = each(lambda x: [_length(x, axis, pad) for axis in axes], range(len(samples)), samples)
+
+    def lengths_of(sample: Any) -> list[int]:
+        if sample is None:
+            return [-1] * len(axes)
+        return [0 if axis and shape[axis + 1] == 0 else _length(sample, axis, pad) for axis in axes]
+
+    found = each(lengths_of, range(len(samples)), samples)
     return [length for own in found for length in own]
 
 
@@ -52,8 +58,6 @@ def _described(x: Any) -> Any:
 
 
 def _length(sample: Any, axis: int, pad: Pad) -> int:
-    if sample is None:
-        return -1
     found = _along(sample, axis)
     if len(found) < 2:
         return found[0] if found else 0

@@ -68,6 +68,8 @@ def _record(fields: dict[Any, Any], by_key: dict[Any, Options], size: int | None
     pads, flats = {}, {}
     for key, own in by_key.items():
         value = fields[key]
+        if "flat" in own.named and type(value) is list and columns.has_values(value):
+            raise padding.no_rows("flat").inside(key)
         if not isinstance(value, _ARRAYS):
             continue
         if own.flat is not None:
