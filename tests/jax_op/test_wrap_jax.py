@@ -110,6 +110,22 @@ def test_nothing_is_narrowed_in_silence():
         assert double(torch.tensor(1 + 1e-12, dtype=torch.float64)).item() == 2 + 2e-12
 
 
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_arguments_may_be_jax_arrays_keys_and_modules(make_key):
+    layer = pytest.importorskip("equinox").nn.Linear(3, 2, key=make_key(0))
+
+    def noisy(x, layer, key, factor, *, shift):
+        return (factor * layer(x) * jax.random.normal(key, (2,)) + shift).sum()
+
+    wrapped = wrap_jax(noisy)
+    for seed in (1, 2):
+        rest, shift = (layer, make_key(seed), np.sqrt(2)), jnp.full(2, seed)
+        value, slopes = jax.value_and_grad(noisy)(jnp.asarray(X.numpy()), *rest, shift=shift)
+        function = lambda x: wrapped(x, *rest, shift=shift)  # noqa: B023, E731
+        assert_close(vmap(function)(X[None])[0], torch.tensor(np.array(value)))
+        assert_close(backward(function)(X), torch.tensor(np.array(slopes)))
+
+
 def test_bfloat16_stays_bfloat16():
     x = X.bfloat16()
     assert_close(grad(lambda x: wrap_jax(jnp.sin)(x).sum())(x), x.cos())

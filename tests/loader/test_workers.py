@@ -129,11 +129,14 @@ def test_a_forked_process_keeps_a_batch_that_its_parent_has_dropped():
 @pytest.mark.parametrize("depth", [2, 20])
 def test_memory_is_recycled_in_proportion_to_the_prefetch_depth(depth):
     seen = set()
-    for _batch in load(Numbered(100, {"large": SIZES["large"]}), prefetch_factor=depth):
+    dataset = Numbered(100, {"large": SIZES["large"]})
+    for worker, _batch in load(dataset, with_pid, prefetch_factor=depth, persistent_workers=True):
         mapped, opened = segments()
         assert (len(mapped), opened) == (1, 0)
+        assert segments(worker)[1] <= 2 * (depth + 3)
         seen |= mapped
-    assert len(seen) <= 2 * (depth + 3)
+    # A segment that lay idle for 8 batches is replaced. How often depends on the scheduler.
+    assert len(seen) <= depth + 3 + 100 // 8 * 3
 
 
 def test_memory_is_recycled_when_a_worker_collates_many_times_for_each_batch():

@@ -13,7 +13,7 @@ from torchferry._rules.watch import Watch
 from torchferry.jax._derivatives import pull
 
 _MAX_FORMS = 64
-_ARRAYS = (np.ndarray, torch.Tensor)
+_ARRAYS = (np.ndarray, torch.Tensor, jax.Array)
 
 
 class Form:
@@ -48,12 +48,13 @@ class Form:
         """The result under ``jax.vmap``. An array that was only broadcast is passed once."""
         axes = tuple(
             tuple(
-                0 if type(x) is not float and (x.strides[d] or not size) else None for x in values
+                0 if isinstance(x, np.ndarray) and (x.strides[d] or not size) else None
+                for x in values
             )
             for d, size in enumerate(batch)
         )
         for i, value in enumerate(values):
-            if type(value) is not float:
+            if isinstance(value, np.ndarray):
                 values[i] = value[*(0 if row[i] is None else slice(None) for row in axes), ...]
 
         def make() -> Any:
@@ -100,7 +101,7 @@ class Jitted:
         """What the function of a form takes. Raises OverflowError if JAX would change one."""
         values = traced(leaves)
         for value in values:
-            if type(value) is not float and value.dtype.kind in "iu":
+            if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
                 self._check_integers(value)
         return values
 
@@ -123,7 +124,7 @@ class Jitted:
         return Form(jitted if is_compiled else function, is_compiled, places, result)
 
     def _example(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        kept = jax.dtypes.canonicalize_dtype(dtype)
+        kept = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
         if kept != dtype and dtype.kind in "fc":
             raise TypeError(
                 f"{self._name}: an argument is {dtype}, which JAX would narrow to {kept}. Call "
@@ -152,6 +153,8 @@ def _is_traced(leaf: object) -> bool:
 def _traits(leaf: Any, batch: int) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.shape[batch:], leaf.dtype
+    if isinstance(leaf, jax.Array):  # such as a random key, which vmap never batches
+        return leaf.shape, leaf.dtype
     if isinstance(leaf, torch.Tensor):
         return tuple(map(int, leaf.shape)), dtypes.TO_NUMPY[leaf.dtype]
     return float if type(leaf) is float else (type(leaf), leaf)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from torchferry._compat import modes
@@ -67,6 +68,8 @@ class _Wrapped:
         self._op.register_jvp(rules.jvp)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # As a Python float, a NumPy one takes the precision of the arrays beside it.
+        args = tuple([float(x) if type(x) is np.float64 else x for x in args])
         if not (torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting()):
             result = _direct.call(self._jitted, self._rules.pull, args, kwargs)
             if result is not NotImplemented:

@@ -24,6 +24,7 @@ FUNCTIONS = {
     "arithmetic": lambda t, y, p: (2 - y) / p + 1 / y - y.add(p, alpha=3) * -t,
     "powers": lambda t, y, p: y**2 + y.abs() ** p + 2**y + y**3 + p.sqrt() + y.square(),
     "functions": lambda t, y, p: y.exp() + y.expm1() * p.log() + p.log1p() * y.sin() / y.cos(),
+    "periods": lambda t, y, p: y % p + (t % 0.7 < 0.3) * y + y.floor(),
     "squashing": lambda t, y, p: y.tanh() * (p * y).sigmoid() + y.relu(),
     "bounds": lambda t, y, p: y.clamp(-0.2, 0.4) + y.clamp(min=p - 1) + y.maximum(p) * y.minimum(p),
     "a branch out of the domain": lambda t, y, p: torch.where(y > 0, y.abs().log(), p / y),

@@ -262,6 +262,79 @@ def test_a_derivative_that_the_equations_miss_is_refused(fun, numpy):
         result.backward()
 
 
+def lockdown(t, y, p):
+    infections = p[0] * (1 - 0.1 * (t > p[2])) * y[0] * y[1]
+    return [-infections, infections - p[1] * y[1]]
+
+
+# The slopes are from a solve of each side by itself, and from the closed form.
+SMALL_JUMPS = {
+    "a lockdown": (lockdown, [1e7, 10], [4e-8, 0.1, 20], 40, 22454),
+    "2% more": (lambda t, y, p: p[0] * (1 + 0.02 * (t > p[1])) - y, [0], [100, 1], 1.5, -1.2131),
+}
+
+
+@pytest.mark.parametrize("numpy", [False, True])
+@pytest.mark.parametrize(("fun", "y0", "p", "end", "slope"), SMALL_JUMPS.values(), ids=SMALL_JUMPS)
+def test_the_slope_by_the_time_of_a_small_jump_is_right_or_refused(fun, y0, p, end, slope, numpy):
+    def last(p):
+        options = {"t_eval": [end], "args": p, "numpy": numpy, "method": "LSODA"}
+        return solve_ivp(fun, (0, end), y0, **options)[-1, 0]
+
+    try:
+        found = grad(last)(f64(p))[-1]
+    except RuntimeError as error:
+        assert "may jump" in str(error)
+    else:
+        assert found == pytest.approx(slope, rel=1e-3)
+
+
+def test_a_solve_that_chatters_at_a_threshold_is_refused():
+    def thermostat(t, y):
+        return -0.1 * (y - 10) + 3.0 * (y < 20)
+
+    with pytest.raises(RuntimeError, match="almost stopped at t=2.2"):
+        solve_ivp(thermostat, (0, 24), [15.0], t_eval=[24], method="LSODA", numpy=True)
+
+
+@pytest.mark.parametrize("method", ["RK45", "LSODA"])
+@pytest.mark.parametrize("numpy", [False, True])
+def test_a_component_that_decays_far_keeps_its_digits(method, numpy):
+    def log_end(fun, k):
+        options = {"t_eval": [16], "args": k, "method": method, "numpy": numpy}
+        return solve_ivp(fun, (0, 16), [1e6], **options)[0, 0].log()
+
+    for fun, change, slope in [
+        (lambda t, y, k: (t - 4 * k) * y, 0, -64),
+        (lambda t, y, k: -k * y, -32, -16),
+    ]:
+        found = torch.func.grad_and_value(functools.partial(log_end, fun))(f64(2.0))
+        close(found, (f64(slope), f64(np.log(1e6) + change)))
+
+
+def test_a_component_that_decays_into_rounding_errors_is_still_solved():
+    found = solve_ivp(lambda t, y: 1 - np.exp(y), (0, 60), [1.0], t_eval=[1, 60], numpy=True)
+    close(found[0], -torch.log(1 - (1 - np.exp(-1)) * torch.exp(-f64([1, 60]))))
+
+
+def test_a_tank_may_start_empty_and_a_time_may_be_rounded():
+    def level(p, numpy):
+        options = {"t_eval": torch.linspace(0, 0.1, 3), "args": p, "numpy": numpy}
+        return solve_ivp(lambda t, y, p: p[0] - p[1] * y**0.5, (0, 0.1), [0], **options)[0, -1]
+
+    close(grad(level)(f64([1, 2]), False), grad(level)(f64([1, 2]), True))
+
+
+def test_a_pymc_model_is_built_without_a_solve_on_made_up_values():
+    pm = pytest.importorskip("pymc")
+    from torchferry.pytensor import wrap_torch
+
+    end = wrap_torch(lambda k: solve_ivp(lambda t, y: k * y * y, (0, 4), [1.0], t_eval=[4])[0])
+    with pm.Model():
+        k = pm.Normal("k", 0.1, 0.01)
+        np.testing.assert_allclose(end(k).eval({k: 0.1}, mode="FAST_COMPILE"), 1 / 0.6, rtol=1e-6)
+
+
 def test_a_tensor_that_is_read_only_later_is_refused():
     late = f64(1.0, requires_grad=True)
     with pytest.raises(RuntimeError, match="Pass it in args"):
@@ -278,7 +351,7 @@ def test_second_derivatives_are_refused(outer, inner):
 @pytest.mark.parametrize("method", ["RK45", "LSODA"])
 @pytest.mark.parametrize("fun", [lambda t, y: y * y, lambda t, y: (0.5 - t).sqrt() + 0 * y])
 def test_a_failed_solve_raises(fun, method):
-    with pytest.raises(RuntimeError, match="blow up"):
+    with pytest.raises(RuntimeError, match="blow up|almost stopped"):
         solve_ivp(fun, (0, 2), [1.0], t_eval=[2], method=method)
 
 

@@ -12,7 +12,7 @@ import torch
 from pytensor.tensor.type import TensorType
 
 from torchferry._compat import inductor, wrappers
-from torchferry._rules import dtypes
+from torchferry._rules import dtypes, rehearsal
 from torchferry._rules.captured import MapArguments
 from torchferry._rules.watch import Watch
 from torchferry.pytensor._core import tracing
@@ -58,7 +58,7 @@ def find_working_call(
             call = TorchCall(fn, *arguments, dtype, list(zip(examples, input_dtypes, strict=True)))
             with _refusing_draws(call):
                 try:
-                    with torch.no_grad(), MapArguments(note_sizes):
+                    with torch.no_grad(), rehearsal.on(), MapArguments(note_sizes):
                         result = call.structured(call.example_inputs())
                 except Exception as error:
                     failures.append((call, error))
@@ -184,7 +184,7 @@ def _shapes_on_longer_inputs(
 
 def try_call(call: TorchCall) -> list[torch.Tensor] | None:
     """The results on made-up values, or None if the function refuses those."""
-    with contextlib.suppress(Exception), torch.no_grad():
+    with contextlib.suppress(Exception), torch.no_grad(), rehearsal.on():
         return call(call.example_inputs())
     return None
 

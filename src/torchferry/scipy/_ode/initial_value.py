@@ -11,13 +11,14 @@ import torch
 from torchferry import _tree
 from torchferry._api import tensor, to_numpy
 from torchferry._compat import wrappers
+from torchferry._rules import rehearsal
 from torchferry.scipy._ode import scalar_trace, sensitivities, tolerances
 from torchferry.scipy._ode.dynamics import Array, Dynamics
-from torchferry.scipy._ode.integrate import Failure, Settings
+from torchferry.scipy._ode.integrate import Failure, Settings, Stall
 from torchferry.scipy._ode.numpy_dynamics import Built, NumpyDynamics, Slot
 from torchferry.scipy._ode.scalar_code import ScalarDynamics
 from torchferry.scipy._ode.torch_dynamics import TorchDynamics
-from torchferry.scipy._parametrised import Parametrised, is_tracked
+from torchferry.scipy._parametrised import Parametrised
 
 
 class InitialValueProblem(Parametrised):
@@ -48,8 +49,8 @@ class InitialValueProblem(Parametrised):
         parts = [y0, span, times, *self.parameters]
         lengths = [part.numel() for part in parts]
         self._starts = [0, *itertools.accumulate(lengths[3:])][:-1]
-        # The inputs that a derivative may be asked by.
-        self.varied = np.flatnonzero(np.repeat([*map(_may_be_differentiated, parts)], lengths))
+        # The inputs that a backward pass may ask for.
+        self.varied = np.flatnonzero(np.repeat([*map(_requires_grad, parts)], lengths))
         self._system: Dynamics | None = None
         self._witness: tuple[float, Array, Array, Array] | None = None
 
@@ -65,8 +66,13 @@ class InitialValueProblem(Parametrised):
         low, high = sorted(inputs[len(y0) :][:2])
         if not (np.isfinite(y0).all() and np.isfinite(times).all()):
             raise ValueError("solve_ivp: y0, the start of t_span and t_eval must be finite.")
-        if not ((low <= times) & (times <= high)).all():
+        if rehearsal.is_on():
+            return np.tile(y0, (self.shape[0], 1)), np.ones_like(y0)
+        # A time in float32 may round to just outside.
+        # A time in float32 may round to just outside.
+        if not np.allclose(np.clip(times, low, high), times, rtol=2e-7, atol=0):
             raise ValueError(f"solve_ivp: t_eval must lie within t_span, from {low} to {high}.")
+        times = np.clip(times, low, high)
         with _running():
             if self._system is None:
                 self._system = self._make_system(times[0], y0, p)
@@ -95,7 +101,9 @@ class InitialValueProblem(Parametrised):
                     "derivatives would be of another system. Take them before you change its data."
                 )
             settings = self._settings._replace(atol=atol)
-            solved = sensitivities.Solved(self._system, *self._split(inputs), states, settings)
+            y0, p, times = self._split(inputs)
+            times = np.clip(times, *sorted(inputs[len(y0) :][:2]))
+            solved = sensitivities.Solved(self._system, y0, p, times, states, settings)
             return solved.derivatives(*self._split(along))
 
     def _make_system(self, t: float, y0: Array, p: Array) -> Dynamics:
@@ -172,10 +180,14 @@ def _running() -> Iterator[None]:
     try:
         with torch.inference_mode(False):  # An op runs below autograd, which this turns on again.
             yield
+    except Stall as stall:
+        raise RuntimeError(
+            f"solve_ivp: {stall}. fun may jump there, at a level of y or at a time that is a "
+            'parameter: smooth the jump. Or the system is stiff, which needs method="LSODA".'
+        ) from None
     except Failure as failure:
         raise RuntimeError(
-            f"solve_ivp: {failure}. The solution may blow up or leave the domain of fun. If the "
-            'system is stiff, pass method="LSODA" or "Radau".'
+            f"solve_ivp: {failure}. The solution may blow up or leave the domain of fun."
         ) from None
 
 
@@ -184,8 +196,8 @@ def _as_numpy(x: torch.Tensor) -> object:
     return array[()]
 
 
-def _may_be_differentiated(x: torch.Tensor) -> bool:
-    """Whether anything but vmap follows `x`."""
-    while (inner := wrappers.unwrap_once(x)) is not x and wrappers.is_batch(x):
+def _requires_grad(x: torch.Tensor) -> bool:
+    """Whether `x` does so at any level of torch.func."""
+    while not x.requires_grad and (inner := wrappers.unwrap_once(x)) is not x:
         x = inner
-    return x.is_floating_point() and is_tracked(x)
+    return x.requires_grad

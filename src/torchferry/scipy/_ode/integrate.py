@@ -11,8 +11,9 @@ from torchferry.scipy._ode.dynamics import Array, Rates
 
 METHODS = ("RK45", "RK23", "DOP853", "Radau", "BDF", "LSODA")
 STIFF = ("Radau", "BDF", "LSODA")
-# Between two output times. odeint's own limit of 500 ends many sound problems.
-_MAX_STEPS = 1_000_000
+# After each such number of calls the pace is judged. A solve that would need more than the second
+# number, which is minutes to hours, has stalled.
+_PACE_CALLS, _MOST_CALLS = 50_000, 30_000_000
 # Up to this size a dense LU is faster than SuperLU.
 _MAX_DENSE = 100
 
@@ -30,6 +31,10 @@ class Failure(RuntimeError):
     """The integrator did not reach the end."""
 
 
+class Stall(Failure):
+    """Its steps have become too short."""
+
+
 def integrate(
     rates: Rates,
     start: Array,
@@ -37,27 +42,41 @@ def integrate(
     settings: Settings,
     jacobian: Rates | None = None,
     blocks: int = 1,
-) -> Array:
-    """The state at each of ``times[1:]``, as rows, from `start` at ``times[0]``.
+    *,
+    budget: int | None = None,
+) -> tuple[Array, int]:
+    """The state at each of ``times[1:]``, as rows, from `start` at ``times[0]``, and the calls.
 
     The state is `blocks` parts of one size, and `jacobian` stands for that of each part by itself.
+    More calls than `budget` are a Failure.
     """
     sign = -1.0 if (times[1:] < times[0]).any() else 1.0
     grid, places = np.unique(sign * times, return_inverse=True)
     if len(grid) == 1:
-        return np.tile(start, (len(times) - 1, 1))
+        return np.tile(start, (len(times) - 1, 1)), 0
     if sign < 0:
         rates, jacobian = _reversed(rates), jacobian and _reversed(jacobian)
+    calls, next_look, reached = 0, min(budget or _PACE_CALLS, _PACE_CALLS), grid[0]
+
+    def paced(t: float, state: Array) -> Any:
+        nonlocal calls, next_look, reached
+        calls += 1
+        if calls > next_look:
+            is_slow = (grid[-1] - t) * _PACE_CALLS > (t - reached) * _MOST_CALLS
+            if is_slow or calls > (budget or _MOST_CALLS):
+                raise Stall(f"{settings.method} has almost stopped at t={sign * t:.6g}")
+            next_look, reached = next_look + _PACE_CALLS, t
+        return rates(t, state)
+
     run = _odeint if settings.method == "LSODA" else _solve_ivp
     with np.errstate(all="ignore"):  # A step that overflows is rejected, and is no fault.
         if not np.isfinite(rates(grid[0], start.copy())).all():  # SciPy would never return.
             raise Failure("fun, or its derivative, is not finite at the start")
-        states = run(rates, start, grid, settings, jacobian, blocks)
+        states = run(paced, start, grid, settings, jacobian, blocks)
     is_finite = np.isfinite(states).all(axis=1)
     if not is_finite.all():
         raise Failure(f"the solution is not finite at t={sign * grid[is_finite.argmin()]:.6g}")
-    rows: Array = states[places[1:]]
-    return rows
+    return states[places[1:]], calls
 
 
 def _reversed(function: Rates) -> Rates:
@@ -115,7 +134,7 @@ def _odeint(
             atol=settings.atol,
             tcrit=grid[-1:],
             hmax=0 if settings.max_step == np.inf else settings.max_step,
-            mxstep=_MAX_STEPS,
+            mxstep=_MOST_CALLS,
             **options,
         )
     # Where the solution overflows, odeint stops short and still reports success.

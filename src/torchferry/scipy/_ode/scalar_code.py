@@ -36,6 +36,7 @@ class Operation(NamedTuple):
 
 
 _TIE = "({0} > {1}) + 0.5 * ({0} == {1})", "({0} < {1}) + 0.5 * ({0} == {1})"  # as in torch
+# The slope of a root at zero is kept finite, so that it gives 0 where its operand does not move.
 OPERATIONS = {
     "add": Operation("{0} + {1}", ("1.0", "1.0")),
     "sub": Operation("{0} - {1}", ("1.0", "-1.0")),
@@ -43,11 +44,13 @@ OPERATIONS = {
     "div": Operation("{0} / {1}", ("1.0 / {1}", "-{v} / {1}")),
     "pow": Operation(
         "power({0}, {1})",
-        ("{1} * power({0}, {1} - 1.0) if {1} else 0.0", "{v} * log({0}) if {0} else 0.0"),
+        ("{1} * power({0} or 1e-200, {1} - 1.0)", "{v} * log({0}) if {0} else 0.0"),
     ),
+    "remainder": Operation("{0} % {1}", ("1.0", "-({0} // {1})")),
+    "floor": Operation("{0} // 1.0"),
     "neg": Operation("-{0}", ("-1.0",)),
     "abs": Operation("abs({0})", ("1.0 * ({0} > 0) - ({0} < 0)",)),
-    "sqrt": Operation("sqrt({0})", ("0.5 / {v}",)),
+    "sqrt": Operation("sqrt({0})", ("0.5 / ({v} or 1e-100)",)),
     "exp": Operation("exp({0})", ("{v}",)),
     "expm1": Operation("expm1({0})", ("{v} + 1.0",)),
     "log": Operation("log({0})", ("1.0 / {0}",)),

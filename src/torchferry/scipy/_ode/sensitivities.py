@@ -13,11 +13,10 @@ from torchferry.scipy._ode.dynamics import Array, Dynamics, jacobian
 from torchferry.scipy._ode.integrate import STIFF, Failure, Settings, integrate
 from torchferry.scipy._ode.tolerances import relative_tolerance
 
-# The check moves the solution by up to this part of its scale: far above the solver's error, and
-# small enough that curvature adds only as much again to the relative difference.
+# The check moves the solution by up to this part of its scale, far above the solver's error.
 _CHECK_MOVE = 1e-3
-# So a difference of more than this part of the move is a fault.
-_CHECK_LIMIT = 0.02
+# The part of that move by which the prediction may miss, beside the solver's error.
+_CHECK_LIMIT = 1e-3
 # The arrays as long as the state that an integrator keeps. DOP853 has the most.
 _WORK_ARRAYS = 30
 
@@ -79,7 +78,7 @@ class Solved:
         rtol, floor = max(self._rtol, system.derivative_noise), 1e-3 * scale
         # A derivative passes through zero, where an error must count against the scale.
         atol = np.concatenate([self._atol, np.tile(np.maximum(self._atol, rtol * scale), count)])
-        rows = integrate(
+        rows, _ = integrate(
             system.sensitivity_rates(self._p, along_p, floor),
             np.concatenate([self._y0, along_y0.ravel()]),
             self._times,
@@ -132,20 +131,29 @@ class Solved:
                 "solve_ivp: a second solve gave another solution, so there is no derivative to "
                 "trust. The system may be chaotic. Pass a smaller rtol, or a shorter t_span."
             )
-        weights = np.random.default_rng(0).uniform(0.5, 1, len(found))
+        # Each direction is given the same effect, so that a strong one does not hide the others.
+        effects = (abs(found) / self._scale).max(axis=(1, 2))
+        weights = np.random.default_rng(0).uniform(0.5, 1, len(found)) / np.maximum(effects, 1)
         change = np.tensordot(weights, found, 1)
         weights *= (step := _CHECK_MOVE / max(1, (abs(change) / self._scale).max()))
         change *= step
         allowed = _CHECK_LIMIT * abs(change).max(axis=0) + 3 * error + 10 * tolerance
         seen = []
-        for sign in (1, -1):  # At a kink or an edge of the domain, one side will do.
+        for sign in (1, -1):
             y0, p = self._y0 + sign * weights @ along_y0, self._p + sign * weights @ along_p
-            with contextlib.suppress(Failure):
-                moved = integrate(self._system.rates(p), y0, self._times, self._settings)
+            with contextlib.suppress(Failure):  # beyond the edge of the domain
+                moved, _ = integrate(self._system.rates(p), y0, self._times, self._settings)
                 seen.append(sign * (moved - self._states))
                 if (abs(seen[-1] - change) <= allowed).all():
                     return
-        if not seen or (excess := abs(np.mean(seen, axis=0) - change) / allowed).max() <= 1:
+        if not seen:
+            return
+        # The slope lies between those of the two secants, even at a kink. One secant alone is off
+        # by its curvature, which is rarely above 2% for so short a move.
+        if len(seen) == 1:
+            allowed += 0.02 * abs(change).max(axis=0)
+        excess = abs(change - np.clip(change, np.min(seen, axis=0), np.max(seen, axis=0))) / allowed
+        if excess.max() <= 1:
             return
         row, component = np.unravel_index(excess.argmax(), excess.shape)
         raise RuntimeError(
