@@ -239,7 +239,7 @@ def test_a_direction_takes_few_calls(size):
     x, v = np.random.default_rng(0).normal(size=(2, size))
     function = Counted(lambda x: np.sin(x).sum())
     assert_right(derive(function, x, wrt=[{0: v}]), np.cos(x) @ v)
-    assert function.calls < 50
+    assert function.calls < 65
 
 
 @pytest.mark.parametrize("relative", [False, True])
@@ -416,3 +416,54 @@ def test_an_adaptive_solver_is_reported_or_right_with_its_tolerance():
     assert "noise=" in derive(predators, rates)[2]
     # At its default rtol of 1e-3 the solver is off by 1%, which leaves one digit of the curvature.
     assert_right(derive(predators, rates, wrt=along, noise=1e-3), expected, 0.3)
+
+
+def single(x):
+    return x.astype("f4").astype(float)
+
+
+BESIDE_A_SMOOTH_TERM = {
+    "float32": (lambda x: single(288 + 0.01 * x) + 0.01 * x * x, lambda x: 0.01 + 0.02 * x),
+    "slight float32": (lambda x: single(1 + 1e-3 * x) + np.sin(x), lambda x: 1e-3 + np.cos(x)),
+    "offset": (lambda x: 1e6 + np.round(x, 2) + x, lambda x: 2),
+    "very wide stairs": (lambda x: np.round(x * 1e-6, 2), lambda x: 1e-6),
+    "wide stairs": (lambda x: np.round(x * 1e-3, 2), lambda x: 1e-3),
+    **{
+        f"{k} decimals": (lambda x, k=k: np.round(np.sin(x), k) + x, lambda x: 1 + np.cos(x))
+        for k in (1, 2, 4, 8)
+    },
+}
+
+
+@pytest.mark.parametrize("wrt", [X, {0: np.array(1.0)}], ids=["reverse", "forward"])
+@pytest.mark.parametrize("name", BESIDE_A_SMOOTH_TERM)
+def test_the_slope_of_a_rounded_term_is_kept_or_reported(name, wrt):
+    function, slope = BESIDE_A_SMOOTH_TERM[name]
+    for x in (0.0, 1e-6, 0.02, 0.1, 0.3, -0.6, 1.0, 7.0):
+        value, _, problem = derive(function, x, wrt=[wrt])
+        assert problem or value == pytest.approx(slope(x), 1e-4), x
+
+
+@pytest.mark.parametrize("x", [1e5, 1e6, 1e9, 1e12])
+def test_a_large_count_does_not_get_its_trend(x):
+    assert derive(np.floor, x)[2]
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "slope"),
+    [
+        (lambda x: np.where(abs(x) < 5, 0.5, 0.25), 1.0, 0),
+        (lambda x: np.floor(x / 10), 1.0, 0),
+        (lambda x: np.maximum(abs(x) - 5, 0), 1.0, 0),
+        (lambda x: np.mod(x, 0.1), 0.03, 1),
+        (lambda x: x + np.floor(x), 0.5, 1),
+    ],
+)
+def test_deliberate_jumps_on_both_sides_leave_the_slope(function, x, slope):
+    assert_right(derive(function, x), slope)
+
+
+@pytest.mark.parametrize("t", [0, 1e-12, 1e-9, 1e-6])
+def test_curvature_that_is_rounded_away_is_not_zero_where_the_function_overflows_further_on(t):
+    value, _, problem = derive(lambda x: 1e12 * np.log(np.cosh(x / 1e-9)), t * 1e-9, wrt=[X, X])
+    assert problem or value == pytest.approx(1e30, 1e-3)

@@ -132,7 +132,7 @@ class _Estimator:
         step: float | None,
         noise: float | None,
     ) -> None:
-        self.near, self.moved, self.order = near, moved, order
+        self.near, self.order = near, order
         self.step, self.declared_noise = step, noise
         self.is_noisy = noise is not None and noise > CANCELLED
         inputs = max((epsilon(near.arrays[index].dtype) for index in moved), default=0.0)
@@ -159,6 +159,8 @@ class _Estimator:
         self.doubt: _Doubt | None = None  # about the entry with the largest error
         self.responds = np.zeros((near.rows, 1), bool)  # whether any change exceeded the noise
         self.varies = np.zeros_like(self.responds)
+        # For each element of the moved inputs, the longest step that suited it.
+        self._steps = {i: np.zeros(near.elements(i).shape) for i in moved if near.arrays[i].size}
         self._partials: dict[Partial, list[list[Axis]]] = {}
         self._surveys: dict[Axis, _AxisSurvey] = {}
         self._estimates: dict[tuple[int, ...], tuple[Array, Array]] = {}
@@ -183,6 +185,7 @@ class _Estimator:
             found, _ = self._search_line(line, 1, wanted)
             found = self._across_a_kink(line, found, self._is_bad(found, [], wanted))
             self._check_flat(axes[0], found, wanted)
+            self._note_step(axes[0], found, wanted)
             self._judge(found, [], axes, wanted)
         else:
             found = self._search_mixed(axes, wanted)
@@ -197,6 +200,21 @@ class _Estimator:
         if len(axes) > 1:
             self._estimates[key] = estimate
         return estimate
+
+    def _note_step(self, axis: Axis, found: Found, wanted: Array) -> None:
+        step = np.nan_to_num(row_min(found.best.step, wanted), posinf=0)
+        for index, elements, velocity in axis.moves:
+            steps = self._steps[index][:, elements]
+            np.fmax(steps, step * abs(velocity), out=steps)
+
+    def _scales(self) -> dict[int, Array]:
+        """The moved inputs. One below 1 is made larger if it took a step that is long for it."""
+        scales = {}
+        for index, steps in self._steps.items():
+            elements = np.nan_to_num(self.near.elements(index), posinf=0, neginf=0)
+            sizes = np.maximum(abs(elements), np.minimum(steps / self.relative_step, 1))
+            scales[index] = sizes * np.where(elements == 0, 1, elements / abs(elements))
+        return scales
 
     def _line(self, axis: Axis) -> Line:
         return Line(self.near, axis, self.precision, self.least_noise)
@@ -292,6 +310,7 @@ class _Estimator:
         wanted = self.wanted & (axis.weight != 0)
         found, side = self._search_line(line, 2, wanted)
         self._check_flat(axis, found, wanted)
+        self._note_step(axis, found, wanted)
         best = found.best
         curved, sloped = wanted & best.shows(best.curvature), wanted & best.shows(best.spread)
         step = row_min(best.step, curved)
@@ -425,6 +444,10 @@ class _Estimator:
             self.responds |= (wanted & fit.shows(fit.spread)).any(1, keepdims=True)
         self.varies |= (wanted & (best.value != 0)).any(1, keepdims=True)
         bad = self._is_bad(found, surveys, wanted)
+        if self.step is None and self.declared_noise is None:
+            # Whole numbers that step by one are counts, whose trend is not their slope.
+            centre, excess = self.near.centre, _excess(best, _FAR_ABOVE * self.precision)
+            bad = bad | (wanted & (centre == centre.round()) & (excess > 0.01) & (excess < 2))
         if not bad.any():
             return
         weight = functools.reduce(np.multiply, [axis.weight for axis in axes])
@@ -463,6 +486,14 @@ class _Estimator:
         reach = 0.9 * _REACH * np.where(has_scale, axis.size, axis.unit)
         precision = _FAR_ABOVE * self.precision
         jump = jumps.staircase(self.near, axis, reach, flat, precision, self.order)
+        # The search has followed a constant as far as its first change, if it has one.
+        has_ended = flat & ~has_scale & np.isfinite(found.too_long)
+        if not (jump or self.is_noisy) and has_ended.any():
+            far = np.maximum(row_min(found.too_long, has_ended), reach)
+            reach = 16 * np.nan_to_num(far, posinf=0)  # The other end may lie further off.
+            jump = jumps.staircase(
+                self.near, axis, reach, has_ended, precision, self.order, is_far=True
+            )
         if jump:
             error = jump.size / float(reach[jump.row, 0])
             if not self.doubt or self.doubt.error < error:
@@ -500,8 +531,9 @@ class _Estimator:
         if self.step is not None or self.declared_noise is not None:
             return None
         # Smaller jumps than these leave the slope between them within the tolerance.
-        least = np.maximum(1e-7 if self.order == 1 else 1e-9, _FAR_ABOVE * self.precision)
-        jump = jumps.small_jumps(near, self.moved, least, _FAR_ABOVE * self.level)
+        least = np.asarray(1e-7 if self.order == 1 else 1e-9)
+        rounding, noise = _FAR_ABOVE * self.precision, _FAR_ABOVE * self.level
+        jump = jumps.small_jumps(near, self._scales(), least, rounding, noise)
         return self._describe(jump) if jump else None
 
 
@@ -516,4 +548,5 @@ def _merged(found: Found, where: Array, other: Found) -> Found:
         found.first.replaced(where, other.first),
         found.left_domain,
         np.where(where, other.longest, found.longest),
+        np.where(where, other.too_long, found.too_long),
     )

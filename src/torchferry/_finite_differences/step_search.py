@@ -84,6 +84,7 @@ class Found(NamedTuple):
     first: Probe
     left_domain: Array  # whether the edge of the domain is what limited the step
     longest: Array  # the longest step that was not too long
+    too_long: Array  # the shortest that was, or infinity
 
 
 def search(
@@ -107,7 +108,7 @@ def search(
         better = unconfirmed & (shown | (~guessed & (other.best.value == 0)))
         state.best = state.best.replaced(better, other.best)
         state.low = np.where(better, other.low, state.low)
-    return Found(state.best, first, state.left_domain, state.low)
+    return Found(state.best, first, state.left_domain, state.low, state.high)
 
 
 def _is_settled(probe: Probe, goal: Array) -> Array:
