@@ -358,3 +358,24 @@ def test_mypy_sees_the_parameters_of_the_function():
     flags = ["--follow-imports=silent", "--disable-error-code=empty-body", "--warn-unused-ignores"]
     report, _, status = api.run(["--config-file=", *flags, "-c", TYPED])
     assert status == 0, report
+
+
+T = np.linspace(1, 2, 20)
+
+
+@pytest.mark.parametrize("start", [1.0, 0.0, 0.7, 1e-3, 30.0])
+@pytest.mark.parametrize("move", [np.add, lambda t, s: t * np.exp(s)], ids=["shift", "scale"])
+def test_unknowns_that_are_transformed_before_a_coarse_function_are_refused(move, start):
+    double = numpy_function(lambda t: 2 * t, dtype="float32")
+    with pytest.raises(RuntimeError, match="rounds away"):
+        scipy.optimize.curve_fit(lambda t, s: double(move(t, s)), T, 2 * move(T, 0.5), [start])
+    with pytest.raises(RuntimeError, match="rounds away"):
+        scipy.optimize.fsolve(lambda s: double(move(T, s))[:1] - np.array([3.0]), [start])
+
+
+@pytest.mark.parametrize("options", [{"epsfcn": 1e-6}, {"jac": lambda t, s: np.full((20, 1), 2.0)}])
+def test_minpack_fits_a_coarse_function_with_a_longer_step_or_a_jacobian(options):
+    double = numpy_function(lambda t: 2 * t, dtype="float32")
+    for start in (1.0, 3.0):
+        found = scipy.optimize.curve_fit(lambda t, s: double(t + s), T, 2 * T + 1, start, **options)
+        assert found[0] == pytest.approx(0.5, 1e-5)

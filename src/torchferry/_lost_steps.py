@@ -5,6 +5,8 @@ The solver would see no slope, and return its start as a success.
 
 import collections
 import inspect
+import math
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from torchferry import _tree
 
-# MINPACK takes its differences in compiled code, so they are known by their relative steps: the
-# square root of the epsilon of the function's result.
-_MINPACK_STEPS = (2.0**-26, 2.0**-11.5, 2.0**-5)
 _ABSOLUTE_STEPS = (1e-8, 2.0**-26, 2.0 ** (-52 / 3))  # SciPy's defaults for an unknown below 1
 _LONGEST_STEP = 0.05  # SciPy's step for float16 is 0.03. A longer move is no difference.
 _SAMPLES = 4096  # entries of a large argument that are compared
@@ -38,45 +37,85 @@ class Detector:
 
     def __init__(self) -> None:
         self._points: collections.deque[dict[int, np.ndarray]] = collections.deque(maxlen=_HISTORY)
-        self._seen: set[tuple[int, ...]] = set()  # the leaves that have moved since the last point
+        self._seen: set[object] = set()  # the kinds of step since the last point
+        self._start: object = None  # MINPACK's x0, by which one solve is told from the next
+        self._steps_taken = 0  # in that solve
 
     def step(self, arguments: object) -> Step | None:
         """The finite-difference step that this call takes, if it is the first of its kind.
 
         A check slows the call, so the other steps of the same gradient go without.
         """
-        callers = _scipy_callers()
-        if not any(caller.startswith("scipy.optimize") for caller in callers):
+        frames = _optimize_frames()
+        if not frames:
             return None
         point = {
             index: np.array(leaf).ravel()[:: 1 + np.size(leaf) // _SAMPLES]
             for index, leaf in enumerate(_tree.flatten(arguments).leaves)
             if isinstance(leaf, float) or (type(leaf) is np.ndarray and leaf.dtype.char in "dD")
         }
-        is_certain = any("._numdiff:" in c or c.endswith(":approx_fhess_p") for c in callers)
-        if is_certain or any("._minpack_py:" in caller for caller in callers):
-            for base in reversed(list(self._points)):
-                step = _between(base, point)
-                if step and (is_certain or _is_among(step.size, _MINPACK_STEPS)):
-                    is_new = step.leaves not in self._seen
-                    self._seen.add(step.leaves)
-                    return step if is_new else None
-        self._points.append(point)
-        self._seen.clear()
-        return None
+        step = None
+        if any(map(_takes_differences, frames)):
+            step = next(self._steps_to(point), None)
+        elif minpack := _minpack_without_jacobian(frames):
+            step = self._step_of_minpack(point, minpack)
+        if step is None:
+            self._points.append(point)
+            self._seen.clear()
+            return None
+        kind = step.leaves, math.frexp(step.size)[1] // 3
+        is_new = kind not in self._seen
+        self._seen.add(kind)
+        return step if is_new else None
+
+    def _steps_to(self, point: Mapping[int, np.ndarray]) -> Iterator[Step]:
+        return filter(None, (_between(base, point) for base in reversed(list(self._points))))
+
+    def _step_of_minpack(
+        self, point: Mapping[int, np.ndarray], minpack: Mapping[str, Any]
+    ) -> Step | None:
+        """MINPACK takes its differences in compiled code, so the stack does not show them."""
+        if minpack["x0"] is not self._start:
+            self._start, self._steps_taken = minpack["x0"], 0
+            self._points.clear()
+        # This is its relative step. The caller may shift or scale the unknowns on their way here.
+        own = max(minpack["epsfcn"] or 0, np.finfo(float).eps) ** 0.5
+        step = next((step for step in self._steps_to(point) if step.size < 1000 * own), None)
+        if step is None:
+            return None
+        self._steps_taken += 1
+        # It starts with a difference for each unknown. A later short move may be convergence.
+        is_difference = self._steps_taken <= np.size(minpack["x0"])
+        return step if is_difference else step._replace(size=max(step.size, own))
 
 
-def _scipy_callers() -> list[str]:
-    """The innermost run of SciPy's frames on the stack, as ``module:function``."""
-    frame, callers = inspect.currentframe(), []
+def _optimize_frames() -> list[types.FrameType]:
+    """The frames of scipy.optimize in the innermost run of SciPy's frames on the stack."""
+    frame, frames, is_inside = inspect.currentframe(), [], False
     while frame:
         module = frame.f_globals.get("__name__") or ""
-        if module.startswith("scipy."):
-            callers.append(f"{module}:{frame.f_code.co_name}")
-        elif callers:
+        if is_inside and not module.startswith("scipy."):
             break
+        is_inside = module.startswith("scipy.")
+        if module.startswith("scipy.optimize"):
+            frames.append(frame)
         frame = frame.f_back
-    return callers
+    return frames
+
+
+def _takes_differences(frame: types.FrameType) -> bool:
+    is_numdiff = frame.f_globals["__name__"].endswith("._numdiff")
+    return is_numdiff or frame.f_code.co_name == "approx_fhess_p"
+
+
+def _minpack_without_jacobian(frames: Sequence[types.FrameType]) -> Mapping[str, Any] | None:
+    """The variables of the caller of MINPACK, such as `leastsq`, if it was given no Jacobian."""
+    for frame in frames:
+        if "epsfcn" in frame.f_code.co_varnames:
+            found = frame.f_locals
+            has_jacobian = found.get("Dfun") or found.get("jac")
+            return None if has_jacobian or "epsfcn" not in found else found
+    return None
 
 
 def _is_among(step: float, steps: Sequence[float]) -> bool:
