@@ -243,3 +243,50 @@ def test_on_a_device():
     for inputs in (point, moved):
         special.gammainc(*inputs).sum().backward()
     torch.testing.assert_close([x.grad for x in moved], [x.grad.cuda() for x in point])
+
+
+@pytest.mark.parametrize(
+    ("name", "point", "value", "slope"),
+    [
+        ("hyp2f1", (-4, -3, 2, -1), 0, -3),  # 1 + 6 x + 6 x**2 + x**3
+        ("hyp2f1", (5, 3, 2, -1), -1 / 128, 0),  # (1 + 1.5 x) / (1 - x)**6
+        ("hyp2f1", (5, 3, 2, -2 / 3), 0, 1.5 * 0.6**6),
+        ("hyp1f1", (-1, 6, 6 + 0j), 0, None),
+    ],
+)
+def test_a_series_that_cancels_exactly_is_zero(name, point, value, slope):
+    x = torch.from_numpy(np.array(point[-1] * 1.0))
+    function = functools.partial(getattr(special, name), *point[:-1])
+    assert function(x).item() == pytest.approx(value, abs=1e-14)
+    if slope is not None:
+        assert torch.func.grad(function)(x).item() == pytest.approx(slope, abs=1e-14)
+
+
+def test_hyp2f1_is_finite_at_whole_parameters_and_round_arguments():
+    grid = np.meshgrid(np.arange(-5.0, 6), np.arange(-5.0, 6), [1.0, 2, 3], [-3.0, -1, 0.5])
+    assert special.hyp2f1(*grid).isfinite().all()
+
+
+@pytest.mark.parametrize(("a", "x"), [(1e6, 995_000), (1e6, 970_000), (2e5, 197_000)])
+def test_the_lower_tail_of_a_gamma_distribution_with_a_large_shape(a, x):
+    with mp.workdps(30):
+        series = mp.hyp1f1(1, a + 1, x, maxterms=10**6)
+        p = float(mp.exp(a * mp.log(x) - x - mp.loggamma(a + 1)) * series)
+    a = torch.tensor(a, dtype=torch.float64)
+    np.testing.assert_allclose(special.gammainc(a, x), p, 1e-12)
+    np.testing.assert_allclose(special.gammaincc(a, x), 1 - p, 1e-15)
+    np.testing.assert_allclose(special.gammaincinv(a, p), x, 1e-13)
+
+
+@pytest.mark.parametrize(
+    ("name", "point", "exact"),
+    [
+        ("yv", (170, 2), mp.bessely),
+        ("jv", (170, 2), mp.besselj),
+        ("kve", (150, 1), lambda v, x: mp.besselk(v, x) * mp.exp(x)),
+        ("expi", (715,), mp.ei),
+    ],
+)
+def test_values_near_the_end_of_the_range_of_a_double(name, point, exact):
+    found = getattr(special, name)(*torch.tensor(point, dtype=torch.float64))
+    np.testing.assert_allclose(found, float(exact(*point)), 1e-12)

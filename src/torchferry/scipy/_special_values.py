@@ -3,6 +3,7 @@
 The arrays are float64 or complex128. A point that goes to mpmath costs about half a millisecond.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,9 @@ _lock = threading.Lock()
 
 # Two formulas must agree to this. Finite differences of the values then keep eight digits.
 _AGREEMENT = 1e-12
+# A series that cancels to this many bits is zero, as a polynomial is at a root. mpmath would raise.
+_ZERO_BITS = 1500
+_LARGE_SHAPE = 1e5  # SciPy cuts off the series of gammainc after 2,000 terms, too few beyond this.
 
 
 def _mended(values: Array, doubtful: Array, exact: Callable[..., Any], *arrays: Array) -> Array:
@@ -67,7 +71,14 @@ def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     doubtful |= _is_nearly_whole(c - a - b) & (abs(1 - x) < 0.5)
     if x.dtype.kind != "c":  # Past 1, only a polynomial is real.
         doubtful &= (x <= 1) | (_is_whole(a) & (a <= 0)) | (_is_whole(b) & (b <= 0))
-    return _mended(values, doubtful, _mp.hyp2f1, a, b, c, x)
+    return _mended(values, doubtful, _exact_hyp2f1, a, b, c, x)
+
+
+def _exact_hyp2f1(a: Any, b: Any, c: Any, x: Any) -> Any:
+    try:
+        return _mp.hyp2f1(a, b, c, x, zeroprec=_ZERO_BITS)
+    except ValueError:  # mpmath 1.3 drops the keyword where it uses this transformation.
+        return _mp.hyp2f1(a, c - b, c, x / (x - 1), zeroprec=_ZERO_BITS) / (1 - x) ** a
 
 
 def hyp1f1(a: Array, b: Array, x: Array) -> Array:
@@ -75,7 +86,7 @@ def hyp1f1(a: Array, b: Array, x: Array) -> Array:
     doubtful = np.isnan(values) | (np.isinf(values) & _is_whole(b) & (b <= 0))
     if x.dtype.kind == "c":  # Here SciPy sums a series that cancels unless all is small.
         doubtful = doubtful | (abs(x) > 5) | (abs(a) > 10)
-    return _mended(values, doubtful, _mp.hyp1f1, a, b, x)
+    return _mended(values, doubtful, functools.partial(_mp.hyp1f1, zeroprec=_ZERO_BITS), a, b, x)
 
 
 _EXACT_BESSEL: dict[str, Callable[..., Any]] = {
@@ -96,8 +107,47 @@ def bessel(name: str, v: Array, x: Array) -> Array:
     # SciPy gives up past 1e9, and jv and yv lose their phase before that. It also rounds to zero
     # and infinity some way inside the range of a double, which ends at exp(-745) and exp(710).
     doubtful = np.isnan(values) | ((abs(x) > 1e7) & (name in ("jv", "yv")))
-    doubtful |= (abs(abs(x.real) - 720) < 30) & ((values == 0) | np.isinf(values))
+    if (is_extreme := (values == 0) | np.isinf(values)).any():
+        doubtful |= is_extreme & (abs(abs(_bessel_exponent(name, v, x)) - 710) < 60)
     return _mended(values, doubtful & is_defined, _EXACT_BESSEL[name], v, x)
+
+
+def _bessel_exponent(name: str, v: Array, x: Array) -> Array:
+    """The logarithm of a very large or small value, up to its sign, from Debye's expansion."""
+    z = x * (1j if name in ("jv", "yv") else 1 + 0j)
+    root = np.sqrt(v * v + z * z)
+    exponent = root.real + abs(v) * (np.log(abs(z)) - np.log(abs(abs(v) + root)))
+    return np.asarray(exponent - {"ive": abs(x.real), "kve": x.real}.get(name, 0))
+
+
+def expi(x: Array) -> Array:
+    values = sc.expi(x)  # It overflows where exp(x) does, which is 700 times as large.
+    return _mended(values, ~np.isfinite(values) & (abs(x.real - 715) < 15), _mp.ei, x)
+
+
+def incomplete_gamma(name: str, a: Array, x: Array) -> Array:
+    """gammainc or gammaincc. The lower tail of a large `a` comes from Temme's expansion."""
+    values: Array = getattr(sc, name)(a, x)
+    mu = (x - a) / a
+    in_tail = (a > _LARGE_SHAPE) & (mu * np.sqrt(a) < -4) & (mu > -0.2)  # It underflows beyond.
+    if not in_tail.any():
+        return values
+    # The series of mu - log1p(mu), whose two terms cancel.
+    eta = mu * np.sqrt(2 * np.polyval(1 / np.arange(26, 1, -1), -mu))
+    terms = 1 / mu - 1 / eta + (eta**-3 - mu**-3 - mu**-2 - 1 / (12 * mu)) / a
+    scaled = sc.erfcx(-eta * np.sqrt(a / 2)) / 2 - terms / np.sqrt(2 * np.pi * a)
+    lower = scaled * np.exp(-a * eta**2 / 2)
+    return np.where(in_tail, lower if name == "gammainc" else 1 - lower, values)
+
+
+def gammaincinv(a: Array, p: Array) -> Array:
+    x: Array = sc.gammaincinv(a, p)
+    in_tail = (a > _LARGE_SHAPE) & (p > 1e-300) & (p < 1e-4)  # SciPy inverts its own gammainc.
+    for _ in range(5 if in_tail.any() else 0):  # Newton's method on the logarithm
+        found = incomplete_gamma("gammainc", a, x)
+        step = np.log(found / p) * found / gamma_density(a, x)
+        x = np.where(in_tail & np.isfinite(step), x - step, x)
+    return x
 
 
 def scaled_bessel_slope(name: str, v: Array, x: Array) -> Array:

@@ -211,10 +211,19 @@ gammainc = _special(
     "gammainc(a, x)",
     "the regularized lower incomplete gamma function",
     lambda a, x, y: _gamma_pdf(a, x),
+    functools.partial(values.incomplete_gamma, "gammainc"),
 )
-gammaincc = _special("gammaincc(a, x)", "``1 - gammainc(a, x)``", lambda a, x, y: -_gamma_pdf(a, x))
+gammaincc = _special(
+    "gammaincc(a, x)",
+    "``1 - gammainc(a, x)``",
+    lambda a, x, y: -_gamma_pdf(a, x),
+    functools.partial(values.incomplete_gamma, "gammaincc"),
+)
 gammaincinv = _special(
-    "gammaincinv(a, p)", "the inverse of `gammainc`", lambda a, p, y: 1 / _gamma_pdf(a, y)
+    "gammaincinv(a, p)",
+    "the inverse of `gammainc`",
+    lambda a, p, y: 1 / _gamma_pdf(a, y),
+    values.gammaincinv,
 )
 stdtr = _special(
     "stdtr(df, t)", "Student's t distribution function", lambda df, t, y: _student_pdf(df, t)
@@ -243,4 +252,9 @@ ellipk = _special(
 ellipe = _special(
     "ellipe(m)", "the complete elliptic integral of the second kind", lambda m, y: _ellipe_slope(m)
 )
-expi = _special("expi(x)", "the exponential integral", lambda x, y: torch.exp(x) / x)
+expi = _special(
+    "expi(x)",
+    "the exponential integral",
+    lambda x, y: torch.exp(x / 2) / x * torch.exp(x / 2),  # exp(x) would overflow first
+    values.expi,
+)
