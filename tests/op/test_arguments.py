@@ -101,3 +101,31 @@ def test_named_tuple_keeps_an_extra_attribute(wrap):
     result = wrap(op)(scaled)
     (gradient,) = torch.autograd.grad(result.sum(), scaled.value)
     assert result.tolist() == gradient.tolist() == [3, 3]
+
+
+def product(x, pair):
+    assert type(pair[0]) is type(pair[1]) is np.ndarray
+    return x * pair[0] * pair[1]
+
+
+@pytest.mark.parametrize("out", [None, lambda x, pair: torch.empty_like(x)])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_foreign_arrays_are_read_without_a_signature_too(out, is_compiled):
+    pd, xr, pa = map(pytest.importorskip, ("pandas", "xarray", "pyarrow"))
+    op, x = numpy_op(product, out=out), torch.ones(2, dtype=torch.float64)
+    f = torch.compile(lambda *args: op(*args), backend="eager") if is_compiled else op
+    a, b = pd.Series({"a": 1.0, "b": 2}), pd.Series({"b": 10.0, "a": 20})
+    assert f(x, [a, b]).tolist() == [20, 20]
+    assert f(x, [a.to_xarray(), b.to_xarray()]).tolist() == [20, 20]
+    assert f(x, [pa.chunked_array([[1.0], [2.0]]), a]).tolist() == [1, 4]
+    with pytest.raises(ValueError, match="missing"):
+        f(x, [a, pa.array([1.0, None])])
+    with pytest.raises(ValueError, match="unit km"):
+        f(x, [xr.DataArray([1.0, 2], attrs={"units": unit}) for unit in ("km", "m")])
+
+
+def test_a_series_may_be_the_only_argument_and_tables_and_text_stay_static():
+    pd = pytest.importorskip("pandas")
+    assert numpy_op(lambda x: np.exp(x))(pd.Series([0.0])).tolist() == [1]
+    op = numpy_op(lambda x, frame, names: x * frame[names.iloc[0]].to_numpy())
+    assert op(torch.ones(1), pd.DataFrame({"a": [3.0]}), pd.Series(["a"])).tolist() == [3]

@@ -21,8 +21,14 @@ from torchferry._op.calls.structure import SCALAR, TENSOR, Layout, Splitter
 def split_positional(definition: Definition, splitter: Splitter, args: Sequence[object]) -> Layout:
     if definition.signature is None:
         layout = splitter.split(args, arrays_as_tensors=True)
-        if splitter.has_array_subclass:
-            labels.check_units(definition.name, args)
+        if splitter.has_foreign_array and splitter.is_traced:
+            torch.compiler.disable(_leave_uncompiled)()
+        if splitter.has_array_subclass or splitter.has_foreign_array:
+            read = labels.aligned_leaves(definition.name, args, broadcasts=not definition.out)
+            if read is not args:
+                splitter.tensors.clear()
+                splitter.objects.clear()
+                return splitter.split(read, arrays_as_tensors=True)
         return layout
     count = len(definition.signature.inputs)
     if len(args) != count:
@@ -42,6 +48,10 @@ def split_positional(definition: Definition, splitter: Splitter, args: Sequence[
         splitter.tensors.append(tensor)
         parts.append(TENSOR if is_tensor or tensor.ndim else SCALAR)
     return ("tuple", *parts)
+
+
+def _leave_uncompiled() -> None:
+    """Breaks the graph, which could not follow the values and labels of a foreign array."""
 
 
 def _as_operand(splitter: Splitter, name: str, position: int, arg: object) -> torch.Tensor:

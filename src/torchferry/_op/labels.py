@@ -3,13 +3,16 @@
 The function gets bare numbers, so it cannot do that itself.
 """
 
+import operator
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
 
 from torchferry import _readers, _tree
+from torchferry._api import to_torch
 from torchferry._errors import Refusal
+from torchferry._op.calls import structure
 from torchferry._op.calls.signature import Signature
 from torchferry._readers import labels
 from torchferry._readers.alignment import Alignment
@@ -63,12 +66,35 @@ def _check_dims(
             )
 
 
-def check_units(name: str, args: Sequence[object]) -> None:
-    """Refuse arrays in different units, at any depth. This is for an op with no signature."""
-    flat, alignment = _tree.flatten(args), Alignment()
-    for (position, *path), leaf in zip(flat.paths, flat.leaves, strict=True):
+def aligned_leaves(name: str, args: Sequence[object], broadcasts: bool) -> Sequence[object]:
+    """The arguments of an op with no signature, with a tensor in place of each foreign array.
+
+    If they do not broadcast, axes correspond where they have one name or, with none, one length.
+    """
+    flat, alignment, options = _tree.flatten(args), Alignment(), Options(name)
+    leaves = list(flat.leaves)
+    dims: dict[Hashable, Hashable] = {}
+    orders: dict[frozenset[Hashable], tuple[Hashable, ...]] = {}
+    for index, ((position, *path), leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
         try:
             if isinstance(leaf, (np.ndarray, torch.Tensor)):
                 alignment.check_unit(labels.unit_of(leaf))
+            elif (source := _read_numbers(leaf, options)) is not None:
+                names = source.labels.dims if source.labels else None
+                axes: tuple[Hashable, ...] = tuple(range(-len(source.shape), 0))
+                if not broadcasts:
+                    axes = orders.setdefault(frozenset(names), names) if names else source.shape
+                moved = alignment.aligned(source, axes)
+                if broadcasts:
+                    _check_dims(moved.labels.dims if moved.labels else None, axes, dims)
+                leaves[index] = to_torch(moved)
         except Refusal as refusal:
             raise refusal.inside(*path).error(name, f"argument {position}") from None
+    return args if all(map(operator.is_, leaves, flat.leaves)) else flat.unflatten(leaves)
+
+
+def _read_numbers(x: object, options: Options) -> Dense | None:
+    if isinstance(x, np.generic) or not structure.is_foreign_array(type(x)):
+        return None
+    source = _readers.read(x, options)
+    return source if isinstance(source, Dense) and _readers.numbers(source, options) else None

@@ -48,6 +48,7 @@ class Splitter:
         self.tensors: list[torch.Tensor] = []
         self.objects: list[object] = []
         self.has_array_subclass = False  # such as one with a unit
+        self.has_foreign_array = False
         self._repeats = None if self.is_traced else _tree.Repeats()
 
     def split(self, x: object, arrays_as_tensors: bool, depth: int = 0) -> Layout:
@@ -104,6 +105,7 @@ class Splitter:
             return ("dict" if cls is dict else "ordereddict", *items)
         kind = kind_of(cls)
         if kind is None:
+            self.has_foreign_array |= arrays and is_foreign_array(cls)
             return self.refer(x)
         if kind == "namedtuple" or self._is_record(x):
             items = [(name, getattr(x, name)) for name in x._fields] if kind == "namedtuple" else []
@@ -118,6 +120,11 @@ class Splitter:
     def _is_record(self, x: object) -> bool:
         is_dataclass = dataclasses.is_dataclass(x) and not isinstance(x, Mapping)
         return is_dataclass and (self.is_traced or not is_tensordict(type(x)))
+
+
+def is_foreign_array(cls: type) -> bool:
+    """Whether `cls` is another library's array, such as a Series. A table is none."""
+    return hasattr(cls, "__array__") and not hasattr(cls, "columns")
 
 
 def specialize(number: Any) -> float:
