@@ -120,3 +120,46 @@ def test_derivative_by_something_else_needs_no_hidden_tensor():
     op = cube("vjp", HIDING["detach"])
     (slope,) = torch.autograd.grad(weight * op(x), x, create_graph=True)
     assert_close(torch.autograd.grad(slope, weight)[0], 3 * X**2)
+
+
+def by_dual_numbers(f):
+    def run(x):
+        with torch.autograd.forward_ad.dual_level():
+            x = torch.autograd.forward_ad.make_dual(x.clone().requires_grad_(), torch.ones_like(x))
+            (slope,) = torch.autograd.grad(f(x), x)
+            return torch.autograd.forward_ad.unpack_dual(slope).tangent
+
+    return run
+
+
+UNLISTED = {
+    "as_tensor": lambda x: 3 * x * torch.as_tensor([x])[0],
+    "asarray": lambda x: 3 * x * torch.asarray([1 * x])[0],
+    "Parameter": lambda x: 3 * x * torch.nn.Parameter(x),
+    "Parameter of a result": lambda x: x * torch.nn.Parameter(3 * x, requires_grad=False),
+    "linspace": lambda x: 3 * x * torch.linspace(x, x, 1, dtype=x.dtype)[0],
+    "as a number": lambda x: 3 * x * torch.full((), x, dtype=x.dtype),
+}
+EVERY_SECOND = [*SECOND, lambda f: jacfwd(jacfwd(f)), by_dual_numbers]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("how", UNLISTED)
+@pytest.mark.parametrize("mode", ["vjp", "jvp"])
+def test_any_call_whose_result_leaves_autograd_is_right_or_raises(how, mode):
+    for second in EVERY_SECOND:
+        try:
+            found = second(cube(mode, UNLISTED[how]))(X)
+        except (RuntimeError, TypeError):  # ours, or torch's own refusal
+            continue
+        assert_close(found, 6 * X)
+
+
+@pytest.mark.parametrize("mode", ["vjp", "jvp"])
+def test_views_constants_and_steps_hide_nothing(mode):
+    def slope(x):
+        one = x.sign() * x.new_ones(()) * (x > 0).to(x) * torch.full_like(x, 1)
+        return 3 * one * torch.stack([x, x]).contiguous()[0] * vmap(lambda x: x)(x[None])[0]
+
+    for second in EVERY_SECOND:
+        assert_close(second(cube(mode, slope))(X), 6 * X)

@@ -17,8 +17,10 @@ from torchferry._op.calls.call import Call, Mode
 def apply_vjp(point: Point, wanted: Iterable[int], grads: Vectors) -> Vectors:
     """The gradients of those `wanted` inputs for which the torch rule gives one."""
     call, inputs, outputs, _ = point
-    watch = hidden_inputs.RuleWatch() if may_be_differentiated() else None
-    returned = _run(point, "vjp", call.result(with_zeros(grads, outputs)), watch)
+    filled, watch = with_zeros(grads, outputs), None
+    if may_be_differentiated():
+        watch = hidden_inputs.RuleWatch([*inputs, *outputs, *filled])
+    returned = _run(point, "vjp", call.result(filled), watch)
     found = rules.gradients_in(call, len(inputs), returned)
     results = {i: as_gradient(call, i, found[i], inputs[i]) for i in wanted if found[i] is not None}
     return hidden_inputs.guarded(point, results, watch)
@@ -45,7 +47,7 @@ def apply_jvp(point: Point, ignored: set[int], tangents: Vectors) -> Vectors:
     """
     call, inputs, outputs, _ = point
     filled = with_zeros(tangents, inputs)
-    watch = hidden_inputs.RuleWatch()
+    watch = hidden_inputs.RuleWatch([*inputs, *outputs, *filled])
     returned = _run(point, "jvp", call.arguments(filled), watch)
     watch.read.update(map(id, _tree.flatten(returned).leaves))
     unread = {index for index, tangent in enumerate(filled) if id(tangent) not in watch.read}
