@@ -310,3 +310,61 @@ def test_large_input_that_is_changed_between_the_passes():
     y = op(leaf)
     leaf.data.mul_(2)  # which autograd does not see
     assert_close(torch.autograd.grad(y, leaf)[0], 2 * leaf)
+
+
+class Workspace:
+    def __init__(self, slope):
+        self.slope = slope
+
+
+HOLDERS = {
+    "array": (lambda a: a, lambda state: state),
+    "view in a dict": (lambda a: {"a": [a[:]]}, lambda state: state["a"][0]),
+    "attribute": (Workspace, lambda state: state.slope),
+    "closure": (lambda a: lambda: a, lambda state: state()),
+}
+
+
+@pytest.mark.parametrize("size", [3, 4096])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_state_may_be_a_reused_buffer_and_a_rule_may_edit_it(holder, size):
+    (wrap, unwrap), buffer = HOLDERS[holder], np.empty(size)
+    op = numpy_op(lambda x: (np.sin(x), wrap(np.cos(x, out=buffer))), state=True)
+
+    @op.register_vjp(numpy=True)
+    def _(inputs, output, grad_output, state):
+        slope = unwrap(state)
+        slope *= grad_output
+        return slope
+
+    x = sample(0, size).requires_grad_()
+    loss = -op(x).sum() + 3 * op(2 * x).sum()
+    for _ in range(2):
+        (found,) = torch.autograd.grad(loss, x, retain_graph=True)
+        assert_close(found, 6 * (2 * x).cos() - x.cos())
+
+
+def test_a_reused_state_in_which_one_element_has_moved_is_made_again():
+    mask = np.zeros(50_000)
+
+    def largest(x):
+        mask[:] = x == x.max()
+        return x.max(), mask
+
+    op = numpy_op(largest, signature="(n)->()", state=True)
+    op.register_vjp(lambda x, y, g, state: g * state, numpy=True)
+    x = sample(0, 2, 50_000)
+    assert_close(backward(op)(x), backward(lambda x: x.amax(1))(x))
+
+
+def test_a_state_that_is_left_alone_is_not_made_again():
+    runs = []
+
+    def function(x):
+        runs.append(None)
+        return np.sin(x), (Workspace(np.cos(x)), np.nan, np.array([None, 1.5]), np.array(2.0))
+
+    op = numpy_op(function, state=True)
+    op.register_vjp(lambda x, y, g, state: g * vars(state[0])["slope"], numpy=True)
+    backward(op)(sample(0, 3))
+    assert len(runs) == 1

@@ -15,7 +15,7 @@ from torchferry._op.autodiff.points import (
     Point,
     Tensors,
 )
-from torchferry._op.calls import keys, rules
+from torchferry._op.calls import keys, rules, variables
 from torchferry._op.calls.call import Call
 from torchferry._op.kernel import run as kernel
 from torchferry._op.kernel import states
@@ -84,26 +84,33 @@ def _forward(ctx: Any, call: Call, compute: Compute, *inputs: torch.Tensor) -> T
             vars(holders[0])["states"] = kept
     else:
         outputs = compute(call, inputs)
-    ctx.site = call, len(inputs), len(inputs) + len(outputs)
+    ctx.site = call, len(inputs), len(inputs) + len(outputs), _reading(call)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs, *outputs, *holders)
     ctx.save_for_forward(*inputs, *outputs, *holders)
     return tuple(outputs)
 
 
+def _reading(call: Call) -> variables.Reading | None:
+    # The node of a compiled graph is gone when that runs, so its kernel takes the reading.
+    return None if deferred.is_compiling() else variables.read(call)
+
+
 def _record(
     ctx: Any, call: Call, outputs: list[torch.Tensor], *inputs: torch.Tensor
 ) -> torch.Tensor:
     count = len(inputs)
-    ctx.site = call, count, count + 1
+    ctx.site = call, count, count + 1, variables.read(call)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs, outputs[0])
     return outputs[0]
 
 
 def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
-    call, count, end = ctx.site
+    call, count, end, reading = ctx.site
     definition = call.definition
+    if reading:
+        reading.check(call)
     if end == count + 1 and (grad := grad_outputs[0]) is not None and _is_simple(call, grad):
         return _simple_backward(ctx, call, grad)
     grads = {index: grad for index, grad in enumerate(grad_outputs) if grad is not None}
@@ -174,7 +181,7 @@ def _simple_backward(ctx: Any, call: Call, grad: torch.Tensor) -> Sequence[torch
 
 
 def _jvp(ctx: Any, *all_tangents: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
-    call, count, end = ctx.site
+    call, count, end, _ = ctx.site
     tangents = {
         index: tangent
         for index, tangent in enumerate(all_tangents[2:])

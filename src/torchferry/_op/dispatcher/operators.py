@@ -10,7 +10,7 @@ from torchferry._compat import dispatcher
 from torchferry._op.autodiff import deferred, node
 from torchferry._op.autodiff.points import Tensors
 from torchferry._op.calls import definition as definitions
-from torchferry._op.calls import keys, outputs
+from torchferry._op.calls import keys, outputs, variables
 from torchferry._op.calls.call import Call
 from torchferry._op.calls.definition import Definition
 from torchferry._op.dispatcher.transforms import through_legacy_vmap, through_transform
@@ -67,11 +67,17 @@ def _define_operator(name: str) -> None:
 def _real_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
     call = keys.lookup(key)
     if call.deferred:
+        step = call.deferred[0]
+        for output in tensors[step.inputs : step.inputs + step.outputs][:1]:
+            if reading := getattr(output.untyped_storage(), "torchferry_reading", None):
+                reading.check(call)
         return deferred.run(call, tensors, node.evaluate)
     results = (kernel.run_with_grad if call.grad_enabled else kernel.run)(call, tensors)
     if call.has_backward:
         # The graph saves the outputs for its backward pass, which needs the op and its objects.
-        vars(results[0].untyped_storage())["torchferry_call"] = call, list(call.objects)
+        kept = vars(results[0].untyped_storage())
+        kept["torchferry_call"] = call, list(call.objects)
+        kept["torchferry_reading"] = variables.read(call, runs_again=call.definition.state)
     return results
 
 

@@ -2,6 +2,7 @@
 
 The dispatcher lies between autograd and the kernel, and cannot carry a state. Transforms reshape
 and copy tensors on the way, so a state is found again by the arrays that it was computed from.
+One that has been changed since, by a rule or as the function's work buffer, is made again.
 """
 
 import contextvars
@@ -11,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchferry._op.calls import variables
 from torchferry._op.calls.call import Call
+from torchferry._op.kernel import checksums
 
 # An array of up to this many elements is known by all of them, and a larger one by a sample.
 _SAMPLE = 1024
@@ -19,6 +22,8 @@ _SAMPLE = 1024
 
 class _Kept(NamedTuple):
     state: object
+    checksum: int
+    reading: variables.Reading | None
     # Holding these keeps their addresses, and the ids in the key, from being used again.
     arrays: Sequence[np.ndarray]
     objects: Sequence[object]
@@ -46,7 +51,8 @@ def keep(call: Call, arrays: Sequence[np.ndarray], state: object) -> None:
     if call.definition.state and (states := _states.get()) is not None:
         objects, large = list(call.objects), _large(arrays)
         alike = states.setdefault(_key(call, objects, arrays), {})
-        alike[_places(large)] = _Kept(state, large, objects)
+        reading = variables.read(call, runs_again=True)
+        alike[_places(large)] = _Kept(state, checksums.of(state), reading, large, objects)
 
 
 def find(call: Call, arrays: Sequence[np.ndarray], compute: Callable[[], object]) -> object:
@@ -57,11 +63,12 @@ def find(call: Call, arrays: Sequence[np.ndarray], compute: Callable[[], object]
     states, large = _states.get(), _large(arrays)
     assert states is not None
     alike = states.get(_key(call, list(call.objects), arrays), {})
-    if kept := alike.get(_places(large)):
-        return kept.state
-    for kept in list(alike.values()):
-        if all(map(np.array_equal, kept.arrays, large)):
+    equal = (k for k in list(alike.values()) if all(map(np.array_equal, k.arrays, large)))
+    if kept := alike.get(_places(large)) or next(equal, None):
+        if checksums.of(kept.state) == kept.checksum:
             return kept.state
+        if kept.reading:
+            kept.reading.check(call)
     state = compute()
     keep(call, arrays, state)
     return state
