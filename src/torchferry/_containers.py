@@ -95,7 +95,7 @@ def is_subclass(cls: type, module: str, *names: str) -> bool:
 
 def is_group(cls: type) -> bool:
     """Whether `cls` is a group of arrays that a reader reads as a table."""
-    return is_subclass(cls, "xarray", "Dataset") or is_subclass(cls, "zarr", "Group")
+    return is_subclass(cls, "xarray", "Dataset", "DataTree") or is_subclass(cls, "zarr", "Group")
 
 
 def offers_array(cls: type) -> bool:

@@ -106,9 +106,10 @@ def _rebuild(x: Any, entries: dict[str, Any], old: list[Any], new: list[Any]) ->
     first = tensors[0]
     # collate adds a dimension. uncollate removes one, which here is no batch dimension.
     added = max(items[first].ndim - entries[first].ndim, 0)
+    batch_size = items[first].shape[: x.ndim + added]
     for key in entries.keys() - tensors:
-        items[key] = _stacked(items[key], x.batch_size) if added else entries[key]
-    return _like(x, items, items[first].shape[: x.ndim + added], [*[None] * added, *x.names])
+        items[key] = _stacked(items[key], batch_size[added:]) if added else entries[key]
+    return _like(x, items, batch_size, [*[None] * added, *x.names])
 
 
 def _like(x: Any, items: dict[str, Any], batch_size: Sequence[int], names: list[Any]) -> Any:

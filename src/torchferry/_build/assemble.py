@@ -162,6 +162,8 @@ class Assembly:
         if self._numbers or (self._tensors and self._ends_stack(shape)):
             self._end_run()
         tensor = self._steps.move(tensor, self._options)
+        if tensor.ndim < len(shape):  # an empty vector, among rows with further axes
+            tensor = tensor.reshape(0, *shape[1:])
         if self._options.pad is not None and shape:
             missing = [(0, full - own) for full, own in zip(shape, tensor.shape, strict=True)]
             widths = [width for pair in missing[::-1] for width in pair]

@@ -66,7 +66,7 @@ class Survey:
             return self._describe_row(element, self._steps.descend(ancestors, x))
         if isinstance(element, (torch.Tensor, Constant)):
             self._note(element)
-            return Part(element, tuple(element.shape))
+            return Part(element, tuple(element.shape), self._is_bare(element))
         if element is None or (self._options.nan_is_missing and element != element):
             return self._describe_missing(x, ancestors)
         self._alignment.check_unit(None)
@@ -88,6 +88,10 @@ class Survey:
         _add(self._dtypes_of_empty_rows if has_no_say else self.dtypes, leaf.dtype)
         if isinstance(leaf, torch.Tensor):
             _add(self.devices, leaf.device)
+
+    def _is_bare(self, leaf: torch.Tensor | Constant) -> bool:
+        """Whether `leaf` is an empty vector, which like ``[]`` says nothing of further axes."""
+        return len(leaf.shape) == 1 and self._steps.is_empty(leaf.shape)
 
     def _note_numbers(self, numbers: list[Any], classes: list[type]) -> None:
         for cls in classes:

@@ -45,6 +45,8 @@ def _own_unit(x: Any) -> object:
 
 def as_unit(unit: object) -> object:
     """`unit`, or None if it stands for plain numbers."""
+    if isinstance(unit, bytes):  # as the attributes of older files are
+        unit = unit.decode(errors="backslashreplace")
     return None if str(unit) in _DIMENSIONLESS else unit
 
 

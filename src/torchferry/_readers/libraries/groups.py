@@ -1,4 +1,4 @@
-"""Reader of groups of named arrays: xarray Datasets, zarr groups and TensorDicts."""
+"""Reader of groups of named arrays: xarray Datasets and DataTrees, zarr groups and TensorDicts."""
 
 from typing import Any
 
@@ -27,5 +27,6 @@ def read(x: Any, options: Options) -> Table:
         assert node is not None
         return table(list(zip(node.keys, node.children, strict=True)))
     # A zarr group lists its members in the order in which the store finds them.
-    names = x.data_vars if hasattr(type(x), "data_vars") else sorted(x)
+    names = list(x.data_vars) if hasattr(type(x), "data_vars") else sorted(x)
+    names += x.children if hasattr(type(x), "children") else []
     return table([(name, x[name]) for name in names])

@@ -40,7 +40,6 @@ def read(x: Any, options: Options) -> Dense | Table:
     source = ndarrays.read(values, options)
     if isinstance(source, Table):
         return source
-    unit = getattr(x, "units", None)
-    unit = labels.as_unit(unit.decode() if isinstance(unit, bytes) else unit)
+    unit = labels.as_unit(getattr(x, "units", None))
     own = Labels(unit, tuple(x.dimensions), (None,) * len(x.dimensions))
     return dataclasses.replace(source, reason="is read from a netCDF file", labels=own)

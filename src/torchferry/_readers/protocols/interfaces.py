@@ -31,7 +31,8 @@ def read(x: Any, options: Options) -> Dense | Table | OnDevice | None:
         x = dlpack.Capsule(x)
     if device_arrays.is_on_device(x):
         return device_arrays.read(x, _is_immutable(x))
-    if not (_offers_numpy(x) or hasattr(type(x), "__dlpack__")):
+    # The __array__ of h5py 3 fails for a dtype with a shape, which adds axes to the dataset's.
+    if _item_shape(x) or not (_offers_numpy(x) or hasattr(type(x), "__dlpack__")):
         return _read_by_indexing(x, options)
     try:
         source = _read_on_host(x)
@@ -51,12 +52,17 @@ def _read_by_indexing(x: Any, options: Options) -> Dense | Table | None:
         return None
     for key in (..., slice(None)):
         whole = indexing.item(x, key)
-        if isinstance(whole, np.ndarray) and whole.shape == shape:
+        if isinstance(whole, np.ndarray) and whole.shape == shape + _item_shape(x):
             source = ndarrays.read(whole.copy(), options)
             if isinstance(source, Dense):
                 source.reason = f"is {a_type(x)}, which can be read only by indexing"
             return source
     return None
+
+
+def _item_shape(x: Any) -> tuple[int, ...]:
+    dtype = attribute(x, "dtype")
+    return dtype.shape if isinstance(dtype, np.dtype) else ()
 
 
 def _is_random_key(x: Any) -> bool:
