@@ -11,6 +11,7 @@ nav:
       - Build tensors and batches: building.md
       - Pad, join or stack fields: layouts.md
       - Train on tables: tables.md
+      - Load epochs from files: batches.md
       - Collect the results: results.md
       - Share read-only memory: read-only.md
       - Read values under transforms: transforms.md

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import gc
 import math
+import operator
 import sys
 import tempfile
 from pathlib import Path
@@ -29,6 +31,7 @@ from torchferry._errors import Refusal
 from torchferry._native import core as native
 from torchferry._rules.layout import flattening
 from torchferry._rules.options import parse
+from torchferry.data import Rows
 
 Pair = collections.namedtuple("Pair", "left right")
 BITS = (7, 8, 15, 16, 30, 31, 32, 53, 63, 64)
@@ -254,47 +257,46 @@ def check_conversion(maker):
     compare(outcome(function, x, **options), outcome(without_core), x)
 
 
-def check_gather(maker):
+def check_pad_rows(maker):
     inner, count, width = maker.shape()[:2], maker.below(5), maker.below(5)
-    chunks = tuple(maker.array([maker.below(8), *inner]) for _ in range(1 + maker.below(2)))
-    out = np.zeros((count, width, *inner), chunks[0].dtype)
-    which, starts, lengths = (
-        np.array([maker.below(limit) - (maker.below(16) == 15) for _ in range(count)], np.int64)
-        for limit in (len(chunks), 4, width + 1)
-    )
-    left, pad = maker.below(2) == 1, np.ones((), out.dtype)
-    expected, is_inside = np.ones_like(out), True
-    for row, k, start, length in zip(expected, which, starts, lengths.clip(0), strict=True):
-        is_inside &= k >= 0 and (length == 0 or 0 <= start <= len(chunks[k]) - length)
-        if is_inside and length:
-            values = outcome(torchferry.to_numpy, chunks[k][start:][:length], dtype=out.dtype)
-            is_inside = not isinstance(values, type)
-            row[width - length if left else 0 :][:length] = values if is_inside else 0
+    flat = maker.array([maker.below(12), *inner])
+    out = np.zeros((count, width, *inner), flat.dtype)
+    lengths = np.array([maker.below(width + 2) - 1 for _ in range(count)], np.int64)
     try:
-        is_done = native.gather(
-            out, chunks, which=which, starts=starts, lengths=lengths, pad=pad, left=left
-        )
-    except IndexError:
-        assert not is_inside
-    else:
-        assert not is_done or (is_inside and repr(out.tolist()) == repr(expected.tolist()))
-
-
-def check_locate(maker):
-    first_rows = np.cumsum([0, *(maker.below(4) for _ in range(1 + maker.below(6)))])
-    offsets = np.cumsum([0, *(maker.below(4) for _ in range(first_rows[-1]))])
-    rows = np.array(
-        [maker.below(int(first_rows[-1]) + 2) - 1 for _ in range(maker.below(4))], np.int64
-    )
-    try:
-        which, starts, lengths, longest = native.locate(rows, first_rows, offsets)
-    except IndexError:
-        assert rows.min() < 0 or rows.max() >= first_rows[-1]
+        is_done = native.pad_rows(out, flat, lengths, np.ones((), out.dtype))
+    except ValueError:
+        assert lengths.clip(0).sum() > len(flat)
         return
-    assert (which == first_rows[1:].searchsorted(rows, "right")).all()
-    assert (starts == offsets[rows] - offsets[first_rows[which]]).all()
-    assert (lengths == np.diff(offsets)[rows]).all() and longest == lengths.max(initial=0)
-    assert (native.locate(rows, first_rows, None)[1] == rows - first_rows[which]).all()
+    expected = np.ones_like(out)
+    if is_done:
+        expected[np.arange(width) < lengths[:, None]] = np.asarray(flat)[: lengths.clip(0).sum()]
+        assert repr(out.tolist()) == repr(expected.tolist())
+
+
+def check_plan(maker):
+    """Rows of joined chunks give the batch of their dicts."""
+    inner, is_ragged = maker.shape()[:2], maker.below(2)
+    dtype = maker.choice(["bool", "uint8", "int16", "int64", "uint64", "float32", "float64"])
+
+    def column(count):
+        if is_ragged:
+            lists = [[maker.below(300) for _ in range(maker.below(4))] for _ in range(count)]
+            return [[0], *(None if maker.below(8) == 0 else row for row in lists)]
+        values = np.arange(math.prod([count + 1, *inner])).reshape(count + 1, *inner) * 37
+        return values.astype(dtype)[:: maker.choice([1, -1, 2])]
+
+    parts = [Rows({"x": column(maker.below(4))}) for _ in range(1 + maker.below(3))]
+    rows = functools.reduce(operator.add, parts)
+    indices = [maker.below(len(rows)) for _ in range(1 + maker.below(30))]
+    pad = torchferry.Pad(
+        1, side=maker.choice(["left", "right"]), length=maker.choice([None, 2, 5]), mask="mask"
+    )
+    layout = maker.choice([{}, {"pad": pad}, {"flat": torchferry.Flat(positions="p", owners="o")}])
+    options = {"dtype": maker.choice([dtype, "int8", "float16"]), "fill_value": {"x": 1}, **layout}
+    dicts = [rows[index] for index in indices]
+    ours, theirs = (outcome(torchferry.collate, s, **options) for s in (rows[indices], dicts))
+    if any(row["x"] is not None for row in dicts):
+        assert repr(ours) == repr(theirs)
 
 
 def check_image(maker):
@@ -410,7 +412,7 @@ def check_referents(maker):
 
 
 CHECKS = [check_tensor, check_collate, check_padded_field, check_conversion] * 3
-CHECKS += [check_walker, check_walker, check_gather, check_locate, check_image, check_holds]
+CHECKS += [check_walker, check_walker, check_pad_rows, check_plan, check_image, check_holds]
 CHECKS += [check_referents]
 CHECKS += [check_flat_field, check_flat_field, check_flat_indices]
 CHECKS += [check_leases, check_write_hook] * (sys.platform == "linux")

@@ -9,7 +9,7 @@ from tests.snippets import ROOT, run_page
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name not in ("ray.md", "tables.md") and "```py" in page.read_text(encoding="utf-8")
+    if page.name not in ("ray.md", "batches.md") and "```py" in page.read_text(encoding="utf-8")
 ]
 
 

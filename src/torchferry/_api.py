@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry._build import batches, nested, plain_samples
 from torchferry._build.eager import EAGER, Eager
+from torchferry._build.selection import Selection
 from torchferry._compat.modes import is_dynamo_waiting
 from torchferry._convert import encoding, records
 from torchferry._convert import to_numpy as numpy_path
@@ -413,8 +414,9 @@ def collate(
             [5, 0, 0]]), 'label': tensor([1, 0])}
     """
     is_compiled = is_dynamo_compiling() or is_dynamo_waiting()
+    is_selection = not is_compiled and type(samples) is Selection and samples.is_unread()
     is_plain = (
-        not (is_compiled or nan_is_missing)
+        not (is_selection or is_compiled or nan_is_missing)
         and fill_value is stack is None
         and type(keep) is tuple
         and not keep
@@ -440,6 +442,8 @@ def collate(
         "flat": flat,
         "stack": stack,
     }
+    if is_selection:
+        return samples.batch(arguments)  # type: ignore[attr-defined]
     if is_compiled:
         from torchferry._compile import building
 

@@ -125,6 +125,8 @@ def test_collate_gives_what_it_gives_for_dicts(source):
             dicts = [rows[i] for i in indices]
             for options in [*OPTIONS, {"keep": [name]}, {"dtypes": {name: "float64"}}]:
                 found = outcome(rows.__getitems__(indices), **options)
+                if all(row[name] is None for row in dicts):
+                    continue  # such dicts do not show what their column holds
                 assert found == outcome(dicts, **options), (name, indices, options)
 
 
@@ -222,6 +224,20 @@ def test_codes_are_those_of_the_whole_column(column):
             collate(rows.__getitems__(indices), categories="codes")["c"], codes[indices]
         )
         assert collate(rows.__getitems__(indices))["c"] == ["bacab"[i] for i in indices]
+
+
+def test_stacks_are_the_same_before_and_after_they_are_copied():
+    values = np.random.default_rng(0).random((5000, 20))
+    values[4999, 3] = np.nan
+    names, table = list(range(20)), pd.DataFrame(values)
+    rows, options = Rows(table), {"stack": {"x": names}, "dtype": "float32"}
+    table.iloc[:, 0] = 0
+    for indices in ([7, 3], np.arange(4999), [7, 3]):
+        for asked in (options, options | {"nan_is_missing": True}):
+            found = collate(rows[indices], **asked)["x"]
+            assert np.allclose(found[:, 1:], values[indices, 1:]) and found[:, 0].all()
+    with pytest.raises(ValueError, match="fill_value"):
+        collate(rows[[4999]], **options, nan_is_missing=True)
 
 
 def test_gradients_reach_a_tensor_column():
@@ -377,7 +393,7 @@ def test_a_map_cannot_be_closed_or_cut_under_the_rows(tmp_path):
         ({"a": [1], "b": {"c": [1, 2]}}, None, ValueError, r'\["b"\]\["c"\] has 2 rows'),
         ({"a": np.float32(1)}, None, ValueError, r'\["a"\] has no dimensions'),
         ({"a": "text"}, None, TypeError, r'\["a"\] is a str'),
-        ({"a": [1]}, ["b"], ValueError, "no column 'b', which columns= names"),
+        ({"a": [1]}, ["b"], ValueError, "no column 'b'. Its columns are"),
     ],
 )
 def test_bad_tables_are_refused(data, columns, kind, message):

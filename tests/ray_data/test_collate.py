@@ -200,10 +200,22 @@ def test_codes_keep_their_meaning_from_batch_to_batch():
         lists = pa.ListArray.from_arrays(range(len(words) + 1), column)
         return pa.table({"c": column, "l": lists, "s": pa.StructArray.from_arrays([column], "c")})
 
-    collate = Collate(categories="codes", fill_value=-1)
+    collate = Collate(categories=["b", "a", "c"], fill_value=-1)
     for words, codes in [(("b", "a", None), [0, 1, -1]), (("c", "a", "b"), [2, 1, 0])]:
         batch = collate(block(*words))
         assert batch["c"].tolist() == batch["l"][:, 0].tolist() == batch["s"]["c"].tolist() == codes
+    # Another process may meet the same values in another order.
+    for name in "cls":
+        with pytest.raises(ValueError, match="several codes. List the values"):
+            Collate(categories="codes")(block("a", "b").select([name]))
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_times_keep_their_zone_or_become_ticks(zone):
+    column = pa.array([5000, 6000], pa.timestamp("ms", zone))
+    table = pa.table({"t": pa.chunked_array([column[:1], column[1:]])})
+    assert Collate()(table)["t"].tolist() == column.to_pylist()
+    assert Collate(dtypes={"t": "int64"})(table)["t"].tolist() == [5000, 6000]
 
 
 def test_records_of_tensors_are_collated():
@@ -227,7 +239,7 @@ def test_a_batch_of_many_columns_waits_once_for_the_device():
     collate = Collate(device="cuda")
     with waits_for_the_device(1):
         batch = collate(table)
-    assert isinstance(batch, dict)
+    assert list(batch) == list(dict(batch)) == table.column_names
     assert [(t.is_cuda, t[-1].item()) for t in batch.values()] == [(True, i) for i in range(20)]
 
 
@@ -244,7 +256,7 @@ def test_an_empty_table_keeps_its_columns():
         ([1, None, None], {}, ValueError, r"2 missing values \(first at row 1\).*fill_value="),
         ([[1, None]], {}, ValueError, "missing value.*fill_value="),
         ([1, None], {"fill_value": NAN}, ValueError, "cannot hold fill_value=nan.*dtype="),
-        ([[1], [2, 3]], {}, ValueError, r"\[1\] has shape \(2,\).*pad=0\..*keep="),
+        ([[1], [2, 3]], {}, ValueError, r"\[1\] has shape \(2,\).*pad=0.*keep="),
         ([[1], [2, 3]], {"pad": 0.5}, ValueError, "pad"),
         ([1, 300], {"dtypes": "uint8"}, OverflowError, "is 300.*dtype="),
         (["a"], {"dtypes": {"x": "int64"}}, TypeError, "does not hold numbers"),
@@ -313,6 +325,14 @@ def test_every_tensor_reaches_the_device():
     batch = pickle.loads(pickle.dumps(Collate(device="meta")))(table)
     assert batch["n"].is_meta
     assert batch["s"]["a"].is_meta
+
+
+@pytest.mark.gpu
+def test_a_device_with_no_index_is_that_of_the_process_that_loads_it():
+    pickled = pickle.dumps(Collate(device="cuda"))
+    with torch.cuda.device(torch.cuda.device_count() - 1):
+        collate = pickle.loads(pickled)
+    assert collate(pa.table({"n": [1]}))["n"].device.index == torch.cuda.device_count() - 1
 
 
 def test_the_default_device_plays_no_part():

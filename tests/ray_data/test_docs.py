@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["ray.md", "tables.md"])
+@pytest.mark.parametrize("page", ["ray.md", "batches.md"])
 def test_the_manual_pages(page):
     assert run_page(ROOT / "docs" / page)
 

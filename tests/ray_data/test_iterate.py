@@ -264,11 +264,15 @@ def test_a_torch_dataset_gives_the_batches_of_its_loader():
     assert_same((batch["item"] for batch in batches), torch.utils.data.DataLoader(samples, 2))
 
 
-def test_codes_are_numbered_over_all_blocks():
-    dataset = from_blocks(*({"c": pa.array(list(s)).dictionary_encode()} for s in ("ba", "cab")))
-    batches = iter_torch_batches(dataset, batch_size=3, categories="codes")
-    for _ in range(2):
-        assert [batch["c"].tolist() for batch in batches] == [[0, 1, 2], [1, 0]]
+def test_codes_need_the_same_categories_in_every_block():
+    def blocks(*texts):
+        return from_blocks(*({"c": pa.array(list(text)).dictionary_encode()} for text in texts))
+
+    batches = iter_torch_batches(blocks("ba", "baa"), batch_size=3, categories="codes")
+    assert [batch["c"].tolist() for batch in batches] == [[0, 1, 0], [1, 1]]
+    for data in (blocks("ba", "ab"), blocks("ba").iterator()):
+        with pytest.raises(ValueError, match="several codes. List the values"):
+            list(iter_torch_batches(data, categories="codes"))
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ import torch
 from ray.data import ActorPoolStrategy, TaskPoolStrategy
 
 from benchmarks.local_ray import NODE_OPTIONS
+from torchferry import Pad
 from torchferry.ray import iter_torch_batches, map_batches
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")]
@@ -187,10 +188,17 @@ def test_all_workers_number_categories_as_the_first_block_does():
         return ray.data.from_arrow([pa.table({"c": column}) for column in columns])
 
     options = {"inputs": "c", "categories": "codes", "batch_size": None}
-    rows = run(lambda c: c, blocks("ab", "ba", "b"), **options).take_all()
-    assert [row["output"] for row in rows] == [0, 1, 1, 0, 1]
-    with pytest.raises(ray.exceptions.RayTaskError, match="category 'z', which the first block"):
-        run(lambda c: c, blocks("ab", "z"), **options).take_all()
+    rows = run(lambda c: c, blocks("ab", "aab"), **options).take_all()
+    assert [row["output"] for row in rows] == [0, 1, 0, 0, 1]
+    with pytest.raises(ray.exceptions.RayTaskError, match="other categories in one block"):
+        run(lambda c: c, blocks("ab", "ba"), **options).take_all()
+
+
+def test_inputs_may_be_stacks_and_fields_beside_a_column():
+    dataset = ray.data.from_items([{"a": 1, "b": 2, "l": [7, 8]}, {"a": 3, "b": 4, "l": [9]}])
+    options = {"stack": {"x": ["a", "b"]}, "pad": {"l": Pad(lengths="n")}}
+    rows = run(lambda x, n: x.sum(1) * n, dataset, inputs=["x", "n"], **options).take_all()
+    assert [row["output"] for row in rows] == [6, 7]
 
 
 def test_bad_arguments_are_refused_at_once():

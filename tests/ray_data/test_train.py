@@ -26,7 +26,8 @@ def test_shards_cover_the_dataset_and_checkpoints_lose_no_row(tmp_path):
 
         shard = ray.train.get_dataset_shard("resumable")
         resumable = iter(iter_torch_batches(shard, batch_size=8))
-        seen = ids([next(resumable), next(resumable)])
+        # Up to the short last batch, after which the epoch is still open.
+        seen = ids(next(resumable) for _ in range(13))
         shard.state_dict()
         files = (tmp_path / "rows" / f"rank={rank}").rglob("*.parquet")
         recorded = [row for f in files for row in pq.read_table(f)["id"].to_pylist()]

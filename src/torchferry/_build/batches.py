@@ -1,17 +1,16 @@
 """One batch from a list of samples, place by place."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry import _readers
-from torchferry._build import fields, flat_field, formless, nested, selection
+from torchferry._build import fields, flat_field, formless, nested
 from torchferry._build.eager import Eager
-from torchferry._build.selection import Column, Columns, Selection
-from torchferry._containers import Node, kind_of, open_node
+from torchferry._build.selection import TextRow
+from torchferry._containers import Node, kind_of
 from torchferry._convert import encoding, records
 from torchferry._errors import Refusal, a_type, each
 from torchferry._readers.alignment import Alignment
@@ -30,8 +29,9 @@ _ARRAYS = (np.ndarray, np.memmap)
 
 def collate(samples: Any, options: Options, steps: Eager) -> Any:
     """The batch of `samples`."""
-    is_unread = type(samples) is Selection and samples.is_unread()
-    if not (is_unread or type(samples) is list or type(samples) is tuple):
+    if not (type(samples) is list or type(samples) is tuple):
+        if is_tensordict(type(samples)) and samples.batch_dims:  # as from a DataLoader over one
+            samples = samples.unbind(0)
         if isinstance(samples, (str, bytes, Mapping)) or not hasattr(samples, "__len__"):
             raise TypeError(f"collate: samples must be a list, not {a_type(samples)}.")
         samples = list(samples)
@@ -39,11 +39,8 @@ def collate(samples: Any, options: Options, steps: Eager) -> Any:
         raise ValueError("collate: samples is empty. A batch needs at least one sample.")
     empty = steps.allocator()
     collator, allocating = _Collator(steps), options._replace(empty=empty) if empty else options
-    if is_unread:
-        batch = collator.gather(samples.columns, samples.indices, allocating)
-    else:
-        batch = collator.column(samples, allocating, ())
-        options.check_codes()
+    batch = collator.column(samples, allocating, ())
+    options.check_codes()
     batch = records.alone(batch)
     options.check_names()
     return batch
@@ -61,26 +58,6 @@ class _Collator:
         self._steps = steps
         self._custom = steps.collate_functions()
         self._done: dict[tuple[object, ...], tuple[object, ...]] = {}
-
-    def gather(self, column: Column | Columns, indices: np.ndarray, options: Options) -> object:
-        """What `column` makes of the rows `indices` of a table, without making the rows."""
-        if not (options.keep or (self._custom and self._is_custom(column, indices))):
-            if isinstance(column, dict):
-                node = open_node(column)
-                assert node is not None
-                by_field = options.fields(node.keys)
-                made = each(self.gather, column, node.children, repeat(indices), by_field)
-                return records.rebuild(node, made, options)
-            try:
-                if (batch := column.batch(indices, options)) is not None:
-                    return batch
-            except Refusal:
-                pass  # the rows give the same outcome as any other samples, in the same words
-        return self.column(selection.values(column, indices), options, (None,))
-
-    def _is_custom(self, column: Column | Columns, indices: np.ndarray) -> bool:
-        (first,) = selection.values(column, indices[:1])
-        return any(isinstance(first, types) for types, _ in self._custom)
 
     def column(
         self, column: Sequence[Any], options: Options, ancestors: tuple[object, ...]
@@ -112,7 +89,7 @@ class _Collator:
         cls = type(first)
         if cls in _NUMERIC or (cls in _ARRAYS and first.dtype.kind in "biufc"):
             return self._numbers(column, first, options)
-        if isinstance(first, (str, bytes)):
+        if isinstance(first, (str, bytes)) or (isinstance(first, list) and _has_text_rows(column)):
             formless.refuse_named_dtype(options)
             if "flat" in options.named:
                 raise padding.no_rows("flat")
@@ -211,13 +188,22 @@ def _stays_in_rows(lists: Sequence[Any], options: Options) -> bool:
     return isinstance(first, (str, bytes)) and options.vocabulary is None
 
 
+def _has_text_rows(column: Sequence[object]) -> bool:
+    """Whether these are rows of a table's column of lists of text, some of which may be empty."""
+    return any(type(row) is TextRow for row in column)
+
+
 def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Options:
     """Where None is filled among arrays of one dtype, keep that dtype if it holds the value.
 
     Otherwise the dtype of a field would depend on whether its batch has a missing value.
     """
     present = [value for value in column if value is not None]
-    if len(present) == len(column):
+    if present and any(map(_holds_objects, present)):
+        # A row with missing elements holds None among NumPy's scalars.
+        rows = (value.flat if _holds_objects(value) else [value] for value in present)
+        present = [element for row in rows for element in row if element is not None]
+    elif len(present) == len(column):
         return options
     if not all(isinstance(value, (torch.Tensor, np.ndarray, np.generic)) for value in present):
         return options
@@ -227,6 +213,10 @@ def _with_own_dtype(column: Sequence[Any], options: Options, steps: Eager) -> Op
         return options
     dtype = options.tensor_dtype(found[0])
     return options._replace(dtype=dtype) if steps.holds(dtype, options.fill_value) else options
+
+
+def _holds_objects(x: object) -> bool:
+    return type(x) is np.ndarray and x.dtype.kind == "O"
 
 
 def _needs_our_rules(column: Sequence[object], options: Options) -> bool:

@@ -1,4 +1,4 @@
-"""The columns of one batch, from their pieces."""
+"""One column of a batch, from its pieces."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -10,7 +10,7 @@ from torchferry import _tree
 from torchferry._build import batches, formless
 from torchferry._build.eager import EAGER
 from torchferry._containers import open_node
-from torchferry._convert import records, to_torch
+from torchferry._convert import encoding, records, to_torch
 from torchferry._errors import each
 from torchferry._readers import join, rows
 from torchferry._rules.options import CPU, Options
@@ -18,18 +18,10 @@ from torchferry._rules.options import CPU, Options
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def table(fields: dict[Hashable, Any], options: Options) -> Any:
-    """A dict with a `column` for each list of pieces, and with the fields that a Pad adds.
-
-    A tensor in place of a list is a column that is ready.
-    """
+def _table(fields: dict[Hashable, list[Any]], options: Options) -> Any:
     node = open_node(fields)
     assert node is not None
-
-    def convert(pieces: list[Any] | torch.Tensor, own: Options) -> object:
-        return column(pieces, own) if isinstance(pieces, list) else pieces
-
-    made = each(convert, fields, fields.values(), options.fields(node.keys))
+    made = each(column, fields, fields.values(), options.fields(node.keys))
     return records.rebuild(node, made, options)
 
 
@@ -42,11 +34,18 @@ def column(pieces: list[Any], options: Options) -> object:
         return batches.field(samples, options._replace(device=CPU, real=torch.float64), EAGER)
     joined = join.join(pieces, options)
     if isinstance(joined, dict):
-        return table(joined, options)
-    if not isinstance(joined, np.ndarray):
+        return _table(joined, options)
+    if not isinstance(joined, np.ndarray) or _is_encoded(joined, options):
         return to_torch.leaf(options, joined)
     formless.refuse_named_dtype(options)
     return joined
+
+
+def _is_encoded(array: np.ndarray, options: Options) -> bool:
+    """Whether values that are no numbers are to become codes or ticks."""
+    if options.vocabulary is not None or "dtypes" not in options.named:
+        return options.vocabulary is not None
+    return encoding.is_time(next((value for value in array.flat if value is not None), None))
 
 
 def _holds_samples(piece: object) -> bool:

@@ -3,59 +3,56 @@
 import functools
 from collections import UserList
 from collections.abc import Hashable
-from itertools import repeat
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
-from torchferry._errors import Refusal, each
-from torchferry._rules.options import Options
+from torchferry._errors import Refusal
 
 
-class Column(Protocol):
-    """A column whose rows can be had in any order. `indices` is int64, in range and not empty."""
+class RowSource(Protocol):
+    """A table whose rows can be had in any order. `rows` is int64, in range and not empty."""
 
-    def values(self, indices: np.ndarray) -> list[Any]:
-        """The value of each of these rows."""
+    def values(self, rows: np.ndarray) -> list[Any]:
+        """A dict for each of these rows."""
 
-    def batch(self, indices: np.ndarray, options: Options) -> object:
-        """What collate makes of `values`, or None if the column has no faster way to it."""
-
-
-Columns: TypeAlias = dict[Hashable, "Column | Columns"]
+    def batch(self, rows: np.ndarray, arguments: dict[str, Any]) -> Any:
+        """What collate makes of `values` with its keyword `arguments`, without making them."""
 
 
-def values(column: Column | Columns, indices: np.ndarray) -> list[Any]:
-    """The value of each of these rows, which for several columns is a dict."""
-    if not isinstance(column, dict):
-        return column.values(indices)
-    rows: list[dict[Hashable, object]] = [{} for _ in range(len(indices))]
-    fields = each(values, column, column.values(), repeat(indices))
-    for name, field in zip(column, fields, strict=True):
-        for row, value in zip(rows, field, strict=True):
-            row[name] = value
-    return rows
+class TextRow(list[Any]):
+    """The strings in one row of a column. collate would take a plain list for several fields."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class Selection(UserList[dict[Hashable, Any]]):
-    """The rows `indices` of `columns`."""
+    """The `rows` of a table."""
 
-    def __init__(self, columns: Columns, indices: np.ndarray) -> None:
-        self.columns, self.indices = columns, indices
+    def __init__(self, table: RowSource, rows: np.ndarray) -> None:
+        self.table, self.rows = table, rows
 
     @functools.cached_property
     def data(self) -> list[dict[Hashable, Any]]:  # type: ignore[override]
         try:
-            return values(self.columns, self.indices) if len(self.indices) else []
+            return self.table.values(self.rows) if len(self.rows) else []
         except Refusal as refusal:
             raise refusal.error("Rows", "data") from None
 
     def is_unread(self) -> bool:
-        """Whether the dicts are yet to be made, so that nothing can have changed them."""
-        return "data" not in vars(self)
+        """Whether there are dicts yet to be made, so that nothing can have changed them."""
+        return "data" not in self.__dict__ and len(self.rows) > 0
+
+    def batch(self, arguments: dict[str, Any]) -> Any:
+        """The result of collate with its keyword `arguments`, for rows that are unread."""
+        try:
+            return self.table.batch(self.rows, arguments)
+        except Refusal as refusal:
+            raise refusal.error("collate", "batch") from None
 
     def __len__(self) -> int:
-        return len(self.indices if self.is_unread() else self.data)
+        return len(self.rows if self.is_unread() else self.data)
 
     def __iter__(self) -> Any:
         return iter(self.data)

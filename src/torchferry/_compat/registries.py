@@ -16,13 +16,13 @@ class PytreeEntry(Protocol):
 
 PYTREES: dict[type, PytreeEntry] = optional("torch.utils._pytree:SUPPORTED_NODES", {})
 
-_COLLATE_FUNCTIONS = optional("torch.utils.data._utils.collate:default_collate_fn_map", {})
+COLLATE_FUNCTIONS = optional("torch.utils.data._utils.collate:default_collate_fn_map", {})
 
 
 def collate_functions() -> list[tuple[type, Callable[[Sequence[object]], object]]]:
     """The types that users have registered with default_collate, each with its function."""
     return [
-        (types, functools.partial(function, collate_fn_map=_COLLATE_FUNCTIONS))
-        for types, function in _COLLATE_FUNCTIONS.items()
+        (types, functools.partial(function, collate_fn_map=COLLATE_FUNCTIONS))
+        for types, function in COLLATE_FUNCTIONS.items()
         if getattr(function, "__module__", None) != default_collate.__module__
     ]

@@ -166,7 +166,7 @@ def _gathered(out: np.ndarray, source: Ragged, pad: np.ndarray, options: Options
     except Refusal:
         return False  # its index counts across the rows, so `_write_rows` finds it again
     lengths = np.ascontiguousarray(source.row_lengths(), np.int64)
-    return native.gather(out, (flat,), lengths=lengths, pad=pad)
+    return native.pad_rows(out, flat, lengths, pad)
 
 
 def check_missing_rows(source: Ragged, dtype: np.dtype[Any], options: Options) -> np.ndarray:

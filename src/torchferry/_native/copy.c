@@ -51,6 +51,15 @@ static void stream(char *to, const char *from, Py_ssize_t bytes)
     memcpy(to + done, from + done, bytes - done);
 }
 
+void copy_bytes(char *to, const char *from, Py_ssize_t bytes, bool streams)
+{
+    if (streams && bytes >= 4096) {
+        stream(to, from, bytes);
+    } else {
+        memcpy(to, from, bytes);
+    }
+}
+
 /* Whether the compiler turns this cast of adjacent elements into vector instructions. */
 static inline Py_ALWAYS_INLINE bool vectorizes(Kind from, Kind to)
 {
@@ -101,11 +110,7 @@ static bool copy_run(const Copy *copy, Py_ssize_t count)
     const Axis *inner = copy->axes;
     if (copy->from_kind == copy->to_kind && inner->from_stride == size &&
         inner->to_stride == size) {
-        if (copy->streams && count * size >= 4096) {
-            stream(copy->to, copy->from, count * size);
-        } else {
-            memcpy(copy->to, copy->from, count * size);
-        }
+        copy_bytes(copy->to, copy->from, count * size, copy->streams);
         return true;
     }
     switch (copy->to_kind) {

@@ -95,26 +95,6 @@ def copy_pixels(export: object, out: NDArray[Any], /) -> bool:
     False if the export is not laid out as expected.
     """
 
-def gather(
-    out: NDArray[Any],
-    chunks: tuple[NDArray[Any], ...],
-    /,
-    *,
-    which: NDArray[np.int64] | None = None,
-    starts: NDArray[np.int64] | None = None,
-    lengths: NDArray[np.int64] | None = None,
-    pad: NDArray[Any] | None = None,
-    left: bool = False,
-) -> bool:
-    """Fill row i of `out` from ``chunks[which[i]][starts[i] :][: lengths[i]]``, and with `pad`.
-
-    By default rows come from the first chunk, lie end to end, and are as long as those of `out`.
-    A negative length counts as 0. `pad` is 0-d, and goes before each row if `left`.
-
-    False if a value does not fit, or for dtypes that the core lacks. It does copy one of those if
-    all arrays have it, it holds no objects, and its size is that of one of DTYPES.
-    """
-
 def has_room(size: float, limit: float, /) -> bool:
     """Whether the system has `size` bytes free now, and this process would stay within `limit`."""
 
@@ -125,15 +105,6 @@ def install_hook(ticket: int, size: int, impl: int, address: int, /) -> bool:
     """Make a new storage of `size` bytes copy itself before its first write.
 
     `impl` is its StorageImpl. False, with nothing changed, unless its data lies at `address`.
-    """
-
-def locate(
-    rows: NDArray[np.int64], first_rows: NDArray[np.int64], offsets: NDArray[np.int64] | None, /
-) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None, int]:
-    """For `gather`: the chunk, the start and the length of each of `rows`, and the greatest length.
-
-    `first_rows` has the first row of each chunk, and then the number of rows. `offsets` has the
-    same for the entries of each row, counted over all chunks. Without it a row is one entry.
     """
 
 def join_rows(
@@ -158,6 +129,20 @@ def next_copied() -> int:
 def own_mapping(address: int, size: int, /) -> object:
     """An object that unmaps this mapping when it is freed."""
 
+def pad_rows(
+    out: NDArray[Any], flat: NDArray[Any], lengths: NDArray[np.int64], pad: NDArray[Any], /
+) -> bool:
+    """Fill row i of `out` with the next ``lengths[i]`` entries of `flat`, and then with `pad`.
+
+    A negative length counts as 0, and `pad` is 0-d.
+
+    False if a value does not fit, or for dtypes that the core lacks. It does copy one of those if
+    all arrays have it, it holds no objects, and its size is that of one of DTYPES.
+    """
+
+def plan(fields: tuple[tuple[Any, ...], ...], /) -> object:
+    """What `take` runs. Each of `fields` is a `torchferry.data._table.chunks.Field`."""
+
 def prepare_hook(layout: HookLayout, collector: Callable[[], None], /) -> None:
     """Once `can_hold`, make `install_hook` ready. `collector` is called soon after each copy."""
 
@@ -166,6 +151,9 @@ def referents(holders: tuple[object, ...], /) -> list[object]:
 
 def has_referents(holders: tuple[object, ...], expected: list[object], /) -> bool:
     """Whether `referents` would give the very objects in `expected`."""
+
+def row_numbers(given: object, length: int, /) -> NDArray[np.int64] | None:
+    """A copy of a list of ints or a vector of int64. None unless all are in ``range(length)``."""
 
 def run_loop(
     steps: int,
@@ -188,6 +176,14 @@ def shift_rows(
     """A copy of int64 `values`, in which each row has gained the sum of the `steps` before it.
 
     The rows have `lengths` along `axis`. None if the core declines.
+    """
+
+def take(
+    plan: object, rows: NDArray[np.int64], empty: Callable[..., torch.Tensor] | None, /
+) -> list[Any] | None:
+    """For each field of `plan`, the batch of these rows and then its siblings.
+
+    None if a value is missing or does not fit, rows do not fit their layout, or a mode is on.
     """
 
 def take_lease(
@@ -214,6 +210,12 @@ def to_numpy(x: Any, dtype: object, copy: object, /) -> Any:
 
 def to_torch(x: Any, dtype: object, copy: object, /) -> Any:
     """As `to_numpy`, in the other direction."""
+
+def try_lock(word: NDArray[np.int64], /) -> bool:
+    """Change ``word[0]`` from 0 to 1 atomically, and say whether it was 0. See `unlock`."""
+
+def unlock(word: NDArray[np.int64], /) -> None:
+    """Set ``word[0]`` to 0, after all earlier writes. Processes may share the word."""
 
 def view_op_inputs(tensors: tuple[Any, ...], /) -> tuple[list[np.ndarray], bytes, bool] | None:
     """Read-only arrays of plain CPU tensors, a key of shapes and dtypes, and if any requires grad.

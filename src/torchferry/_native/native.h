@@ -240,6 +240,7 @@ Status new_tensor(PyObject *empty, Kind kind, int ndim, const Py_ssize_t *shape,
 Output output_of(Kind kind, Py_ssize_t bytes);
 bool is_fast_cast(Kind from, Kind to);
 Status copy_view(Output *out, const View *view, const Py_ssize_t *strides, char *to);
+void copy_bytes(char *to, const char *from, Py_ssize_t bytes, bool streams);
 void repeat_pad(Output *out);
 void write_pad(const Output *out, char *to, Py_ssize_t bytes);
 
@@ -262,12 +263,16 @@ KEYWORD_CALL(py_join_rows);
 FASTCALL(py_index_rows);
 FASTCALL(py_shift_rows);
 FASTCALL(py_copy_pixels);
-KEYWORD_CALL(py_gather);
-FASTCALL(py_locate);
+FASTCALL(py_pad_rows);
 FASTCALL(py_map_leaves);
+FASTCALL(py_row_numbers);
+FASTCALL(py_take);
 FASTCALL(py_to_numpy);
 FASTCALL(py_to_torch);
 PyObject *py_can_allocate(PyObject *module, PyObject *bytes);
+PyObject *py_plan(PyObject *module, PyObject *fields);
+PyObject *py_try_lock(PyObject *module, PyObject *word);
+PyObject *py_unlock(PyObject *module, PyObject *word);
 PyObject *py_can_hold(PyObject *module, PyObject *unused);
 PyObject *py_view_storage(PyObject *module, PyObject *args);
 PyObject *py_take_memory(PyObject *module, PyObject *storage);

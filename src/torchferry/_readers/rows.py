@@ -21,12 +21,18 @@ def values(column: Any) -> list[Any]:
     source = _readers.read(column, _KEEPING_MISSING_ROWS)
     if isinstance(source, Table):
         fields = zip(*map(values, source.columns.values()), strict=True)
-        return [dict(zip(source.columns, row, strict=True)) for row in fields]
+        return _without_nulls([dict(zip(source.columns, r, strict=True)) for r in fields], column)
     assert isinstance(source, (Dense, Ragged))
     value = _value(source)
     is_text = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "SU"
     rows: list[Any] = value.tolist() if is_text else list(value)  # type: ignore[union-attr]
-    if getattr(column, "null_count", 0) and isinstance(source, Dense) and len(source.shape) > 1:
+    is_nested = isinstance(source, Dense) and len(source.shape) > 1
+    return _without_nulls(rows, column) if is_nested else rows
+
+
+def _without_nulls(rows: list[Any], column: Any) -> list[Any]:
+    """`rows`, with None where an Arrow `column` has a null, which is not a row of nulls."""
+    if isinstance(count := getattr(column, "null_count", 0), int) and count:
         for index in np.flatnonzero(column.is_null()):
             rows[index] = None
     return rows
@@ -41,11 +47,12 @@ def _value(source: Dense | Ragged) -> np.ndarray | list[Any]:
     if missing is None:
         return elements
     if elements.ndim > 1:
-        return [_with_none(*pair) for pair in zip(elements, missing, strict=True)]
-    return _with_none(elements, missing)
+        return [with_none(*pair) for pair in zip(elements, missing, strict=True)]
+    return with_none(elements, missing)
 
 
-def _with_none(elements: np.ndarray, missing: np.ndarray) -> np.ndarray:
+def with_none(elements: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """`elements`, or if any are missing, an array of objects with None for those."""
     if not missing.any():
         return elements
     # Not a masked array, whose mask torch would drop in silence.

@@ -1,29 +1,33 @@
 """Rows."""
 
 import array
-import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, SupportsIndex
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset
 
-from torchferry import _readers
-from torchferry._build import selection
-from torchferry._errors import Refusal, a_type, format_path
-from torchferry._readers.source import Dense, Table
-from torchferry._rules.options import Options
-from torchferry.data import _columns, _pickling
+from torchferry._build.selection import Selection
+from torchferry._errors import Refusal
+from torchferry._native import core as native
+from torchferry.data import _pickling
+from torchferry.data._table import hugging_face, opening, packing
+from torchferry.data._table.column_set import ColumnSet
+from torchferry.data._table.columns import Column, Fields, ObjectColumn
 
 Row = dict[Hashable, Any]
+_Several = slice | range | list[int] | np.ndarray | torch.Tensor
 
 
 class Rows(Dataset[Row]):
     """A map-style dataset of the rows of a table, which `collate` gathers a column at a time.
 
     ``rows[i]`` is a dict. Its numbers are NumPy scalars and arrays, or tensors if their column is
-    one, and are copies. A missing value is None. Any ``collate_fn`` works, and `collate` is many
-    times faster than the others, since it never makes the dicts.
+    one, and are copies. A missing value is None. ``rows[indices]``, for a list, an array or a
+    slice, is a list of such dicts. Any ``collate_fn`` takes it, and `collate` is many times
+    faster than the others, since it never makes the dicts. ``rows + other`` is a `Rows` of both.
 
     Parameters
     ----------
@@ -36,135 +40,157 @@ class Rows(Dataset[Row]):
 
     Examples
     --------
-    >>> from functools import partial
-    >>> from torch.utils.data import DataLoader
     >>> from torchferry import collate
     >>> from torchferry.data import Rows
     >>> rows = Rows({"ids": [[7, 8, 9], [5], [6]], "label": [1, 0, 1]})
-    >>> next(iter(DataLoader(rows, 2, collate_fn=partial(collate, pad={"ids": 0}))))
+    >>> collate(rows[[0, 1]], pad={"ids": 0})
     {'ids': tensor([[7, 8, 9],
             [5, 0, 0]]), 'label': tensor([1, 0])}
     """
 
     def __init__(self, data: object, *, columns: Iterable[Hashable] | None = None) -> None:
-        columns = [columns] if isinstance(columns, str) else columns
         try:
-            self._open(data, None if columns is None else list(columns))
+            self._open(data, opening.as_names(columns))
         except Refusal as refusal:
             raise refusal.error("Rows", "data") from None
 
     def _open(self, data: Any, names: list[Hashable] | None) -> None:
-        # For each of our rows, the row of the columns. None if they are the same.
-        self._order: np.ndarray | None = None
-        if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
-            found, self._order = _read_hugging_face(data, names)
-        else:
-            data = found = _select(_read_table(data), names)
-        self._source = data, names
-        self._columns = _columns.open_columns(found)
-        length = _common_length(_columns.lengths(self._columns))
-        self._length = length if self._order is None else len(self._order)
+        if isinstance(data, Rows):
+            self._table, self._sources = table_of(data).select(names), [(data, names)]
+            return
+        if not hugging_face.is_dataset(data):
+            data, names = opening.named_columns(data, names), None
+        self._table = ColumnSet.open(data, names)
+        # What a pickle holds: the data and the names of each table that was joined.
+        self._sources = [(_without_lists(data, self._table.columns), names)]
 
     def __len__(self) -> int:
-        return self._length
+        return self._table.length
 
-    def __getitem__(self, index: SupportsIndex) -> Row:
+    @overload
+    def __getitem__(self, index: _Several) -> Sequence[Row]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Row: ...
+    def __getitem__(self, index: Any) -> Row | Sequence[Row]:
+        if isinstance(index, (list, slice, range)) or getattr(index, "ndim", 0) > 0:
+            return Selection(self._table, self._locate(index))
         try:
-            row: Row = selection.values(self._columns, self._locate([index]))[0]
+            row: Row = self._table.values(self._locate([index]))[0]
         except Refusal as refusal:
             raise refusal.error("Rows", "data") from None
         return row
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> Sequence[Row]:
         """The list of these rows. DataLoader calls this for each batch."""
-        if type(self).__getitem__ is not Rows.__getitem__:  # a subclass that changes each row
+        if _changes_rows(self):
             return [self[index] for index in indices]
-        return selection.Selection(self._columns, self._locate(indices))
+        return Selection(self._table, self._locate(indices))
 
-    def _locate(self, indices: Sequence[Any]) -> np.ndarray:
-        """The rows of the columns that `indices` stand for."""
+    def __add__(self, other: Dataset[Row]) -> Any:
+        """A `Rows` with the rows of both, which must have the same columns. Nothing is copied."""
+        if not isinstance(other, Rows) or _changes_rows(self) or _changes_rows(other):
+            return super().__add__(other)
+        joined = Rows.__new__(Rows)
         try:
-            found = np.frombuffer(array.array("q", indices), np.int64)
-        except OverflowError:
-            raise IndexError(f"Rows: an index is out of range for {len(self)} rows.") from None
-        except TypeError as error:
-            raise TypeError(f"Rows: an index must be an integer: {error}.") from None
-        if len(found) and found.view(np.uint64).max() >= self._length:  # or is negative
-            for index in (found.min(), found.max()):
-                if not -self._length <= index < self._length:
-                    raise IndexError(f"Rows: index {index} is out of range for {len(self)} rows.")
-            found = found % self._length
-        return found if self._order is None else self._order[found]
+            joined._table = ColumnSet.join([self._table, other._table])
+        except Refusal as refusal:
+            raise refusal.error("Rows", "data") from None
+        joined._sources = [*self._sources, *other._sources]
+        return joined
+
+    def lengths(self, column: Hashable, axis: int = 0) -> np.ndarray:
+        """The size of each row of `column` along `axis`, as int64. That of a missing row is 0.
+
+        For a column of lists this reads the offsets only. It suits a sampler that groups by length.
+        """
+        try:
+            return self._table.lengths(column, axis).clip(0)
+        except Refusal as refusal:
+            raise refusal.error("Rows.lengths", "data") from None
+
+    def _locate(self, indices: Any) -> np.ndarray:
+        """The rows of the columns that `indices` stand for."""
+        table = self._table
+        rows = native.row_numbers(indices, table.length)
+        return table.locate(_row_numbers(indices, table.length) if rows is None else rows)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {len(self)} rows of {list(self._columns)}>"
+        return f"<{type(self).__name__}: {len(self)} rows of {list(self._table.columns)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k not in ("_columns", "_order")}
-        return state | {"_source": _pickling.dumps(self._source)}
+        state = {key: value for key, value in vars(self).items() if key != "_table"}
+        return state | {"_sources": _pickling.dumps(self._sources)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_source" in state:  # format 2 had one table, and its length
+            sources = [_pickling.loads(*state.pop("_source"))]
+            del state["_length"]
+        else:
+            sources = _pickling.loads(*state["_sources"])
+        parts = [Rows(data, columns=names) for data, names in sources]
         vars(self).update(state)
-        self._open(*_pickling.loads(*state["_source"]))
+        self._table = ColumnSet.join([part._table for part in parts])
+        self._sources = [source for part in parts for source in part._sources]
 
 
-def _read_table(data: object) -> Mapping[Hashable, object]:
-    source = _readers.read(data, Options("Rows"))
-    if isinstance(source, Table):
-        return {name: _as_given(column) for name, column in source.columns.items()}
-    if source is None and isinstance(data, Mapping):
-        return data
-    raise Refusal(
-        TypeError, f'is {a_type(data)}. Pass a table, or a dict of columns such as {{"x": data}}.'
-    )
+def open_rows(data: object, names: list[Hashable] | None) -> Rows:
+    """As `Rows`, for another function: it raises Refusal."""
+    rows = Rows.__new__(Rows)
+    rows._open(data, names)
+    return rows
 
 
-def _as_given(column: object) -> object:
-    """`column` in a form that can be pickled."""
-    return column.array if isinstance(column, Dense) and column.array is not None else column
-
-
-def _select(columns: Mapping[Any, object], names: list[Any] | None) -> dict[Hashable, object]:
-    for name in names or ():
-        if name not in columns:
-            raise Refusal(
-                ValueError,
-                f"has no column {name!r}, which columns= names. Its columns are {list(columns)}.",
-            )
-    return {name: columns[name] for name in (columns if names is None else names)}
-
-
-def _read_hugging_face(
-    dataset: Any, names: list[Any] | None
-) -> tuple[dict[Hashable, object], np.ndarray | None]:
-    """The columns of a dataset, and the order that a shuffle, filter or select has given it."""
-    shown = dataset.format
-    if shown["type"] == "custom":
+def table_of(rows: Rows) -> ColumnSet:
+    """The columns of `rows`, for code that gathers from them and so would pass over a subclass."""
+    if _changes_rows(rows):
         raise Refusal(
-            ValueError,
-            "has a transform, which Rows would not run. Apply it with map or in collate_fn, "
-            "and pass data.with_format(None).",
+            TypeError,
+            "is a Rows with a __getitem__ of its own, which would not be run. "
+            "Use it in a DataLoader, or pass its table and change the batches.",
         )
-    if names is None and not shown["output_all_columns"]:
-        names = [name for name in dataset.column_names if name in shown["columns"]]
-    columns = _select({name: dataset.data.column(name) for name in dataset.column_names}, names)
-    features = dataset.features
-    for name, column in columns.items():
-        if sys.modules["datasets.features.features"].require_decoding(features[name]):
-            columns[name] = _columns.Decoded(column, features, str(name))
-    order = dataset._indices  # it has no public name
-    return columns, None if order is None else order.column(0).to_numpy().astype(np.int64)
+    return rows._table
 
 
-def _common_length(lengths: dict[tuple[object, ...], int]) -> int:
-    if not lengths:
-        raise Refusal(ValueError, "has no columns. Pass at least one.")
-    (first, length), *others = lengths.items()
-    for path, other in others:
-        if other != length:
-            raise Refusal(
-                ValueError,
-                f"has {other} rows, but data{format_path(first)} has {length}. "
-                "Give all columns one length.",
-            ).inside(*path)
-    return length
+def _changes_rows(rows: Rows) -> bool:
+    return type(rows).__getitem__ is not Rows.__getitem__
+
+
+def _without_lists(data: Any, opened: Column | Fields) -> Any:
+    """`data` with no reference to the lists that were packed, so that they can be freed."""
+    if isinstance(data, (list, tuple)) and isinstance(opened, Column):
+        return data if isinstance(opened, ObjectColumn) else packing.AsList(opened)
+    if type(data) is dict and isinstance(opened, Fields):
+        return {name: _without_lists(data[name], column) for name, column in opened.items()}
+    return data
+
+
+def _row_numbers(indices: Any, length: int) -> np.ndarray:
+    """Any form of several indices, as numbers from 0."""
+    if isinstance(indices, slice):
+        return np.arange(*indices.indices(length), dtype=np.int64)
+    if isinstance(indices, torch.Tensor):
+        indices = indices.numpy(force=True)
+    if _is_mask(indices):
+        if np.shape(indices) != (length,):
+            raise IndexError(f"Rows: a mask of shape {np.shape(indices)} needs {length} entries.")
+        return np.flatnonzero(indices).astype(np.int64)
+    if type(indices) is np.ndarray and indices.ndim == 1 and np.can_cast(indices.dtype, np.int64):
+        found = indices.astype(np.int64)
+    else:
+        try:
+            found = np.frombuffer(array.array("q", map(operator.index, indices)), np.int64)
+        except OverflowError:
+            raise IndexError(f"Rows: an index is out of range for {length} rows.") from None
+        except TypeError as error:
+            raise TypeError(f"Rows: an index must be an integer: {error}.") from None
+    for index in (found.min(), found.max()) if len(found) else ():
+        if not -length <= index < length:
+            raise IndexError(f"Rows: index {index} is out of range for {length} rows.")
+    return found % max(length, 1)
+
+
+def _is_mask(indices: Any) -> bool:
+    if isinstance(indices, (list, tuple)):
+        return bool(indices) and all(isinstance(index, (bool, np.bool_)) for index in indices)
+    return hasattr(indices, "__array__") and np.asarray(indices).dtype == bool

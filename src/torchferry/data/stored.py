@@ -1,5 +1,5 @@
 """The names by which pickles refer to internals. They never change, and are no API."""
 
-from torchferry.data._pickling import _map_array as map_array
+from torchferry._memory.readonly.spawning import map_array
 
 __all__ = ["map_array"]

@@ -1,24 +1,28 @@
 """iter_torch_batches."""
 
 import contextlib
+import functools
 import operator
-import sys
-from collections import deque
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
-import torch
 from ray.data import DataIterator, Dataset
 
-from torchferry._api import Categories, DeviceOption, DTypeOption, FillOption, PadOption
+from torchferry._api import (
+    Categories,
+    DeviceOption,
+    DTypeOption,
+    FillOption,
+    FlatOption,
+    PadOption,
+    StackOption,
+)
 from torchferry._errors import a_type
+from torchferry.data import _prefetch
+from torchferry.data._categories import Numbering
 from torchferry.ray import _blocks
-from torchferry.ray._batch import Converter
-
-# A smaller batch is converted in less time than it takes to pass it between threads.
-_THREAD_BYTES = 1 << 20
+from torchferry.ray._batch import Converter, train_device
 
 Batch = dict[str, Any]
 
@@ -42,6 +46,8 @@ def iter_torch_batches(
     dtype: DTypeOption = None,
     categories: Categories = "values",
     nan_is_missing: bool = False,
+    flat: FlatOption = None,
+    stack: StackOption = None,
 ) -> Iterable[Batch]:
     """Batches of tensors from Ray Data that are safe to write to.
 
@@ -66,7 +72,7 @@ def iter_torch_batches(
         The least number of rows that Ray's shuffle buffer holds, and its seed.
     pin_memory : bool
         Whether to put the tensors in pinned memory.
-    pad, fill_value, keep, dtype, categories, nan_is_missing
+    pad, fill_value, keep, dtype, categories, nan_is_missing, flat, stack
         As in `torchferry.collate`.
     copy : bool, optional
         None shares large columns with the object store until they are written to. True
@@ -99,9 +105,9 @@ def iter_torch_batches(
         _check_count("local_shuffle_buffer_size", local_shuffle_buffer_size, least=0)
         if batch_size is None:
             raise ValueError("iter_torch_batches: local_shuffle_buffer_size needs a batch_size.")
-    train_device = _train_device()
+    own_device = train_device()
     if isinstance(device, str) and device == "auto":
-        device = train_device
+        device = own_device
     arguments = {
         "dtype": dtype,
         "dtypes": dtypes,
@@ -111,9 +117,12 @@ def iter_torch_batches(
         "keep": keep,
         "categories": categories,
         "nan_is_missing": nan_is_missing,
+        "flat": flat,
+        "stack": stack,
     }
     converter = Converter("iter_torch_batches", arguments, device, pin_memory)
-    converter.reader.may_add_categories = train_device is None
+    if isinstance(data, Dataset) and own_device is None:
+        converter.reader.numbering = Numbering()
 
     # Ray spends far longer on a batch than we do, so we take whole blocks from it, unless
     # it has to choose each batch's rows or to know which batches the loop has seen.
@@ -133,11 +142,13 @@ def iter_torch_batches(
         converter.reader.types = _known_types(data) | converter.reader.types
         # Closing Ray's generator stops its executor when the loop ends early.
         with contextlib.closing(_generator(source)) as blocks:
-            batches = _blocks.cut_batches(map(converter.read, blocks), batch_size, drop_last)
-            if prefetch_batches and not checkpointed:
-                yield from _convert_ahead(converter, batches, prefetch_batches)
-            else:
-                yield from map(converter.convert, batches)
+            # Waiting to fill a short last batch would end Ray's epoch before the loop has seen it.
+            size = None if ray_cuts else batch_size
+            batches = _blocks.cut_batches(map(converter.read, blocks), size, drop_last)
+            jobs = (_job(converter, parts) for parts in batches)
+            depth = 0 if checkpointed else prefetch_batches
+            with contextlib.closing(_prefetch.ahead(jobs, depth)) as made:
+                yield from made if converter.device is None else map(_prefetch.receive, made)
 
     return _Epochs(epoch)
 
@@ -154,28 +165,10 @@ def _generator(source: Iterable[Any]) -> Generator[Any, None, None]:
     yield from source
 
 
-def _convert_ahead(
-    converter: Converter, batches: Iterable[list[_blocks.BlockRows]], depth: int
-) -> Iterator[Batch]:
-    """The converted `batches`. A thread works on costly ones while the loop runs."""
-    pending: deque[Future[Batch]] = deque()
-    pool = ThreadPoolExecutor(1, thread_name_prefix="torchferry")
-    try:
-        for batch in batches:
-            size = sum((span.stop - span.start) * span.row_bytes for span in batch)
-            if converter.moves or size >= _THREAD_BYTES:
-                pending.append(pool.submit(converter.convert, batch))
-                if len(pending) > depth:
-                    yield pending.popleft().result()
-            else:
-                while pending:
-                    yield pending.popleft().result()
-                yield converter.convert(batch)
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        # No wait: the garbage collector may close this generator on the pool's own thread.
-        pool.shutdown(wait=False, cancel_futures=True)
+def _job(converter: Converter, parts: list[_blocks.BlockRows]) -> _prefetch.Job:
+    size = sum((part.stop - part.start) * part.row_bytes for part in parts)
+    is_costly = converter.moves or size >= _prefetch.THREAD_BYTES
+    return _prefetch.Job(functools.partial(converter.convert, parts), is_costly)
 
 
 def _check_count(name: str, value: Any, least: int) -> None:
@@ -183,16 +176,6 @@ def _check_count(name: str, value: Any, least: int) -> None:
         raise TypeError(f"iter_torch_batches: {name} must be an integer, not {value!r}.")
     if operator.index(value) < least:
         raise ValueError(f"iter_torch_batches: {name} must be at least {least}, not {value}.")
-
-
-def _train_device() -> torch.device | None:
-    """The device of this Ray Train worker, or None in any other process."""
-    # A worker of a TorchTrainer has this module loaded. It is slow to import, and optional.
-    train = sys.modules.get("ray.train.torch")
-    if train is not None:
-        with contextlib.suppress(RuntimeError):  # raised outside a worker
-            return torch.device(train.get_device())
-    return None
 
 
 def _is_checkpointed(data: Dataset | DataIterator) -> bool:

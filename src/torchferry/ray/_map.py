@@ -11,8 +11,19 @@ import ray
 import torch
 from ray.data import Dataset, TaskPoolStrategy
 
-from torchferry._api import Categories, DeviceOption, DTypeOption, FillOption, PadOption
+from torchferry._api import (
+    Categories,
+    DeviceOption,
+    DTypeOption,
+    FillOption,
+    FlatOption,
+    PadOption,
+    StackOption,
+)
 from torchferry._errors import Refusal, a_type
+from torchferry._rules.options import Options
+from torchferry.data import _prefetch
+from torchferry.data._categories import Numbering
 from torchferry.ray import _outputs
 from torchferry.ray._batch import Converter
 
@@ -33,6 +44,8 @@ def map_batches(
     dtype: DTypeOption = None,
     categories: Categories = "values",
     nan_is_missing: bool = False,
+    flat: FlatOption = None,
+    stack: StackOption = None,
     fn_args: Iterable[Any] | None = None,
     fn_kwargs: Mapping[str, Any] | None = None,
     fn_constructor_args: Iterable[Any] | None = None,
@@ -59,7 +72,7 @@ def map_batches(
         Columns to pass as positional arguments, in place of the whole batch.
     keep : str or sequence of str
         Input columns to carry into the output as they are, such as an id.
-    dtypes, pad, fill_value, copy, dtype, categories, nan_is_missing
+    dtypes, pad, fill_value, copy, dtype, categories, nan_is_missing, flat, stack
         As in `iter_torch_batches`.
     device : torch.device or str
         "auto" is the GPU that Ray gave the worker (see `num_gpus`), else the CPU.
@@ -107,9 +120,12 @@ def map_batches(
         "copy": copy,
         "categories": categories,
         "nan_is_missing": nan_is_missing,
+        "flat": flat,
+        "stack": stack,
     }
     converter = Converter("map_batches", arguments)
-    if categories == "codes":  # every worker numbers categories as the first block does
+    converter.reader.numbering = numbering = Numbering()
+    if _asks_for_codes(categories):  # every worker holds its blocks to the first
         for block in dataset.limit(1).iter_batches(batch_size=None, batch_format=None):
             converter.read(block)
     job = _Job(
@@ -120,7 +136,7 @@ def map_batches(
         _names(keep),
         None if device is None or device == "auto" else torch.device(device),
         arguments,
-        converter.reader.categories,
+        numbering,
     )
     udf = _make_udf(job, getattr(fn, "__name__", type(fn).__name__), ray_options.get("compute"))
     return dataset.map_batches(udf, batch_size=batch_size, batch_format=None, **ray_options)
@@ -136,7 +152,13 @@ class _Job(NamedTuple):
     keep: list[str]
     device: torch.device | None  # None leaves the choice to the worker
     arguments: dict[str, Any]
-    categories: dict[tuple[Hashable, ...], pa.Array]
+    numbering: Numbering
+
+
+def _asks_for_codes(categories: Any) -> bool:
+    if isinstance(categories, Mapping):
+        return any(map(_asks_for_codes, categories.values()))
+    return isinstance(categories, str) and categories == "codes"
 
 
 def _itself(fn: Any) -> Any:
@@ -145,6 +167,16 @@ def _itself(fn: Any) -> Any:
 
 def _names(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def _columns_of(inputs: list[str], options: Options, arguments: dict[str, Any]) -> list[Any]:
+    """The columns that `inputs` are made of. An input may be a stack, or stand beside a column."""
+    made_of: dict[Hashable, Iterable[Hashable]] = dict(options.stacks or {})
+    for layouts in (arguments["pad"], arguments["flat"]):
+        for column, layout in layouts.items() if isinstance(layouts, Mapping) else ():
+            for kind in ("mask", "lengths", "offsets", "positions", "owners"):
+                made_of.setdefault(getattr(layout, kind, None), [column])
+    return [column for name in inputs for column in made_of.get(name, [name])]
 
 
 def _make_udf(job: _Job, name: str, compute: Any) -> Any:
@@ -170,8 +202,8 @@ class _Worker:
         arguments = job.arguments if device.type == "cpu" else job.arguments | {"copy": None}
         self.job = job
         self.converter = Converter("map_batches", arguments, device)
-        self.converter.reader.categories = dict(job.categories)
-        self.converter.reader.may_add_categories = False
+        self.converter.reader.numbering = job.numbering
+        self._input_columns = _columns_of(job.inputs or [], self.converter.options, job.arguments)
         self.fn = job.load()
         if isinstance(self.fn, torch.nn.Module):
             self.fn.to(device).eval()
@@ -183,9 +215,12 @@ class _Worker:
             batch = self.converter.convert_table(table)
             args = [batch]
         else:
-            used = {name: _column(table, name, "inputs") for name in self.job.inputs}
+            used = {name: _column(table, name, "inputs") for name in self._input_columns}
+            # A mask that the data has is padded, and not made.
+            used |= {name: table[name] for name in self.job.inputs if name in table.column_names}
             batch = self.converter.convert_table(pa.table(used))
             args = [batch[name] for name in self.job.inputs]
+        _prefetch.receive(batch)
         for result in self._results(args, _describe(batch)):
             try:
                 output = _outputs.to_table(result, kept, table.num_rows)

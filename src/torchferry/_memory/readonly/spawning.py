@@ -1,23 +1,113 @@
-"""Lets a spawned process map a tensor's file, where torch would copy it all to shared memory."""
+"""Sends memory that lies in a mapped file to another process by the name of that file.
+
+torch would copy a storage to shared memory, and pickle would copy an array into its stream.
+"""
 
 import contextlib
 import copy
+import functools
 import mmap
 import os
-from collections.abc import Callable
+import sys
+import weakref
+from collections.abc import Callable, Iterator
 from multiprocessing import context, reduction
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
 from torchferry._compat import modes
-from torchferry._memory import linux
+from torchferry._memory import linux, sources
 from torchferry._memory.readonly import leases
 from torchferry._memory.readonly.loans import Loan
 from torchferry._memory.sources import Bytes, Span
 
 _Reduced = tuple[Callable[..., object], tuple[object, ...]]
+
+# The arrays of one file share one map.
+_maps: weakref.WeakValueDictionary[tuple[str, int, int], mmap.mmap] = weakref.WeakValueDictionary()
+
+
+class MappedFiles:
+    """Finds the files that arrays lie in. It remembers each region, so it serves one walk."""
+
+    def __init__(self) -> None:
+        self._regions: list[linux.Region] = []
+        self._path_of = functools.cache(lambda region: _path_of(region, region.start, region.end))
+
+    def _region_at(self, address: int) -> linux.Region:
+        region = next((r for r in self._regions if r.start <= address < r.end), None)
+        if region is None:
+            self._regions.append(region := linux.region_at(address))
+        return region
+
+    def may_hold(self, array: np.ndarray) -> bool:
+        """Whether `array` may lie in a file."""
+        if array.size == 0 or sources.is_on_heap(array):
+            return False
+        with contextlib.suppress(OSError):
+            return sys.platform != "linux" or bool(self._region_at(array.ctypes.data).inode)
+        return True
+
+    def reduce(self, array: np.ndarray) -> _Reduced | None:
+        """The call that maps `array` again, if a file holds what it shows."""
+        if sys.platform != "linux" or not self.may_hold(array):
+            return None
+        with contextlib.suppress(OSError):
+            region = self._region_at(array.ctypes.data)
+            if (path := self._path_of(region)) is not None:
+                status, offset = os.stat(path), region.file_position(array.ctypes.data)[2]
+                # A process that starts now is to see what this one sees. A stored pickle must
+                # notice that its file was saved over, which keeps the inode and may keep the size.
+                is_stored = context.get_spawning_popen() is None and not region.writable
+                file = path, status.st_ino, status.st_size
+                layout = offset, array.dtype, array.shape, array.strides
+                return map_array, (*file, *layout, status.st_mtime_ns if is_stored else None)
+        return None
+
+
+def _path_of(region: linux.Region, start: int, end: int) -> str | None:
+    """The file that holds what `region` shows from `start` to `end`, if there is one."""
+    with contextlib.suppress(OSError):
+        path = region.path()
+        if end <= region.end and os.path.isfile(path) and os.stat(path).st_ino == region.inode:
+            # A private map differs from its file once it is written to.
+            may_differ = region.writable and not region.shared
+            return None if may_differ and linux.has_private_pages(start, end - start) else path
+    return None
+
+
+@contextlib.contextmanager
+def _open_unchanged(
+    path: str, mode: str, inode: int, size: int, modified: int | None = None
+) -> Iterator[BinaryIO]:
+    with open(path, mode, buffering=0) as file:
+        status = os.fstat(file.fileno())
+        is_same = status.st_ino == inode and modified in (None, status.st_mtime_ns)
+        if not is_same or status.st_size < size:
+            raise OSError(f"{path} was replaced or cut after it was mapped. Load it again.")
+        yield file  # type: ignore[misc]
+
+
+def map_array(
+    path: str,
+    inode: int,
+    size: int,
+    offset: int,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    modified: int | None = None,
+) -> np.ndarray:
+    """A read-only array in the file that had this inode, size and time of its last change."""
+    with _open_unchanged(path, "rb", inode, size, modified) as file:
+        memory = _maps.get((path, inode, size))
+        if memory is None:
+            memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+            _maps[path, inode, size] = memory
+    return np.ndarray(shape, dtype, memory, offset, strides)
 
 
 def marked(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,13 +141,7 @@ def _send(storage: _FileStorage) -> _Reduced:
     if context.get_spawning_popen() is not None and address == storage._address:
         with contextlib.suppress(OSError):
             region = linux.region_at(address)
-            path = region.path()
-            if (
-                address + size <= region.end
-                and os.path.isfile(path)
-                and os.stat(path).st_ino == region.inode
-                and (region.shared or not linux.has_private_pages(address, size))
-            ):
+            if (path := _path_of(region, address, address + size)) is not None:
                 return _receive, (path, *region.file_position(address)[1:], size, region.shared)
     rebuild, arguments = reduce_storage(storage)
     return rebuild, (torch.UntypedStorage, *arguments[1:])
@@ -65,10 +149,7 @@ def _send(storage: _FileStorage) -> _Reduced:
 
 def _receive(path: str, inode: int, offset: int, size: int, shared: bool) -> torch.UntypedStorage:
     lead = offset % mmap.PAGESIZE
-    with open(path, "r+b" if shared else "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        if status.st_ino != inode or status.st_size < offset + size:
-            raise OSError(f"{path} was replaced or cut while a process that shares it started.")
+    with _open_unchanged(path, "r+b" if shared else "rb", inode, offset + size) as file:
         mapping = linux.Mapping(file.fileno(), offset - lead, lead + size, shared=shared)
     span = Span(mapping.address + lead, size, mapping)
     if not shared:

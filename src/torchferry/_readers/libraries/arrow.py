@@ -170,8 +170,7 @@ def _has_null_lists(chunks: list[Any]) -> bool:
 
 def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:
     """The shape that all rows which are not null have, or None if they differ."""
-    while arrow_types.is_extension(kind) or arrow_types.is_encoded(kind):
-        kind = kind.storage_type if arrow_types.is_extension(kind) else kind.value_type
+    kind = arrow_types.decoded(kind)
     if not arrow_types.is_list(kind):
         return ()
     chunks = [arrow_buffers.decoded(chunk) for chunk in chunks]
@@ -189,7 +188,7 @@ def _row_shape(chunks: list[Any], kind: Any) -> tuple[int, ...] | None:
         if has_nulls and widths == {0}:
             return None
         width = widths.pop() if widths else int(has_nulls)
-    if _row_shape([], kind.value_type) == ():
+    if not arrow_types.is_list(arrow_types.decoded(kind.value_type)):
         return (width,)
     inner = _row_shape([chunk.flatten() for chunk in chunks], kind.value_type)
     return None if inner is None else (width, *inner)

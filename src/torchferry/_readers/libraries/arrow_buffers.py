@@ -55,7 +55,8 @@ def _numbers(array: Any, dtype: np.dtype[Any]) -> np.ndarray:
     return numbers
 
 
-def _bits(array: Any, buffer: int) -> np.ndarray:
+def bits(array: Any, buffer: int) -> np.ndarray:
+    """A bool for each bit of `array` in one of its buffers."""
     first, skip = divmod(array.offset, 8)
     count = (skip + len(array) + 7) // 8
     packed = np.frombuffer(array.buffers()[buffer], np.uint8, count, first)
@@ -69,9 +70,9 @@ def blocks(chunk: Any, inner: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator
         if array.null_count == len(array):
             yield absent((len(array), *inner), dtype)
         elif not inner:
-            missing = ~_bits(array, 0) if array.null_count else None
+            missing = ~bits(array, 0) if array.null_count else None
             if pyarrow().types.is_boolean(array.type):
-                yield Block(_bits(array, 1), missing)
+                yield Block(bits(array, 1), missing)
             else:
                 yield Block(
                     _numbers(array, np.dtype("i1") if dtype.kind == "b" else dtype), missing
@@ -79,6 +80,6 @@ def blocks(chunk: Any, inner: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator
         elif not array.null_count:
             yield from blocks(array.flatten(), inner[1:], dtype)
         else:  # in runs of rows that are all null or all present
-            edges = [0, *(np.flatnonzero(np.diff(_bits(array, 0))) + 1).tolist(), len(array)]
+            edges = [0, *(np.flatnonzero(np.diff(bits(array, 0))) + 1).tolist(), len(array)]
             for start, stop in itertools.pairwise(edges):
                 yield from blocks(array[start:stop], inner, dtype)

@@ -33,6 +33,13 @@ def is_extension(kind: Any) -> bool:
     return isinstance(kind, pyarrow().BaseExtensionType)
 
 
+def decoded(kind: Any) -> Any:
+    """`kind` with no extension type or encoding on its outermost level."""
+    while is_extension(kind) or is_encoded(kind):
+        kind = kind.storage_type if is_extension(kind) else kind.value_type
+    return kind
+
+
 def is_ragged_tensor(kind: Any) -> bool:
     """Whether `kind` is Arrow's or Ray's type for tensors of several shapes."""
     return (

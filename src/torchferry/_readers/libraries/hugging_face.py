@@ -17,7 +17,7 @@ from torchferry._rules.options import Options
 
 _REASON = "is decoded or formatted by its dataset"
 # Formats that show the stored values. The others choose dtypes, or run the user's transform.
-_AS_STORED = (None, "arrow", "pandas", "polars")
+AS_STORED = (None, "arrow", "pandas", "polars")
 
 
 def owns(cls: type) -> bool:
@@ -32,24 +32,37 @@ def read(x: Any, options: Options) -> Source | None:
     if is_subclass(type(x), "datasets", "Column"):
         stored = _stored_column(x)
         return _described(x[:], options) if stored is None else arrow.read(stored, options)
-    shown = x.format
-    names = [n for n in x.column_names if shown["output_all_columns"] or n in shown["columns"]]
-    columns: dict[Hashable, object] = {name: _stored(x, name) for name in names}
-    if shown["type"] not in _AS_STORED:
+    columns: dict[Hashable, object] = {name: _stored(x, name) for name in shown_names(x)}
+    if x.format["type"] not in AS_STORED:
         columns = {name: _described(values, options) for name, values in x[:].items()}
     for name in [name for name, column in columns.items() if column is None]:
         columns[name] = _described(x.with_format(None)[name][:], options)
     return table(list(columns.items()))
 
 
+def shown_names(dataset: Any) -> list[str]:
+    """The columns that the format of `dataset` shows."""
+    shown = dataset.format
+    return [n for n in dataset.column_names if shown["output_all_columns"] or n in shown["columns"]]
+
+
+def is_decoded(dataset: Any, name: str) -> bool:
+    """Whether the dataset's features decode a column, as they do images."""
+    return bool(sys.modules["datasets.features.features"].require_decoding(dataset.features[name]))
+
+
+def order_of(dataset: Any) -> Any:
+    """The stored row of each row, after a shuffle, a filter or a select. Else None."""
+    order = dataset._indices  # it has no public name
+    return None if order is None else order.column(0)
+
+
 def _stored(dataset: Any, name: str) -> Any:
     """An Arrow column with the values that `dataset` shows, or None if it computes them."""
-    is_encoded = sys.modules["datasets.features.features"].require_decoding(dataset.features[name])
-    if is_encoded or dataset.format["type"] not in _AS_STORED:
+    if is_decoded(dataset, name) or dataset.format["type"] not in AS_STORED:
         return None
-    order = dataset._indices  # of a shuffle, a filter or a select; it has no public name
-    column = dataset.data.column(name)
-    return column if order is None else column.take(order.column(0))
+    order, column = order_of(dataset), dataset.data.column(name)
+    return column if order is None else column.take(order)
 
 
 def _stored_column(column: Any) -> Any:

@@ -1,0 +1,1 @@
+"""`Batches`: where its rows come from, the order of an epoch, and the position in one."""
