@@ -112,7 +112,8 @@ def test_success_is_reported_only_at_a_minimum(fn, options, message):
 def test_large_unknowns_under_a_constraint(constraint, method):
     loss = lambda x: (x / 1e9 - 1).square().sum()  # noqa: E731
     result = minimize(loss, vector(0, 0), method=method, constraints=constraint)
-    assert not result.success or result.fun < 1e-3
+    assert result.success
+    assert result.fun < 1e-3
 
 
 def test_a_kink_in_float32_is_not_taken_for_rounding():

@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import pytest
+import scipy.optimize
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
@@ -68,6 +69,46 @@ def test_an_active_bound_holds_its_unknown(derive, method):
 
     # x0 = 0 and x1 = a1 / 2
     torch.testing.assert_close(derive(solve, vector(-3, 2)), torch.diag(vector(0, 0.5)))
+
+
+BOUNDED = ["L-BFGS-B", "SLSQP", "TNC", "trust-constr", "Powell", "Nelder-Mead", "COBYLA", "COBYQA"]
+
+
+@pytest.mark.parametrize("method", BOUNDED)
+@pytest.mark.parametrize("gap", [-1e-3, -1e-6, 1e-3])
+def test_a_minimum_near_a_bound(gap, method):
+    a = vector(gap, 2).requires_grad_()
+    loss = lambda w: 1 + (w - a).square().sum()  # noqa: E731
+    x = minimize(loss, vector(1, 1), bounds=(0, None), method=method).x
+    torch.testing.assert_close(torch.autograd.grad(x.sum(), a)[0], vector(gap > 0, 1))
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "SLSQP", "trust-constr"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_bounded_ridge_regression(dtype, method):
+    torch.manual_seed(0)
+    a = torch.randn(30, 6, dtype=dtype)
+    b = a @ a.new_tensor([1, -1, 2, -2, 0.5, -1]) + 0.3 * torch.randn(30)
+
+    def ours(lam):
+        loss = lambda w: (a @ w - b).square().sum() + lam * w @ w  # noqa: E731
+        return minimize(loss, a.new_ones(6), bounds=(0, None), method=method).x
+
+    lam = a.new_tensor(2.0)
+    stacked = torch.cat([a, lam.sqrt() * torch.eye(6)]), torch.cat([b, torch.zeros(6)])
+    w = a.new_tensor(scipy.optimize.nnls(*stacked)[0])
+    free, expected = a[:, w > 0], torch.zeros_like(w)
+    expected[w > 0] = -torch.linalg.solve(free.T @ free + lam * torch.eye(free.shape[1]), w[w > 0])
+    torch.testing.assert_close(jacrev(ours)(lam), expected, rtol=1e-3, atol=1e-6)
+
+
+def test_a_small_unknown_beside_a_large_one_is_not_taken_to_be_on_its_bound():
+    units = vector(1e-9, 1e9)
+
+    def solve(a):
+        return minimize(lambda w: (w / units - a).cosh().sum(), units, bounds=(0, None)).x / units
+
+    torch.testing.assert_close(jacrev(solve)(vector(2, 3)), torch.eye(2).double())
 
 
 def test_tuning_a_regulariser():

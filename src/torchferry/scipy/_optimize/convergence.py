@@ -10,7 +10,7 @@ from torchferry.scipy._optimize.methods import METHODS
 from torchferry.scipy._optimize.packing import Vector
 from torchferry.scipy._optimize.region import Region
 
-_NO_MINIMUM = 98  # the status, beside SciPy's 99 for a callback that stops the solver
+_STALLED = 2  # the status of a gradient method whose line search or model has failed
 
 # A fall in the loss, relative to max(|loss|, 1), larger than any default tolerance allows.
 _CLEAR_FALL = 1e-3
@@ -31,16 +31,31 @@ class Convergence:
     ) -> None:
         self._loss, self._result, self._start = loss, result, start
         self._box, self._constraints = box, constraints
-        self._x: Vector = result.x
-        self._value: float = result.fun
-        self._region = Region(self._x, box, constraints)
         self._is_constrained = bool(constraints)
         self._is_bounded = bool(np.isfinite([box.lb, box.ub]).any())
         self._can_move = bool(np.any(box.lb < box.ub))
 
+    @property
+    def _x(self) -> Vector:
+        x: Vector = self._result.x
+        return x
+
+    @property
+    def _value(self) -> float:
+        return float(self._result.fun)
+
+    @property
+    def _region(self) -> Region:
+        return Region(self._x, self._box, self._constraints)
+
     def amend(self, method: str, has_tolerance: bool) -> None:
-        """Correct `success`, `status` and `message`."""
+        """Finish a solve that the units cut short, and correct `success` and `message`."""
         result, loss = self._result, self._loss
+        is_stalled = result.get("status") == _STALLED and METHODS[method].gradient
+        is_over = result.success or (is_stalled and not self._is_constrained)
+        is_finite = np.isfinite(result.fun) and np.isfinite(result.x).all()
+        if is_over and is_finite and self._can_move and not has_tolerance:
+            rescaled.finish(loss, result, self._box, self._constraints)
         # An interior-point method stops short of bounds and constraints by design.
         is_interior = method == "trust-constr" and (self._is_bounded or self._is_constrained)
         can_probe = self._can_move and not is_interior
@@ -52,16 +67,14 @@ class Convergence:
                 result.update(success=True, status=0, message=message)
             return
         reason = None
-        if not (np.isfinite(self._value) and np.isfinite(self._x).all()):
+        if not is_finite:
             reason = f"The solver ended where the loss, {self._value}, or x is not finite."
         elif has_gradient:
             reason = self._doubt(has_tolerance)
         elif can_probe and not self._is_constrained:
             loss.check_varied()
-        if not reason and self._can_move and not has_tolerance:
-            reason = rescaled.finish(loss, result, self._start, self._box, self._constraints)
         if reason:
-            result.update(success=False, status=_NO_MINIMUM, message=reason)
+            result.update(success=False, status=rescaled.NO_MINIMUM, message=reason)
 
     def _doubt(self, has_tolerance: bool) -> str | None:
         slope = self._loss.gradient(self._x)

@@ -1,6 +1,5 @@
 """The loss of `minimize`, checked at the start, with the derivatives that a method takes."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -46,6 +45,7 @@ class Loss:
         self._objective._vet(start, always_repeat=True)
         self.first = self._objective.fun(start)
         self._has_varied = False
+        self._rejected: Vector | None = None
 
     def _split_pair(self) -> None:
         """``jac=True`` promises the gradient beside the loss. If there is none, derive it."""
@@ -71,7 +71,12 @@ class Loss:
 
     def fun(self, x: Vector) -> float:
         """The loss at `x`."""
-        value: float = self._objective.fun(x)
+        try:
+            value: float = self._objective.fun(x)
+        except Exception as error:
+            self._locate(error, x)
+            raise
+        self._rejected = np.array(x) if value == np.inf else None
         self._has_varied |= bool(value != self.first)
         return value
 
@@ -79,12 +84,9 @@ class Loss:
         """The leaves that require grad, beside the variables, on which the loss depends."""
         return self._objective._other_leaves(x)
 
-    def hessian_product(self, x: Vector, p: Vector) -> Vector:
-        """Autograd's, or else by differences of the gradient."""
-        if not callable(self._jac):
-            with contextlib.suppress(RuntimeError):
-                return self._objective.hessp(x, p)
-        return _DifferencedHessian(self.gradient, self.epsilon).hessp(x, p)
+    def noise(self, value: float) -> float:
+        """A change in a loss of `value` that rounding cannot explain."""
+        return _NOISE**2 * self.epsilon * abs(value)
 
     @functools.cached_property
     def first_slope(self) -> Vector:
@@ -110,10 +112,27 @@ class Loss:
         return self._jac is False or isinstance(self._jac, str)
 
     def gradient(self, x: Vector) -> Vector:
-        """The caller's gradient at `x`, or else autograd's."""
-        if callable(self._jac):
-            return handwritten.gradient(self._jac, self._variables, self._args, x)
-        return self._objective.jac(x)
+        """The caller's gradient at `x`, or else autograd's. It is zero where fn returned inf."""
+        if self._rejected is not None and np.array_equal(x, self._rejected):
+            return np.zeros_like(x)  # A bare inf has no graph.
+        try:
+            if callable(self._jac):
+                return handwritten.gradient(self._jac, self._variables, self._args, x)
+            return self._objective.jac(x)
+        except Exception as error:
+            self._locate(error, x)
+            raise
+
+    def _locate(self, error: Exception, x: Vector) -> None:
+        """Say where the search was, since the caller has only seen the start."""
+        if np.array_equal(x, self._start):
+            return
+        here, start = (np.array2string(v, precision=4, threshold=12) for v in (x, self._start))
+        error.add_note(
+            f"minimize was trying the point {here}, as a flat vector. fn worked at the start, "
+            f"{start}. If the point makes no sense for fn, keep the search away with bounds=, fit "
+            "the logarithms of positive unknowns, or catch the error in fn and return inf."
+        )
 
     def callables(
         self, method: Method, hess: Hess, hessp: Callable[..., object] | None

@@ -1,7 +1,7 @@
 """scipy.optimize.minimize for torch functions and modules."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -14,7 +14,7 @@ from torchferry._compat import modes, python, wrappers
 from torchferry._errors import Refusal, a_type
 from torchferry.scipy._implicit.solution import solution
 from torchferry.scipy._implicit.unknowns import Unknowns
-from torchferry.scipy._optimize import methods, minimum
+from torchferry.scipy._optimize import methods, minimum, rescaled
 from torchferry.scipy._optimize.bounds import flat_bounds
 from torchferry.scipy._optimize.constraints import as_list, flat_constraints
 from torchferry.scipy._optimize.convergence import Convergence
@@ -84,7 +84,9 @@ def minimize(fn: Callable[..., Any], x0: object, **scipy_options: Any) -> Optimi
     is_recorded = torch.is_grad_enabled()
     # Ctrl-C can arrive while an evaluation restores a module's data. This restores it once more.
     with variables.showing(variables.start):
-        result, box, others = _solve(fn, x0, variables, is_recorded, args=args, **options)
+        result, box, others = _solve(
+            fn, x0, variables, "autograd" if is_recorded else None, args=args, **options
+        )
     others += limits if is_recorded else []
     flat, result.x = result.x, variables.unravel(result.x)
     if isinstance(x0, torch.nn.Module):
@@ -118,7 +120,7 @@ def _transformed(
     """Solve below the transforms. Under vmap, the fields beside `x` are about all the problems."""
 
     def solver(x0: object, args: tuple[Any, ...]) -> tuple[OptimizeResult, Bounds]:
-        return _solve(fn, x0, variables_of(x0), False, args=args, **options)[:2]
+        return _solve(fn, x0, variables_of(x0), "transforms", args=args, **options)[:2]
 
     problem = minimum.Minimum(fn, Unknowns(to_torch(x0), tie=True), args, solver)
     x = solution(problem)
@@ -142,7 +144,7 @@ def _solve(
     fn: Callable[..., Any],
     x0: object,
     variables: Variables,
-    is_recorded: bool,
+    followed_by: Literal["autograd", "transforms"] | None,
     /,
     *,
     args: object = (),
@@ -188,7 +190,7 @@ def _solve(
     result.x = np.array(result.x, np.float64).reshape(-1)
     result.fun = loss.fun(result.x)
     others = []
-    if is_recorded:
+    if followed_by == "autograd":
         others = loss.other_leaves(result.x)
         others += [leaf for objective in objectives for leaf in objective._other_leaves(result.x)]
     if watcher is not None and watcher.stopped_at is not None:
@@ -196,6 +198,9 @@ def _solve(
     elif not callable(method):
         has_tolerance = tol is not None or any("tol" in key for key in options or ())
         Convergence(loss, result, start, box, flat).amend(method, has_tolerance)
+    is_differentiable = followed_by == "transforms" or (others and not flat)
+    if is_differentiable and result.get("success") and np.isfinite([box.lb, box.ub]).any():
+        rescaled.polish(loss, result, box)
     return _Solved(result, box, others)
 
 

@@ -67,12 +67,16 @@ class Minimum(Problem):
 
     def residual(self, x: torch.Tensor, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
         slope: torch.Tensor = torch.func.grad(self.loss)(x, parameters)
-        lower, upper = (x.new_tensor(side) for side in (self._box.lb, self._box.ub))
-        slack = 1e-12 * self.size  # SLSQP ends within rounding of a bound.
-        is_held = ((x <= lower + slack) & (slope > 0)) | ((x >= upper - slack) & (slope < 0))
         return torch.where(
-            is_held | (lower == upper), x - torch.where(slope > 0, lower, upper), slope
+            self._is_held(x, slope), x - torch.where(slope > 0, *self._limits(x)), slope
         )
+
+    def _limits(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return x.new_tensor(self._box.lb), x.new_tensor(self._box.ub)
+
+    def _is_held(self, x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+        lower, upper = self._limits(x)
+        return ((x <= lower) & (slope > 0)) | ((x >= upper) & (slope < 0)) | (lower == upper)
 
     def evidence(
         self,
@@ -81,18 +85,28 @@ class Minimum(Problem):
         jacobian: torch.Tensor,
         parameters: Sequence[torch.Tensor],
     ) -> list[torch.Tensor]:
-        """Newton's step, and the Hessian at its end."""
-        step = solved(jacobian, values)
-        return [step, jacobian_and_value(lambda x: self.residual(x, parameters), x - step)[0]]
+        """Newton's step, the Hessian at its end, and which unknowns meet or leave a bound on it."""
+        slope = torch.func.grad(self.loss)
+        is_held = self._is_held(x, slope(x, parameters))
+        step = torch.where(is_held, 0, solved(jacobian, values))
+        end = (x - step).clamp(*self._limits(x))
+        switches = (end != x - step) | (self._is_held(end, slope(end, parameters)) != is_held)
+        further = jacobian_and_value(lambda x: self.residual(x, parameters), end)[0]
+        return [step, further, switches.to(x.dtype)]
 
     def check(self, *arrays: np.ndarray) -> None:
-        x, _, hessian, step, further = arrays
+        x, _, hessian, step, further, switches = arrays
         # An unknown that is nearly zero is measured against the largest.
         if not (abs(step) <= _ACCURACY * np.maximum(abs(x), self.size / 10)).all():
             raise RuntimeError(
                 "minimize: the gradient of the loss is not zero at x, so its derivatives would be "
                 "wrong. The solver stopped early, the loss has a kink there, or it has changed "
-                "since the solve. Lower tol=, or with bounds use L-BFGS-B, which ends on them."
+                "since the solve. Lower tol=."
+            )
+        if switches.any():
+            raise RuntimeError(
+                "minimize: x is too near a bound to tell whether the bound holds it, and its "
+                "derivative depends on that. Lower tol=, or move the bound."
             )
         # The eigenvalues below are the same in any units.
         changes = np.linalg.solve(hessian, further - hessian)

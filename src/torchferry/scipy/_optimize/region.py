@@ -8,6 +8,7 @@ from torchferry.scipy._optimize.constraints import Constraint
 from torchferry.scipy._optimize.packing import Vector
 
 _SLACK = 1e-6  # how near a constraint counts as on it, as in SLSQP
+_STEP = 1.5e-8  # of a forward difference: the root of float64's epsilon
 
 
 class Region:
@@ -21,16 +22,16 @@ class Region:
         x, box = self._x, self._box
         return np.asarray(((x <= box.lb) & (slope > 0)) | ((x >= box.ub) & (slope < 0)))
 
-    def normals(self) -> Vector:
+    def _normals(self) -> Vector:
         """The gradients of the active constraints, as rows."""
         x = self._x
-        active = [_jacobian(c, x)[_excess(c, x) > -_SLACK] for c in self._constraints]
+        active = [jacobian(c, x)[excess(c, x) > -_SLACK] for c in self._constraints]
         return np.concatenate([np.empty((0, len(x))), *active])
 
     def free_part(self, slope: Vector) -> Vector:
         """`slope`, less the part that presses against a bound or leaves an active constraint."""
         held = self.is_held(slope)
-        slope, normals = np.where(held, 0.0, slope), np.where(held, 0.0, self.normals()).T
+        slope, normals = np.where(held, 0.0, slope), np.where(held, 0.0, self._normals()).T
         if normals.size:
             if not (np.isfinite(normals).all() and np.isfinite(slope).all()):
                 return np.zeros_like(slope)
@@ -40,28 +41,31 @@ class Region:
     def moved(self, step: Vector) -> Vector:
         """`x` plus `step`, within the bounds. It is `x` itself if that would break a constraint."""
         point: Vector = np.clip(self._x + step, self._box.lb, self._box.ub)
-        is_feasible = all(np.all(_excess(c, point) <= _SLACK) for c in self._constraints)
+        is_feasible = all(np.all(excess(c, point) <= _SLACK) for c in self._constraints)
         return point if is_feasible else self._x
 
 
-def _values(constraint: Constraint, x: Vector) -> Vector:
+def values(constraint: Constraint, x: Vector) -> Vector:
+    """What `constraint` keeps within its limits."""
     is_linear = isinstance(constraint, LinearConstraint)
     return np.ravel(constraint.A @ x if is_linear else constraint.fun(x.copy()))
 
 
-def _excess(constraint: Constraint, x: Vector) -> Vector:
+def excess(constraint: Constraint, x: Vector) -> Vector:
     """How far each value lies beyond its nearer limit. It is negative within both."""
-    values = _values(constraint, x)
-    excess: Vector = np.maximum(constraint.lb - values, values - constraint.ub)
-    return excess
+    found = values(constraint, x)
+    beyond: Vector = np.maximum(constraint.lb - found, found - constraint.ub)
+    return beyond
 
 
-def _jacobian(constraint: Constraint, x: Vector) -> Vector:
+def jacobian(constraint: Constraint, x: Vector) -> Vector:
+    """The dense Jacobian of `values`."""
     if isinstance(constraint, LinearConstraint):
         matrix = constraint.A
     elif callable(constraint.jac):
         matrix = constraint.jac(x.copy())
     else:
-        matrix = approx_fprime(x, lambda point: _values(constraint, point))
+        steps = _STEP * np.maximum(abs(x), 1)
+        matrix = approx_fprime(x, lambda point: values(constraint, point), steps)
     dense: Vector = np.atleast_2d(matrix.toarray() if scipy.sparse.issparse(matrix) else matrix)
     return dense
