@@ -14,7 +14,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Programs. Importing them for doctests would load torch's OpInfo database, or need PyTensor.
-collect_ignore = ["readonly/sweep.py", "released/write.py"]
+collect_ignore = ["memory/readonly/sweep.py", "released/write.py"]
 
 
 def pytest_collection_modifyitems(items):

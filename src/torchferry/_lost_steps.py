@@ -22,7 +22,7 @@ _SAMPLES = 4096  # entries of a large argument that are compared
 _HISTORY = 16  # A loss may call the function several times, on different data.
 
 
-class Step(NamedTuple):
+class Difference(NamedTuple):
     leaves: tuple[int, ...]  # which leaves of the arguments moved
     size: float  # relative
 
@@ -41,7 +41,7 @@ class Detector:
         self._start: object = None  # MINPACK's x0, by which one solve is told from the next
         self._steps_taken = 0  # in that solve
 
-    def step(self, arguments: object) -> Step | None:
+    def step(self, arguments: object) -> Difference | None:
         """The finite-difference step that this call takes, if it is the first of its kind.
 
         A check slows the call, so the other steps of the same gradient go without.
@@ -68,12 +68,12 @@ class Detector:
         self._seen.add(kind)
         return step if is_new else None
 
-    def _steps_to(self, point: Mapping[int, np.ndarray]) -> Iterator[Step]:
+    def _steps_to(self, point: Mapping[int, np.ndarray]) -> Iterator[Difference]:
         return filter(None, (_between(base, point) for base in reversed(list(self._points))))
 
     def _step_of_minpack(
         self, point: Mapping[int, np.ndarray], minpack: Mapping[str, Any]
-    ) -> Step | None:
+    ) -> Difference | None:
         """MINPACK takes its differences in compiled code, so the stack does not show them."""
         if minpack["x0"] is not self._start:
             self._start, self._steps_taken = minpack["x0"], 0
@@ -122,7 +122,7 @@ def _is_among(step: float, steps: Sequence[float]) -> bool:
     return any(abs(step / known - 1) < 1e-5 for known in steps)  # Rounding leaves 1e-8.
 
 
-def _between(base: Mapping[int, np.ndarray], point: Mapping[int, np.ndarray]) -> Step | None:
+def _between(base: Mapping[int, np.ndarray], point: Mapping[int, np.ndarray]) -> Difference | None:
     if [(i, x.shape) for i, x in base.items()] != [(i, x.shape) for i, x in point.items()]:
         return None
     sizes = {}
@@ -134,7 +134,7 @@ def _between(base: Mapping[int, np.ndarray], point: Mapping[int, np.ndarray]) ->
             scales = np.maximum(scales, 1) if is_absolute else np.where(scales == 0, 1, scales)
             sizes[index] = float(np.median(steps / scales))
     if sizes and max(sizes.values()) < _LONGEST_STEP:
-        return Step(tuple(sizes), max(sizes.values()))
+        return Difference(tuple(sizes), max(sizes.values()))
     return None
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import pkgutil
+import traceback
 import types
 from collections.abc import Callable
 from typing import (
@@ -183,7 +184,7 @@ class NumpyFunction:
             except Refusal as refusal:
                 raise refusal.error(self.__name__, "the result") from None
             except RuntimeError as error:
-                if "does not require grad" in str(error):
+                if _comes_from_autograd(error):
                     error.add_note(
                         f"numpy_function runs {self.__name__} under torch.no_grad(). "
                         "To use autograd within it, wrap that part in torch.enable_grad()."
@@ -192,7 +193,10 @@ class NumpyFunction:
             return to_numpy(_tree.map_leaves(_unshared, result))
 
     def _call(
-        self, args: tuple[object, ...], kwargs: dict[str, object], step: _lost_steps.Step | None
+        self,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        step: _lost_steps.Difference | None,
     ) -> object:
         _, dtype, device, _ = self._options
         try:
@@ -205,15 +209,15 @@ class NumpyFunction:
                 return self.__wrapped__(*args, **kwargs)
             return self._call_for_difference(args, kwargs, step)
         except (TypeError, AttributeError) as error:
-            if "float" in str(error) and any(type(x) is float for x in args):
-                error.args = (
-                    f"{error}. {self.__name__} was given a Python float. To get a tensor in its "
-                    "place, pass scalars=True to numpy_function.",
+            if any(type(x) is float for x in args):
+                error.add_note(
+                    f"{self.__name__} was given a Python float. To get a tensor in its place, pass "
+                    "scalars=True to numpy_function."
                 )
             raise
 
     def _call_for_difference(
-        self, args: tuple[object, ...], kwargs: dict[str, object], step: _lost_steps.Step
+        self, args: tuple[object, ...], kwargs: dict[str, object], step: _lost_steps.Difference
     ) -> object:
         leaves = _tree.flatten((args, kwargs)).leaves
         with _lost_steps.Precision([leaves[index] for index in step.leaves]) as precision:
@@ -296,3 +300,8 @@ def _is_sole_holder(tensor: torch.Tensor) -> bool:
         return False
     # Memory that torch did not allocate, such as an array's, cannot be resized.
     return compat_storage.holder_count(tensor) == 1 and tensor.untyped_storage().resizable()
+
+
+def _comes_from_autograd(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == "torch.autograd" for frame, _ in frames)

@@ -11,6 +11,7 @@ import torch
 from torchferry._errors import a_type
 from torchferry._op.autodiff.points import is_differentiable
 from torchferry._op.calls import structure
+from torchferry._op.calls.outputs import CannotStack
 from torchferry._op.calls.rules import is_missing_derivative
 
 __all__ = ["check_op"]
@@ -222,10 +223,8 @@ def _vmapped(function: Callable[..., object], *args: object) -> object:
     """The result under vmap, or None if the op rightly refuses to stack its outputs."""
     try:
         return torch.vmap(function)(*args)
-    except RuntimeError as error:
-        if "size depends on the data" in str(error):
-            return None
-        raise
+    except CannotStack:
+        return None
 
 
 def _vmap(case: _Case) -> None:

@@ -21,7 +21,7 @@ _STATIC = (bool, int, float, str)
 Pullback = Callable[..., Sequence[torch.Tensor]]
 
 
-class _Call(NamedTuple):
+class _Saved(NamedTuple):
     form: Form
     tree: Any
     leaves: list[Any]  # with None for each tensor
@@ -51,7 +51,7 @@ def call(jitted: Jitted, pullback: Pullback, args: Any, kwargs: dict[str, Any]) 
     if views[2] and torch.is_grad_enabled():
         for place in places:
             leaves[place] = None
-        saved = _Call(form, tree, leaves, places, pullback)
+        saved = _Saved(form, tree, leaves, places, pullback)
         results = _Node.apply(saved, results, *tensors)  # type: ignore[no-untyped-call]
     return form.result_tree.unflatten(results)
 
@@ -66,7 +66,7 @@ def _as_tensors(arrays: Sequence[Any]) -> list[torch.Tensor]:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, results: list[torch.Tensor], *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, call: _Saved, results: list[torch.Tensor], *tensors: torch.Tensor) -> Any:
         ctx.call = call
         ctx.save_for_backward(*tensors)
         return tuple(results)

@@ -112,6 +112,10 @@ def _ask_out(
     return [tuple(t.shape) for t in splitter.tensors], [t.dtype for t in splitter.tensors]
 
 
+class CannotStack(RuntimeError):
+    """vmap has met outputs whose size depends on the data."""
+
+
 class DynamicSizes:
     """Stands in for ``torch.library.get_ctx()`` while `out` runs outside a tracer.
 
@@ -133,7 +137,7 @@ class DynamicSizes:
         call, shapes, _ = self._inputs
         call.definition.has_dynamic_sizes = True
         if call.batch:
-            raise RuntimeError(
+            raise CannotStack(
                 f"{call.definition.name}: vmap cannot stack outputs whose size depends on the "
                 "data. Pad them to a fixed size, or use a loop."
             )

@@ -21,14 +21,14 @@ _ULPS = 4  # the rounding of a sum of a few terms, and of x itself
 _ZOOMS = (64, 1024, 16384, 16384)
 
 
-class Point:
+class Iterate:
     """The equations and their Jacobians at `x`."""
 
     def __init__(self, x: Array, values: Array, jacobian: Array, epsilon: float) -> None:
         self.x, self.values, self.jacobian, self.epsilon = x, values, jacobian, epsilon
 
     @classmethod
-    def of(cls, equations: Equations, x: Array, epsilon: float) -> "Point":
+    def of(cls, equations: Equations, x: Array, epsilon: float) -> "Iterate":
         values, jacobian = equations(x)
         return cls(x, values, jacobian(), epsilon)
 
@@ -45,7 +45,7 @@ class Point:
     def is_rounding(self) -> Array:
         return np.asarray(abs(self.values) <= _ULPS * self.epsilon * self.reach)
 
-    def replaced(self, rows: Array, other: "Point") -> "Point":
+    def replaced(self, rows: Array, other: "Iterate") -> "Iterate":
         if rows.all():
             return other
         x, values = (
@@ -53,7 +53,7 @@ class Point:
             for old, new in ((self.x, other.x), (self.values, other.values))
         )
         jacobian = np.where(rows[:, None, None], other.jacobian, self.jacobian)
-        return Point(x, values, jacobian, self.epsilon)
+        return Iterate(x, values, jacobian, self.epsilon)
 
 
 def _times(matrices: Array, vectors: Array) -> Array:
@@ -71,7 +71,7 @@ def _solved(matrices: Array, vectors: Array) -> Array:
     return np.asarray(torch.linalg.solve_ex(a, b)[0][..., 0].numpy())  # NumPy's raises for all.
 
 
-def iterate(equations: Equations, point: Point, dtype: type[np.floating]) -> Point:
+def iterate(equations: Equations, point: Iterate, dtype: type[np.floating]) -> Iterate:
     """Take Newton steps, shortened where they do not lower the residual, until none helps."""
     fraction = np.ones((len(point.x), 1))
     pending = np.ones(len(point.x), bool)
@@ -87,7 +87,7 @@ def iterate(equations: Equations, point: Point, dtype: type[np.floating]) -> Poi
         failed = pending & ~lower
         if lower.any():
             # The rows that are done were evaluated where they are.
-            point = point.replaced(~failed, Point(moved, values, jacobian(), point.epsilon))
+            point = point.replaced(~failed, Iterate(moved, values, jacobian(), point.epsilon))
         fraction = np.minimum(4 * fraction, 1)
         if failed.any():
             fraction = np.where(failed[:, None], fraction / 16, fraction)
@@ -97,7 +97,7 @@ def iterate(equations: Equations, point: Point, dtype: type[np.floating]) -> Poi
     return point
 
 
-def _is_lower(values: Array, point: Point) -> Array:
+def _is_lower(values: Array, point: Iterate) -> Array:
     if values.shape[1] == 1:
         return np.asarray(abs(values) < abs(point.values))[:, 0]
     units = point.reach + _times(abs(point.jacobian), abs(point.step))
@@ -106,7 +106,7 @@ def _is_lower(values: Array, point: Point) -> Array:
     return np.asarray(new < old)
 
 
-def with_zeros(equations: Equations, point: Point, start: Point, rows: Array) -> Point:
+def with_zeros(equations: Equations, point: Iterate, start: Iterate, rows: Array) -> Iterate:
     """`point`, with zero for each unknown in `rows` that has all but vanished.
 
     Newton's method only ever halves its distance from the root of x**2.
@@ -115,10 +115,10 @@ def with_zeros(equations: Equations, point: Point, start: Point, rows: Array) ->
     vanished = rows[:, None] & (abs(point.x) < point.epsilon**0.5 * sizes)
     if not vanished.any():
         return point
-    return Point.of(equations, np.where(vanished, 0, point.x), point.epsilon)
+    return Iterate.of(equations, np.where(vanished, 0, point.x), point.epsilon)
 
 
-def is_root(equations: Equations, point: Point, start: Point, tolerance: float) -> Array:
+def is_root(equations: Equations, point: Iterate, start: Iterate, tolerance: float) -> Array:
     """Whether each unknown is within `tolerance` of a root, relative to its own size."""
     x, values, epsilon = point.x, point.values, point.epsilon
     # A solver that has run off to 1e16 finds every residual within rounding.

@@ -18,7 +18,7 @@ from torchferry.scipy._optimize import checks, derivatives
 from torchferry.scipy._optimize.objective import Objective
 from torchferry.scipy._optimize.packing import Packing, widened
 from torchferry.scipy._roots import newton
-from torchferry.scipy._roots.newton import Array, Point
+from torchferry.scipy._roots.newton import Array, Iterate
 
 _MINPACK = ("hybr", "lm")  # the methods that take a Jacobian
 _MAX_DENSE = (
@@ -79,7 +79,7 @@ class System(Problem):
         unsolved = np.ones(len(x), bool)
         if self.options.keys() <= {"tol"}:
             batch = _Batch(self, start.shape, parameters, loop)
-            first = Point.of(batch.equations, x0, self.epsilon)
+            first = Iterate.of(batch.equations, x0, self.epsilon)
             point, found = self._newton(batch.equations, first, first)
             x, values, unsolved = point.x.copy(), point.values.copy(), ~found
         for row in np.flatnonzero(unsolved):
@@ -97,8 +97,8 @@ class System(Problem):
         return x.reshape(start.shape)
 
     def _newton(
-        self, equations: newton.Equations, point: Point, start: Point
-    ) -> tuple[Point, Array]:
+        self, equations: newton.Equations, point: Iterate, start: Iterate
+    ) -> tuple[Iterate, Array]:
         """The last point, and whether each of its rows is a root."""
         tolerance = max(_TOLERANCE, 4 * self.epsilon**0.5, self.options.get("tol", 0))
         dtype = np.float32 if self.unknowns.start.dtype == torch.float32 else np.float64
@@ -126,7 +126,7 @@ class System(Problem):
             )
             x = np.asarray(result.x, np.float64).reshape(-1)
             if name in _MINPACK or (len(x) <= _MAX_DENSE and member.has_jacobian(x0)):
-                first, last = (Point.of(member.equations, p[None], self.epsilon) for p in (x0, x))
+                first, last = (Iterate.of(member.equations, p[None], self.epsilon) for p in (x0, x))
                 point, found = self._newton(member.equations, last, first)
                 if found[0]:
                     return point.x[0], point.values[0]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.readonly.conftest import frozen
+from tests.memory.readonly.conftest import frozen
 from torchferry import __main__, to_torch
 
 

@@ -9,7 +9,7 @@ import pytest
 
 def assert_clean_sweep(request, *arguments):
     pytest.importorskip("expecttest")
-    command = [sys.executable, "-m", "tests.readonly.sweep", *arguments]
+    command = [sys.executable, "-m", "tests.memory.readonly.sweep", *arguments]
     result = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout.splitlines()[-1])

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.readonly.conftest import SIZE, frozen
+from tests.memory.readonly.conftest import SIZE, frozen
 from torchferry import _memory, to_torch
 from torchferry._errors import Refusal
 from torchferry._memory import linux

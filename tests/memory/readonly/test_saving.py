@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.readonly.conftest import SIZE
+from tests.memory.readonly.conftest import SIZE
 from torchferry import to_numpy, to_torch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="truncates a mapped file")

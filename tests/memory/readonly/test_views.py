@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.readonly.conftest import frozen
+from tests.memory.readonly.conftest import frozen
 from torchferry import _memory, to_numpy, to_torch
 
 VIEWS = {

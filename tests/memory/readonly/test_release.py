@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import torchferry
-from tests.readonly.conftest import frozen
+from tests.memory.readonly.conftest import frozen
 from torchferry import to_numpy, to_torch
 
 pytestmark = pytest.mark.usefixtures("hook")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.readonly.conftest import SIZE, frozen
+from tests.memory.readonly.conftest import SIZE, frozen
 from torchferry import _memory, to_numpy, to_torch
 from torchferry._rules import dtypes
 

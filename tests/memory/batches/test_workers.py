@@ -22,7 +22,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from tests.loader.subjects import (
+from tests.memory.batches.subjects import (
     BATCH,
     SIZES,
     Numbered,

@@ -1,6 +1,6 @@
 """Run torch's OpInfo database on copy-on-write tensors and print a JSON report.
 
-    python -m tests.readonly.sweep MECHANISM [NUMBER_OF_OPS]
+    python -m tests.memory.readonly.sweep MECHANISM [NUMBER_OF_OPS]
 
 It is a program of its own because importing the database changes torch's global settings.
 """
