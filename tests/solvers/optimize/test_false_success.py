@@ -139,3 +139,18 @@ def test_a_loose_tolerance_is_respected():
 def test_a_method_without_derivatives_needs_no_graph():
     result = minimize(lambda x: bowl(x).item(), vector(1, 2), method="Nelder-Mead")
     np.testing.assert_allclose(result.x, 3, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "BFGS", "SLSQP", "TNC"])
+@pytest.mark.parametrize("size", [2, 6])
+def test_a_kink_that_is_no_minimum_is_no_success(size, method):
+    def valley(x):
+        return 10 * x.diff().abs().sum() + 0.1 * (x.sum() - 100).abs()
+
+    result = minimize(valley, torch.linspace(0.5, 2, size, dtype=torch.float64), method=method)
+    assert not result.success or result.fun < 0.01
+
+
+def test_a_kink_that_is_the_minimum_is_a_success():
+    result = minimize(lambda x: (x - 3).abs().sum(), torch.zeros(3).double(), method="L-BFGS-B")
+    assert result.success and result.fun < 1e-3

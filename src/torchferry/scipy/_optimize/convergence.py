@@ -1,7 +1,7 @@
 """Checks SciPy's claim of success or failure, and overrules it only on clear evidence."""
 
 import numpy as np
-from scipy.optimize import Bounds, OptimizeResult
+from scipy.optimize import Bounds, OptimizeResult, nnls
 
 from torchferry.scipy._optimize import rescaled
 from torchferry.scipy._optimize.constraints import Constraint
@@ -16,6 +16,7 @@ _STALLED = 2  # the status of a gradient method whose line search or model has f
 _CLEAR_FALL = 1e-3
 _DEFAULT_GTOL = 1e-5
 _PROBES = 4
+_MAX_FACES = 30  # of a kink, each of which takes one call of the loss
 
 
 class Convergence:
@@ -88,21 +89,33 @@ class Convergence:
         return np.random.default_rng(0).normal(0, scale, (_PROBES, len(self._x)))
 
     def _still_falling(self, slope: Vector) -> str | None:
-        """Why x is no minimum, if a short step downhill clearly lowers the loss."""
+        """Why x is no minimum, if a short step downhill clearly lowers the loss.
+
+        At a kink the step crosses to another face. The way down is then the shortest blend of the
+        gradients on the faces seen.
+        """
         if not np.isfinite(slope).all():
             return "The solver ended where the gradient is not finite."
-        fall = _CLEAR_FALL * max(abs(self._value), 1)
-        steepness = np.linalg.norm(slope)
-        if 2 * fall > steepness * max(np.abs(self._x).max(), 1):
-            return None  # The step would be long enough to reach another valley.
-        lower = self._loss.fun(self._region.moved(-2 * fall / steepness * (slope / steepness)))
-        if not fall <= self._value - lower <= 3 * fall:  # The gradient predicts twice `fall`.
-            return None
-        return (
-            f"The solver stopped where the loss still falls, from {self._value:.6g} to "
-            f"{lower:.6g} along the gradient. Rescale the loss, use bounds to keep it finite, "
-            "or try another method."
-        )
+        fall, slopes = _CLEAR_FALL * max(abs(self._value), 1), [slope]
+        for _ in range(_MAX_FACES):
+            steepness = np.linalg.norm(slope)
+            if 2 * fall > steepness * max(np.abs(self._x).max(), 1):
+                return None  # The step would be long enough to reach another valley.
+            point = self._region.moved(-2 * fall / steepness * (slope / steepness))
+            lower = self._loss.fun(point)
+            if fall <= self._value - lower <= 3 * fall:  # The gradient predicts twice `fall`.
+                return (
+                    f"The solver stopped where the loss still falls, from {self._value:.6g} to "
+                    f"{lower:.6g}. Rescale the loss, smooth any kink, use bounds to keep it "
+                    "finite, or try another method."
+                )
+            if not np.isfinite(lower):
+                return None
+            slopes.append(self._region.free_part(self._loss.gradient(point)))
+            if not np.isfinite(slopes[-1]).all():
+                return None
+            slope = _shortest_blend(np.array(slopes))
+        return None
 
     def _stuck_at_start(self) -> str | None:
         """Why a start with a gradient of exactly zero is no minimum, if points nearby show it."""
@@ -133,3 +146,12 @@ class Convergence:
         limit = np.abs(changes).max(axis=0) / zoom
         is_small = np.abs(self._region.free_part(slope)) <= np.maximum(limit, _DEFAULT_GTOL)
         return bool(np.isfinite(limit).all() and is_small.all())
+
+
+def _shortest_blend(vectors: Vector) -> Vector:
+    """The point nearest to zero in the convex hull of the rows."""
+    # With a row of ones that is to give 1, the least squares weights are that point's, scaled.
+    matrix = np.vstack([vectors.T / abs(vectors).max(), np.ones(len(vectors))])
+    weights = nnls(matrix, np.append(np.zeros(vectors.shape[1]), 1))[0]
+    blend: Vector = weights @ vectors / weights.sum()
+    return blend
