@@ -26,7 +26,7 @@ __all__ = [
     "to_numpy",
     "to_torch",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _wiring.configure()
 _formats.publish(__name__)

@@ -93,7 +93,7 @@ class Repeats:
         self._seen[id(container)] = container
 
 
-class Flattened(NamedTuple):
+class Leaves(NamedTuple):
     """The leaves of a structure, their paths, and the way back."""
 
     leaves: list[Any]
@@ -101,7 +101,7 @@ class Flattened(NamedTuple):
     unflatten: Callable[[Iterable[Any]], Any]
 
 
-def flatten(tree: Any) -> Flattened:
+def flatten(tree: Any) -> Leaves:
     """Every leaf of `tree` in order, atoms and repeats included."""
     leaves: list[Any] = []
     paths: list[tuple[object, ...]] = []
@@ -123,7 +123,7 @@ def flatten(tree: Any) -> Flattened:
         return _builder(node.rebuild, [visit(v, (*path, k), ancestors) for k, v in pairs])
 
     build = visit(tree, (), ())
-    return Flattened(leaves, paths, lambda new: build(iter(new)))
+    return Leaves(leaves, paths, lambda new: build(iter(new)))
 
 
 _Builder = Callable[[Iterator[Any]], Any]

@@ -8,7 +8,7 @@ from torchferry.scipy._optimize.constraints import Constraint
 from torchferry.scipy._optimize.loss import FLOAT64_EPSILON, Loss
 from torchferry.scipy._optimize.methods import METHODS
 from torchferry.scipy._optimize.packing import Vector
-from torchferry.scipy._optimize.region import Region
+from torchferry.scipy._optimize.region import FeasibleSet
 
 _STALLED = 2  # the status of a gradient method whose line search or model has failed
 
@@ -46,8 +46,8 @@ class Convergence:
         return float(self._result.fun)
 
     @property
-    def _region(self) -> Region:
-        return Region(self._x, self._box, self._constraints)
+    def _region(self) -> FeasibleSet:
+        return FeasibleSet(self._x, self._box, self._constraints)
 
     def amend(self, method: str, has_tolerance: bool) -> None:
         """Finish a solve that the units cut short, and correct `success` and `message`."""

@@ -11,7 +11,7 @@ _SLACK = 1e-6  # how near a constraint counts as on it, as in SLSQP
 _STEP = 1.5e-8  # of a forward difference: the root of float64's epsilon
 
 
-class Region:
+class FeasibleSet:
     """The feasible points around `x`. The constraints are SciPy's objects, on the flat vector."""
 
     def __init__(self, x: Vector, box: Bounds, constraints: list[Constraint]) -> None:

@@ -10,7 +10,7 @@ from scipy.optimize import Bounds, OptimizeResult
 from torchferry.scipy._optimize.constraints import Constraint
 from torchferry.scipy._optimize.loss import Loss
 from torchferry.scipy._optimize.packing import Vector
-from torchferry.scipy._optimize.region import Region
+from torchferry.scipy._optimize.region import FeasibleSet
 from torchferry.scipy._optimize.units import InOwnUnits
 
 NO_MINIMUM = 98  # the status, beside SciPy's 99 for a callback that stops the solver
@@ -82,7 +82,7 @@ def _slope(loss: Loss, x: Vector, box: Bounds) -> Vector | None:
         slope, _ = loss.gradient(x), loss.first_slope
     except (RuntimeError, ValueError):  # A method without derivatives needs no graph.
         return None
-    slope = np.where(Region(x, box, []).is_held(slope), 0, slope)
+    slope = np.where(FeasibleSet(x, box, []).is_held(slope), 0, slope)
     return slope if slope.any() and np.isfinite(slope).all() else None
 
 

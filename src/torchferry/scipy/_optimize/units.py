@@ -38,7 +38,7 @@ class InOwnUnits:
         self.is_blocked = False  # whether the edge of the loss's domain left the units too short
         with np.errstate(all="ignore"):
             self._units = self._measure()
-        free = np.where(region.Region(x, box, []).is_held(self._slope), 0, self._slope)
+        free = np.where(region.FeasibleSet(x, box, []).is_held(self._slope), 0, self._slope)
         # About the length of Newton's step in these units, if there are no constraints.
         self.distance = float(np.linalg.norm(free * self._units / height))
         is_resolved = self._units * _PROBE > 2 * _ULPS * loss.epsilon * abs(x)
