@@ -96,7 +96,7 @@ def sample():
 
 
 def large():
-    others = {"Numba": ("NUMBA", 1), "C": (C, None), "JAX": ("JAX", None)}
+    others = {"Numba": ("NUMBA", 1), "C": (C, None)}
     measure("logistic regression, 100,000 x 50", pymc_models.logistic(100_000, 50), others)
 
 

@@ -15,7 +15,7 @@ from torchferry import _errors
 from torchferry.pytensor._core.context import BaseLinker, Context
 from torchferry.pytensor._core.types import Cell, Node
 from torchferry.pytensor._function.vm import VM
-from torchferry.pytensor._graph import graphs, own_gradients, scan_buffers
+from torchferry.pytensor._graph import graphs, masked_branches, own_gradients, scan_buffers
 
 
 class TorchLinker(BaseLinker):
@@ -66,7 +66,7 @@ class TorchLinker(BaseLinker):
     def required_rewrites(self) -> tuple[str, ...]:  # type: ignore[override]
         """The rewrites that every mode with this linker includes."""
         protection = [] if self.coerce_to_numpy else [own_gradients.REWRITE]
-        return ("minimum_compile", scan_buffers.REWRITE, *protection)
+        return ("minimum_compile", masked_branches.REWRITE, scan_buffers.REWRITE, *protection)
 
     def __repr__(self) -> str:
         device = None if self.device is None else str(self.device)

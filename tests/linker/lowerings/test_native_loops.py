@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
@@ -125,7 +126,9 @@ def test_a_vectorised_scan_is_one_loop_in_c():
     for batch in ([0.1, 0.2], [0.3, -0.4]):
         expected = [filtered_by_numpy(*values, rate)[1] for rate in batch]
         np.testing.assert_allclose(f(*values, batch)[0], expected, rtol=1e-9)
-    assert python_calls(f, *values, np.ones(2)) < 2 * len(values[0])
+    longer = normal(5000, 3), values[1], np.ones(2)
+    f(*longer)
+    assert python_calls(f, *longer) < 2000
     assert fallbacks(f) == []
 
 
@@ -134,3 +137,9 @@ def test_a_scan_whose_body_cannot_compile_is_a_fallback():
     path = scan(lambda x, total: ifelse(x > 0, total + x, total / 2), [x], [x[0]])
     assert [type(op) for op in fallbacks(function([x], path, mode(fallback="raise")))] == [Scan]
     assert fallbacks(function([x], path, mode(compile=False))) == []
+
+
+def test_the_loops_in_gradients_of_special_functions_can_compile():
+    a, b, x = pt.dvectors("a", "b", "x")
+    cost = pt.betainc(a, b, x) + pt.gammainc(a, x) + pt.gammaincc(b, x) + pt.hyp2f1(a, b, a + b, x)
+    assert fallbacks(function([a, b, x], pytensor.grad(cost.sum(), [a, b]), mode())) == []

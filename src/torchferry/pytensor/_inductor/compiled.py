@@ -10,8 +10,10 @@ from torchferry._compat import inductor as compat_inductor
 from torchferry.pytensor._core import checks, forms, tracing
 from torchferry.pytensor._core.steps import Routine, run_steps
 from torchferry.pytensor._core.types import Value
+from torchferry.pytensor._inductor import folding
 from torchferry.pytensor._inductor.decompositions import decompositions
-from torchferry.pytensor._inductor.folding import fold_constants, inline_numbers
+from torchferry.pytensor._inductor.layouts import Arranged
+from torchferry.pytensor._inductor.merging import merge_duplicates
 
 Traced = Callable[..., Sequence[torch.Tensor]]
 
@@ -84,6 +86,7 @@ def _compile(
     fn: Traced, examples: list[torch.Tensor], constants: list[torch.Tensor]
 ) -> tuple[compat_inductor.Code, list[torch.Tensor]]:
     """Code for ``fn(*examples, *constants)``, and the constants that it takes in their place."""
+    on_cpu = all(x.device.type == "cpu" for x in examples + constants)
 
     def trace(fn: Traced, inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
         # New objects, since one tensor given twice would be traced as one input.
@@ -98,10 +101,21 @@ def _compile(
         # The compiler's own deprecations are nothing that our caller can act on.
         warnings.simplefilter("ignore")
         module = trace(fn, examples + constants)
-        inline_numbers(module)
-        folded = fold_constants(module, constants)
+        folding.inline_numbers(module)
+        merge_duplicates(module)
+        known = folding.Constants(module, constants)
+        folding.fold_constants(module, known)
+        if on_cpu:
+            folding.use_known_indices(module, known)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        run: Traced = module
+        folded = list(known.inputs.values())
+        if on_cpu:
+            arranged = Arranged(module, folded)
+            run, folded = (lambda *inputs: arranged.run(*inputs)), arranged.constants
         # Inductor needs the metadata that tracing leaves on each node, and new nodes have none.
-        module = trace(module, examples + folded)
+        module = trace(run, examples + folded)
         return compat_inductor.inductor_compile(module, _options(module)), folded
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from pytensor.graph.basic import Constant
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import constant
 from pytensor.tensor.math import Dot
 
@@ -42,7 +43,10 @@ def _blockwise(node: Node, context: Context) -> Kernel:
     ]
     core_outputs = retyped(core_inputs, node.op.core_op.make_node(*arguments).outputs)
     core = plan_nested(core_inputs, core_outputs, context)
-    if any(batched) and not core.traceable and node.op.core_op not in context.findings.fallen_back:
+    # A Scan reads its lengths on the host, and has a rule for vmap all the same.
+    is_scan = isinstance(node.op.core_op, Scan) and not node.op.core_op.info.as_while
+    is_listed = node.op.core_op in context.findings.fallen_back
+    if any(batched) and not (core.traceable or is_scan or is_listed):
         context.note_python_loop(node.op)
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -56,6 +60,9 @@ def _blockwise(node: Node, context: Context) -> Kernel:
             results = [result[None] for result in core(flat)]
         elif core.traceable and 0 not in shape:
             results = transforms.vectorised_then_checked(core, batched, flat)
+        elif is_scan:
+            path = transforms.batch_path(tuple(batched), len(flat))
+            results = transforms.transformed(_with_same_shapes(core), path)(flat)
         else:
             results = transforms.looped(_with_same_shapes(core), batched, flat)
         return [result.reshape(shape + result.shape[1:]) for result in results]

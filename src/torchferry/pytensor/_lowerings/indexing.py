@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from pytensor.graph.basic import Constant
 from torchferry.pytensor._core import checks, forms
 from torchferry.pytensor._core.context import Context
 from torchferry.pytensor._core.registry import Kernel, lowers
-from torchferry.pytensor._core.types import Node, Value
+from torchferry.pytensor._core.types import Node, Value, Var
 from torchferry.pytensor._lowerings import casts, numpy_index, validation
 from torchferry.pytensor._lowerings.aliases import Host, KernelFunction
 
@@ -113,7 +114,7 @@ def _inc_subtensor(node: Node, context: Context) -> Kernel:
     index = _Index(node, 2)
     how: numpy_index.Write = "add_once" if getattr(node.op, "ignore_duplicates", False) else "add"
     if node.op.set_instead_of_inc:
-        how = "set"
+        how = "set_distinct" if _are_distinct(node.inputs[2:]) else "set"
     # With one vector as the index, PyTensor forbids broadcasting that the types do not declare.
     strict = (
         index.entries == [2] and not index.masks and getattr(node.inputs[2].type, "ndim", 0) == 1
@@ -126,6 +127,19 @@ def _inc_subtensor(node: Node, context: Context) -> Kernel:
         return numpy_index.put(x, index.resolve(x, inputs), y, how)
 
     return index.kernel(put)
+
+
+def _are_distinct(indices: Sequence[Var]) -> bool:
+    """Whether `indices` are constant arrays that name no element twice, as those of a diagonal."""
+    if not indices or not all(
+        isinstance(v, Constant) and forms.is_dense(v) and v.type.dtype != "bool" for v in indices
+    ):
+        return False
+    arrays = [np.asarray(cast("Constant[Any]", v).data) for v in indices]
+    if len({array.shape for array in arrays}) > 1 or arrays[0].ndim == 0:
+        return False
+    points = np.stack([array.ravel() for array in arrays], 1)
+    return bool((points >= 0).all()) and len(np.unique(points, axis=0)) == len(points)
 
 
 @lowers("tensor.Nonzero")

@@ -14,7 +14,7 @@ import torch
 from torchferry.pytensor._lowerings import validation
 
 Entry = int | slice | torch.Tensor | None
-Write = Literal["set", "add", "add_once"]
+Write = Literal["set", "set_distinct", "add", "add_once"]
 
 
 def _ascending(entry: slice, size: int) -> tuple[int, int, int, bool]:
@@ -71,7 +71,10 @@ def _gather(x: torch.Tensor, arrays: dict[int, torch.Tensor]) -> torch.Tensor:
 
 
 def put(x: torch.Tensor, index: Sequence[Entry], y: torch.Tensor, how: Write) -> torch.Tensor:
-    """A copy of `x` after ``x[index] = y``, ``np.add.at(x, index, y)`` or ``x[index] += y``."""
+    """A copy of `x` after ``x[index] = y``, ``np.add.at(x, index, y)`` or ``x[index] += y``.
+
+    "set_distinct" promises that no element is indexed twice.
+    """
     if any(entry is None or isinstance(entry, torch.Tensor) for entry in index):
         return _scatter(x, index, y, how)
     return _put_basic(x, index, y, how, 0)
@@ -82,7 +85,7 @@ def _put_basic(
 ) -> torch.Tensor:
     if not index:
         y = validation.broadcast_to(y, x.shape)
-        return (y if how == "set" else x + y).to(x.dtype)
+        return (y if how in ("set", "set_distinct") else x + y).to(x.dtype)
     entry, *rest = index
     if isinstance(entry, int):
         part = _put_basic(x.select(axis, entry), rest, y, how, axis)
@@ -120,7 +123,8 @@ def _scatter(x: torch.Tensor, index: Sequence[Entry], y: torch.Tensor, how: Writ
         return flat.scatter_add(0, targets, y).reshape(x.shape)
     if how == "add_once":
         y = flat[targets] + y
-    if all(entry.numel() == 1 for entry in index if isinstance(entry, torch.Tensor)):
+    arrays = [entry for entry in index if isinstance(entry, torch.Tensor)]
+    if how == "set_distinct" or all(array.numel() == 1 for array in arrays):
         return flat.scatter(0, targets, y).reshape(x.shape)
     # Of several writes to one place NumPy keeps the last, and torch keeps any.
     order = torch.arange(len(targets), device=x.device)

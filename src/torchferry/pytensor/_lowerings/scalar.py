@@ -3,12 +3,14 @@
 import functools
 import math
 
+import numpy as np
 import torch
+from pytensor.graph.basic import Constant
 
 from torchferry.pytensor._core import checks, forms
 from torchferry.pytensor._core.context import Context
 from torchferry.pytensor._core.registry import Kernel, lowers
-from torchferry.pytensor._core.types import Node
+from torchferry.pytensor._core.types import Node, Var
 from torchferry.pytensor._lowerings import casts
 from torchferry.pytensor._lowerings.aliases import TensorFunction
 from torchferry.pytensor._lowerings.unused_branches import ignoring_unused
@@ -166,6 +168,8 @@ _NONLINEAR: dict[str, TensorFunction] = {
 }
 # torch has these for bool. It does other arithmetic on bool as uint8.
 _LOGICAL = ("AND", "OR", "XOR", "Invert", "EQ", "NEQ")
+# Inductor is slow to turn a vector of bool into uint8 and back.
+_ON_BOOL = {"Mul": torch.bitwise_and, "Minimum": torch.bitwise_and, "Maximum": torch.bitwise_or}
 
 
 def elementwise(
@@ -184,16 +188,27 @@ def elementwise(
     return casts.casting(function, dtype)
 
 
+def _small_exponent(variable: Var) -> int | None:
+    """The value of a constant exponent that a few products can stand for."""
+    if isinstance(variable, Constant) and np.ndim(variable.data) == 0 and 1 <= variable.data <= 8:
+        return int(variable.data) if np.asarray(variable.data).dtype.kind in "iu" else None
+    return None
+
+
 def _lower(name: str, function: TensorFunction, node: Node, context: Context) -> Kernel | None:
     if name in _ORDERED and not casts.is_ordered(*node.inputs):
         return None
     if name in ("Abs", "Sign", "Pow") and node.outputs[0].type.dtype == "uint64":
         return None
     dtype = casts.working_dtype(*[v.type.dtype for v in node.inputs + node.outputs])
-    if dtype is torch.bool and name not in _LOGICAL:
+    if dtype is torch.bool and name in _ON_BOOL:
+        function = _folding(_ON_BOOL[name])
+    elif dtype is torch.bool and name not in _LOGICAL:
         dtype = torch.uint8
     # Inductor takes floor(x / y) for the one, and goes through floats for the other.
     exact = name != ("IntDiv" if dtype.is_floating_point else "Pow")
+    if name == "Pow" and not exact and (exponent := _small_exponent(node.inputs[1])):
+        function, exact = lambda x, y: _folding(torch.mul)(*[x] * exponent), True
     run = elementwise(node, context, function, dtype, linear=name in _LINEAR)
     return Kernel(run, traceable=exact)
 

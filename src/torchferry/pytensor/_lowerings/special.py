@@ -16,6 +16,7 @@ from torchferry.pytensor._core.types import Node
 from torchferry.pytensor._lowerings import casts
 from torchferry.pytensor._lowerings.aliases import TensorFunction
 from torchferry.pytensor._lowerings.scalar import elementwise
+from torchferry.pytensor._lowerings.scipy_calls import direct_if_traced
 from torchferry.scipy import special as scipy_ops
 
 
@@ -92,10 +93,10 @@ _FROM_TORCH_IN_FLOAT64: dict[str, TensorFunction] = {
 }
 # torch 2.13 lacks most of these. Its j0, j1, gammainc and gammaincc can be off in the eighth digit.
 _FROM_SCIPY: dict[str, TensorFunction] = {
-    "scalar.BetaInc": scipy_ops.betainc,
+    "scalar.BetaInc": direct_if_traced("betainc", scipy_ops.betainc),
     "scalar.BetaIncInv": scipy_ops.betaincinv,
-    "scalar.GammaInc": scipy_ops.gammainc,
-    "scalar.GammaIncC": scipy_ops.gammaincc,
+    "scalar.GammaInc": direct_if_traced("gammainc", scipy_ops.gammainc),
+    "scalar.GammaIncC": direct_if_traced("gammaincc", scipy_ops.gammaincc),
     "scalar.GammaIncInv": scipy_ops.gammaincinv,
     "scalar.GammaIncCInv": numpy_op(scipy.special.gammainccinv),
     "scalar.GammaL": lambda k, x: scipy_ops.gammainc(k, x) * _gamma(k),

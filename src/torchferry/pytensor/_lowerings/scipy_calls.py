@@ -1,0 +1,51 @@
+"""A ufunc of scipy.special in compiled code, which a replay calls straight on its buffers."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import scipy.special
+import torch
+
+from torchferry._compat import modes
+from torchferry.pytensor._core import forms, tracing
+from torchferry.pytensor._inductor import replay
+from torchferry.pytensor._lowerings.aliases import TensorFunction
+
+
+def direct_if_traced(name: str, function: TensorFunction) -> TensorFunction:
+    """`function`, which computes the ufunc `name` on float64 tensors in any context."""
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        is_plain = tracing.is_active() and not modes.has_transforms()
+        if is_plain and all(x.is_cpu and not forms.carries_gradient(x) for x in inputs):
+            result: torch.Tensor = _OP(name, inputs)[0]
+            return result
+        return function(*inputs)
+
+    return run
+
+
+def _new_outputs(name: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [inputs[0].new_empty(torch.broadcast_shapes(*[x.shape for x in inputs]))]
+
+
+def _bind(
+    name: str, inputs: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], Callable[[], None]]:
+    outputs = _new_outputs(name, inputs)
+    arrays = [x.numpy(force=True) for x in (*inputs, *outputs)]
+    return outputs, functools.partial(getattr(scipy.special, name), *arrays)
+
+
+def _run(name: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    outputs, fill = _bind(name, inputs)
+    fill()
+    return outputs
+
+
+_LIBRARY = torch.library.Library("torchferry", "FRAGMENT")
+_LIBRARY.define("pytensor_ufunc(str name, Tensor[] inputs) -> Tensor[]")
+_LIBRARY.impl("pytensor_ufunc", _run, "CompositeExplicitAutograd")
+_OP = torch.ops.torchferry.pytensor_ufunc.default
+torch.library.register_fake(_OP, _new_outputs, lib=_LIBRARY)
+replay.BINDERS[_OP] = _bind
