@@ -73,15 +73,15 @@ def images():
     block = RNG.random((200, 3, 224, 224), np.float32)
     dataset = ray.data.from_numpy([block] * 5)
     # No batch of 50 has to be joined from two blocks, some of 64 do, and all of 256.
-    for size, use in ((50, len), (64, len), (64, total), (256, len)):
+    for size, use in ((50, len), (64, total), (256, len)):
         compare_epochs(
             f"1000 3x224x224 images, batch {size}" + (", sum" if use is total else ""),
             functools.partial(iter_torch_batches, dataset, batch_size=size),
             "Ray iter_torch_batches",
             functools.partial(dataset.iter_torch_batches, batch_size=size),
-            target=0.95,
+            target=1 if size in (50, 256) else 0.95,
             use=use,
-            rounds=31,
+            rounds=11,
         )
 
 

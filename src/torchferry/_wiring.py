@@ -8,6 +8,7 @@ import torch
 
 from torchferry import _memory, _tree
 from torchferry._compat import libtorch, modes, wrappers
+from torchferry._compat import tensors as compat_tensors
 from torchferry._containers import open_node
 from torchferry._convert import to_numpy, to_torch
 from torchferry._convert.devices import Transfer
@@ -51,6 +52,7 @@ def configure() -> None:
         promotion=bytes(index[promote(a, b)] for a in native.DTYPES for b in native.DTYPES),
         width_for=padding.width_for,
         allocators=_allocators(),
+        empty_on_cpu=compat_tensors.empty_on_cpu,
         pooled_empty=pool.empty,
         pooled_bytes=pool.empty.min_bytes,
         pixels_of=images.pixels_of,

@@ -283,6 +283,13 @@ def test_ray_leaves_the_batches_of_collate_on_their_device(uneven):
     assert_same(on_host, uneven.iter_torch_batches(batch_size=24))
 
 
+def test_a_materialized_dataset_gives_the_batches_of_a_lazy_one():
+    lazy = ray.data.range(50, override_num_blocks=4)
+    stored = iter_torch_batches(lazy.materialize(), batch_size=8)
+    for _ in range(2):
+        assert_same(stored, iter_torch_batches(lazy, batch_size=8))
+
+
 def test_data_must_come_from_ray():
     with pytest.raises(TypeError, match="data is a list"):
         iter_torch_batches([1])

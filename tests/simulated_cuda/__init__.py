@@ -9,6 +9,7 @@ Its kernels are the CPU's. It has no Triton and no graph capture, so a pass is n
 It must load before torch does. With a CUDA build of torch it does nothing.
 """
 
+import collections
 import contextlib
 import ctypes
 import hashlib
@@ -51,6 +52,8 @@ class Stream:
     """Stands in for torch.cuda.Stream. The backend knows it by its number."""
 
     _numbers = itertools.count(1)
+    # The stream and the address of each of the latest calls of record_stream.
+    recorded = collections.deque(maxlen=1000)  # noqa: RUF012
 
     def __init__(self, device=None, priority=0, *, number=None):
         self.cuda_stream = next(self._numbers) if number is None else number
@@ -108,7 +111,12 @@ def _install():
         _backend.simulated_resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
         return storage
 
+    def record_stream(tensor, stream):
+        assert tensor.is_cuda
+        stream.recorded.append((stream.cuda_stream, tensor.data_ptr()))
+
     torch.UntypedStorage.resize_ = resize_storage
+    torch.Tensor.record_stream = record_stream
     vars(torch.cuda).update(
         Stream=Stream,
         _exchange_device=_exchange_device,

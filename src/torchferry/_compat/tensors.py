@@ -16,6 +16,10 @@ flatten_and_join: Callable[[Sequence[torch.Tensor]], torch.Tensor] = optional(
     lambda tensors: torch.cat([tensor.reshape(-1) for tensor in tensors]),
 )
 
+# Inductor's allocator of CPU tensors, from sizes, strides and a dtype. It skips the dispatcher.
+empty_on_cpu: Callable[..., torch.Tensor] | None = optional(
+    "torch._C:_dynamo.guards._empty_strided_cpu", None
+)
 
 _make_wrapper = optional("torch:Tensor._make_wrapper_subclass", None)
 

@@ -31,6 +31,7 @@ def configure(
     promotion: bytes,
     width_for: Callable[[Pad, int], int],
     allocators: tuple[Callable[..., torch.Tensor], ...],
+    empty_on_cpu: Callable[..., torch.Tensor] | None,
     pooled_empty: Callable[..., torch.Tensor],
     pooled_bytes: int,
     pixels_of: Callable[[Any], NDArray[Any] | None],
@@ -45,6 +46,7 @@ def configure(
     `storage_layout` is called before the first hold, and `watch_if_shared` for a storage whose
     memory is not from torch's CPU allocator.
     `promotion` is a square table of indices into DTYPES, with 255 for "none".
+    `empty_on_cpu`, if torch has it, makes a tensor from sizes, strides and a dtype. Otherwise
     `allocators` make a CPU tensor of each of DTYPES from its sizes, and `pooled_empty` allocates
     results of `pooled_bytes` or more. `pixels_of` gives a new array if its argument is an image.
     A fallback is called with dtype= and copy= at the first leaf that the core does not convert.
@@ -139,6 +141,9 @@ def pad_rows(
     False if a value does not fit, or for dtypes that the core lacks. It does copy one of those if
     all arrays have it, it holds no objects, and its size is that of one of DTYPES.
     """
+
+def permutation(count: int, seed: int, /) -> NDArray[np.int64]:
+    """``range(count)`` in the order of a 64-bit `seed`, the same in every version and system."""
 
 def plan(fields: tuple[tuple[Any, ...], ...], /) -> object:
     """What `take` runs. Each of `fields` is a `torchferry.data._table.chunks.Field`."""

@@ -70,8 +70,8 @@ static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs
                  TAKE(refusal_type) && TAKE(refuse_nesting) && TAKE(shared_view) &&
                  TAKE(check_source) && TAKE(storage_layout) && TAKE(watch_if_shared) &&
                  TAKE(width_for) && TAKE_AS(allocators, PyTuple_Type) && TAKE(pooled_empty) &&
-                 TAKE(pixels_of) && TAKE(numpy_fallback) && TAKE(torch_fallback) &&
-                 take(kwargs, "promotion", &PyBytes_Type, &promotion) &&
+                 TAKE(empty_on_cpu) && TAKE(pixels_of) && TAKE(numpy_fallback) &&
+                 TAKE(torch_fallback) && take(kwargs, "promotion", &PyBytes_Type, &promotion) &&
                  take(kwargs, "libtorch", &PyBaseObject_Type, &libtorch) &&
                  take(kwargs, "pooled_bytes", &PyLong_Type, &pooled_bytes) &&
                  (rt.pooled_bytes = PyLong_AsSsize_t(pooled_bytes)) != -1 &&
@@ -125,6 +125,7 @@ static PyMethodDef functions[] = {
     FUNCTION(next_copied, METH_NOARGS),
     FUNCTION(own_mapping, METH_VARARGS),
     FUNCTION(pad_rows, METH_FASTCALL),
+    FUNCTION(permutation, METH_FASTCALL),
     FUNCTION(plan, METH_O),
     FUNCTION(prepare_hook, METH_VARARGS),
     FUNCTION(referents, METH_VARARGS),

@@ -63,7 +63,7 @@ typedef struct {
     /* From configure(); the module's stub describes them. */
     PyObject *probes, *forward_level, *open_node, *refusal_type, *refuse_nesting, *shared,
         *shared_view, *check_source, *storage_layout, *watch_if_shared, *dtype_names, *width_for,
-        *allocators, *pooled_empty, *pixels_of, *numpy_fallback, *torch_fallback;
+        *allocators, *empty_on_cpu, *pooled_empty, *pixels_of, *numpy_fallback, *torch_fallback;
     Py_ssize_t pooled_bytes;
     signed char promotion[KIND_COUNT][KIND_COUNT];
 } Runtime;
@@ -265,6 +265,7 @@ FASTCALL(py_shift_rows);
 FASTCALL(py_copy_pixels);
 FASTCALL(py_pad_rows);
 FASTCALL(py_map_leaves);
+FASTCALL(py_permutation);
 FASTCALL(py_row_numbers);
 FASTCALL(py_take);
 FASTCALL(py_to_numpy);

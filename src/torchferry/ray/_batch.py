@@ -99,6 +99,10 @@ class Converter:
             batch = _prefetch.map_tensors(torch.Tensor.pin_memory, batch)
         return batch
 
+    def close(self) -> None:
+        """Let go of the latest block, which its plan keeps in the object store."""
+        self._latest = None
+
     def _plan_for(self, parts: list[BlockRows], size: int) -> Plan:
         latest, block = self._latest, parts[0].columns if len(parts) == 1 else None
         if (

@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Generator, Hashable, Iterable,
 from typing import Any
 
 import pyarrow as pa
+import ray
 from ray.data import DataIterator, Dataset
+from ray.data.dataset import MaterializedDataset
 
 from torchferry._api import (
     Categories,
@@ -141,7 +143,9 @@ def iter_torch_batches(
     def epoch() -> Iterator[Batch]:
         converter.reader.types = _known_types(data) | converter.reader.types
         # Closing Ray's generator stops its executor when the loop ends early.
-        with contextlib.closing(_generator(source)) as blocks:
+        is_stored = isinstance(data, MaterializedDataset) and not ray_cuts
+        blocks = _stored_blocks(data, prefetch_batches > 0) if is_stored else _generator(source)
+        with contextlib.closing(blocks), contextlib.closing(converter):
             # Waiting to fill a short last batch would end Ray's epoch before the loop has seen it.
             size = None if ray_cuts else batch_size
             batches = _blocks.cut_batches(map(converter.read, blocks), size, drop_last)
@@ -163,6 +167,16 @@ class _Epochs:
 
 def _generator(source: Iterable[Any]) -> Generator[Any, None, None]:
     yield from source
+
+
+def _stored_blocks(dataset: Any, prefetches: bool) -> Generator[Any, None, None]:
+    """The blocks of a materialized dataset, without the threads that Ray starts for each epoch."""
+    bundles = dataset.iter_internal_ref_bundles()
+    references = [reference for bundle in bundles for reference in bundle.block_refs]
+    for number, reference in enumerate(references):
+        if prefetches:  # starts to fetch the next block, if another node has it
+            ray.wait(references[number + 1 : number + 2], timeout=0, fetch_local=True)
+        yield ray.get(reference)
 
 
 def _job(converter: Converter, parts: list[_blocks.BlockRows]) -> _prefetch.Job:

@@ -1,5 +1,7 @@
 """Which rows an epoch has, in which order and in which batches."""
 
+import collections
+import hashlib
 import itertools
 import json
 import pickle
@@ -31,9 +33,22 @@ def test_each_epoch_has_each_row_once_in_a_new_order(make):
 
 
 def test_the_order_that_stored_states_stand_for():
-    batches = Batches({"id": np.arange(6)}, 4, shuffle=True, seed=5)
-    expected = np.random.RandomState([0, 5, 0, 2, 0]).permutation(6).tolist()
-    assert ids(batches) == [expected[:4], expected[4:]]
+    state = int.from_bytes(hashlib.sha256(b"(5, 0, 2, 0)").digest()[:8], "little")
+    expected = []
+    for row in range(50):  # Fisher and Yates's shuffle, with SplitMix64
+        bits = state = (state + 0x9E3779B97F4A7C15) % 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        place = (bits ^ bits >> 31) * (row + 1) >> 64
+        expected.append(row)
+        expected[place], expected[row] = row, expected[place]
+    assert flat(ids(Batches({"id": np.arange(50)}, 4, shuffle=True, seed=5))) == expected
+
+
+def test_every_order_is_as_likely():
+    batches = Batches({"id": np.arange(3)}, 3, shuffle=True, seed=0)
+    counts = collections.Counter(str(ids(batches)) for _ in range(1200))
+    assert len(counts) == 6 and min(counts.values()) > 160
 
 
 def test_the_default_seed_follows_torch(make):
@@ -153,6 +168,15 @@ def test_batches_arrive_on_the_device(data):
         batches = list(Batches(data, 16, window=32, pad=0, device="cuda"))
         assert all(tensor.is_cuda for batch in batches for tensor in batch.values())
         assert flat(ids(batches)) == list(range(COUNT))
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated_gpu
+def test_the_memory_of_a_batch_is_tied_to_the_stream_of_the_loop():
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for batch in Batches(TABLE, 64, columns="id", device="cuda"):
+            assert stream.recorded[-1] == (stream.cuda_stream, batch["id"].data_ptr())
 
 
 class Doubled(Rows):

@@ -84,6 +84,12 @@ def test_missing_elements_leave_the_dtype_as_it_is(dtype, large):
         assert found.tolist() == [[large, 1], [1, 0], [1, 1]]
 
 
+def test_lists_that_pandas_holds_as_arrays():
+    column = pa.array([[1, 2], None, [], [3]], pa.list_(pa.int16())).to_pandas()
+    for found in both_ways(column, pad=0, fill_value=9):
+        assert (found.dtype, found.tolist()) == (torch.int16, [[1, 2], [9, 9], [0, 0], [3, 0]])
+
+
 def test_a_row_does_not_depend_on_its_neighbours():
     rows = Rows({"x": pa.array([[None, [1, 2, 3]], [None]])})
     assert rows[1]["x"] == rows[:][1]["x"] == [None]

@@ -53,7 +53,7 @@ static inline Place place_of(const Cuts *cuts, int64_t row)
 {
     Py_ssize_t low = 0;
     for (Py_ssize_t count = cuts->count; count > 1; count -= count / 2) {
-        low += cuts->first_rows[low + count / 2] <= row ? count / 2 : 0;
+        low += count / 2 & -(Py_ssize_t)(cuts->first_rows[low + count / 2] <= row);
     }
     return (Place){low, row - cuts->first_rows[low]};
 }
@@ -67,14 +67,15 @@ static Status locate(Batch *batch, const int64_t *rows)
     }
     for (Py_ssize_t c = 0; c < plan->cuts_count; c++) {
         const Cuts cuts = plan->cuts[c];
-        Place *places = batch->places + c * batch->count;
+        Place *places = batch->places + c * batch->count, last = {0, 0};
         for (Py_ssize_t i = 0, count = batch->count; i < count; i++) {
             int64_t row = rows[i];
             if ((uint64_t)row >= (uint64_t)plan->rows) {
                 PyErr_SetString(PyExc_IndexError, "take: a row lies outside the table");
                 return FAILED;
             }
-            places[i] = place_of(&cuts, row);
+            bool follows = batch->is_run && i > 0 && row < cuts.first_rows[last.piece + 1];
+            places[i] = last = follows ? (Place){last.piece, last.row + 1} : place_of(&cuts, row);
         }
     }
     return DONE;
@@ -241,11 +242,11 @@ static inline Py_ALWAYS_INLINE bool write_numbers(Kind from_kind, Kind to_kind, 
     return source.has_fill || !any;
 }
 
-/* Most rows are so short that a call of memcpy would take longer than the copy. */
+/* Short rows of one length take less time to copy than memcpy takes to call. */
 static inline Py_ALWAYS_INLINE void copy_row(char *to, const char *from, Py_ssize_t bytes,
-                                             bool streams)
+                                             bool streams, bool is_even)
 {
-    if (bytes < 16 || bytes > 128) {
+    if (!is_even || bytes < 16 || bytes > 128) {
         copy_bytes(to, from, bytes, streams);
         return;
     }
@@ -278,7 +279,7 @@ static inline Py_ALWAYS_INLINE bool write_run(Kind from_kind, Kind to_kind, bool
                 }
             }
         } else if (from_kind == to_kind && !checks && step == from_size) {
-            copy_row(to, from, size * from_size, streams);
+            copy_row(to, from, size * from_size, streams, piece->offsets == NULL);
         } else {
             for (Py_ssize_t i = 0; i < size; i++) {
                 if (!write_element(from_kind, to_kind, checks, source, from + i * from_size,
@@ -294,8 +295,13 @@ static inline Py_ALWAYS_INLINE bool write_run(Kind from_kind, Kind to_kind, bool
 static inline void prefetch_run(const Piece *piece, int64_t start, int64_t bytes)
 {
     const char *first = piece->data + start * piece->stride;
-    for (int64_t at = 0; at < Py_MIN(bytes, 512); at += 64) PREFETCH(first + at);
-    if (bytes > 0 && bytes <= 512) PREFETCH(first + bytes - 1);
+    /* Lengths come at random, so short rows take no branch. */
+    int64_t last = Py_MAX(bytes - 1, 0);
+    PREFETCH(first);
+    PREFETCH(first + Py_MIN(last, 64));
+    PREFETCH(first + Py_MIN(last, 128));
+    PREFETCH(first + Py_MIN(last, 192));
+    for (int64_t at = 256; at < Py_MIN(bytes, 768); at += 64) PREFETCH(first + at);
 }
 
 static Output repeating(Kind kind, const char *value)

@@ -77,7 +77,7 @@ class Batches(IterableDataset[Batch]):
         that a batch may have of it, padding included. Rows of similar length go together.
     window
         How many rows of files are in memory and shuffled together. The next window is read
-        meanwhile. By default it is about 32 MB, or four blocks if those are larger.
+        meanwhile. By default it is about 16 MB, or four blocks if those are larger.
     shard
         True splits the rows among the ranks of ``torch.distributed``, which all get the same
         number of batches. False gives each rank all rows. A pair is a rank and the number of

@@ -17,7 +17,7 @@ from torchferry.data._table.column_set import ColumnSet
 from torchferry.data._table.columns import Fields
 
 # A window of this size holds enough rows to mix, and is read in a few hundredths of a second.
-_WINDOW_BYTES = 32 << 20
+_WINDOW_BYTES = 16 << 20
 # With large blocks the default window grows to hold several, up to this size.
 _LARGEST_WINDOW_BYTES = 1 << 30
 _BLOCKS_IN_WINDOW = 4

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from torchferry._errors import Refusal
 from torchferry._rules.options import Options
@@ -54,6 +55,7 @@ class Gatherer:
             try:
                 table = read(window.pieces)
                 plan = self._plan_for(table)
+                plan.copy_stacks()
             except Refusal as refusal:
                 raise refusal.error("Batches", "data") from None
             return _Loaded(table, plan, schedule.batches(seed, epoch, window, own))
@@ -61,7 +63,10 @@ class Gatherer:
         windows = schedule.windows(seed, epoch, wanted)
         is_costly = not self._blocks.is_in_memory
         loaded = _prefetch.ahead((Job(functools.partial(load, *w), is_costly) for w in windows), 1)
-        gathered = _prefetch.ahead(_jobs(loaded, device), _BATCHES_AHEAD)
+        # A DataLoader's worker is ahead of the loop already, and sends batches from its own thread.
+        gathered = _prefetch.ahead(
+            _jobs(loaded, device), 0 if get_worker_info() else _BATCHES_AHEAD
+        )
         with contextlib.closing(loaded), contextlib.closing(gathered):
             yield from gathered if device is None else map(_prefetch.receive, gathered)
 

@@ -5,6 +5,7 @@ then take parts of that one sequence of batches, so none needs to know what anot
 Stored states rely on this order: a change to it needs a new format.
 """
 
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from torchferry._errors import Refusal
+from torchferry._native import core as native
 from torchferry.data._epochs.blocks import Piece
 from torchferry.data._epochs.budgets import Budget, cut_by_budget
 from torchferry.data._table.chunks import offsets_of
 
-# What a generator is drawn for.
-_BLOCKS, _WINDOWS, _ROWS = range(3)
+# What an order is drawn for.
+_BLOCKS, _WINDOWS, _ROWS, _BATCHES = range(4)
 
 
 class Window(NamedTuple):
@@ -26,11 +28,6 @@ class Window(NamedTuple):
     number: int
     pieces: list[Piece]
     sizes: np.ndarray
-
-
-def _generator(seed: int, epoch: int, purpose: int, number: int = 0) -> np.random.RandomState:
-    # NumPy promises the stream of this class for all its versions, and not that of Generator.
-    return np.random.RandomState([*divmod(seed, 2**32), epoch, purpose, number])
 
 
 class Schedule:
@@ -73,13 +70,15 @@ class Schedule:
         self._fixed_pieces = windows
         return _split_up(sizes, -sum(map(len, sizes)) % multiple, multiple)
 
+    def _order(self, count: int, *key: int) -> np.ndarray:
+        """``range(count)``, which if epochs are shuffled is in the order that `key` stands for."""
+        if not self._shuffle:
+            return np.arange(count, dtype=np.int64)
+        digest = hashlib.sha256(repr(key).encode()).digest()
+        return native.permutation(count, int.from_bytes(digest[:8], "little"))
+
     def _block_order(self, seed: int, epoch: int) -> np.ndarray:
-        count = len(self._block_sizes)
-        return (
-            _generator(seed, epoch, _BLOCKS).permutation(count)
-            if self._shuffle
-            else np.arange(count)
-        )
+        return self._order(len(self._block_sizes), seed, epoch, _BLOCKS)
 
     def _pieces(self, order: np.ndarray, edges: Sequence[int]) -> list[list[Piece]]:
         """The pieces between each two `edges`, of the rows of the blocks in `order`."""
@@ -111,8 +110,7 @@ class Schedule:
         numbers = np.arange(len(self._sizes))
         if self._budgets:
             pieces = self._fixed_pieces
-            if self._shuffle:
-                _generator(seed, epoch, _WINDOWS).shuffle(numbers)
+            numbers = self._order(len(numbers), seed, epoch, _WINDOWS)
         else:
             edges = offsets_of(np.array([sizes.sum() for sizes in self._sizes], np.int64))
             pieces = self._pieces(self._block_order(seed, epoch), edges.tolist())
@@ -131,15 +129,11 @@ class Schedule:
     def batches(self, seed: int, epoch: int, window: Window, wanted: range) -> Iterator[np.ndarray]:
         """The rows of each `wanted` batch of `window`, counted from its first."""
         edges = offsets_of(window.sizes)
-        random = _generator(seed, epoch, _ROWS, window.number) if self._shuffle else None
-        rows = np.arange(edges[-1], dtype=np.int64)
+        rows = self._order(int(edges[-1]), seed, epoch, _ROWS, window.number)
         numbers = np.arange(len(window.sizes))
-        if random is not None:
-            random.shuffle(rows)
         if self._budgets:
             rows = rows[self._sorting(self._rows(window.pieces)[rows])]
-            if random is not None:
-                random.shuffle(numbers)
+            numbers = self._order(len(numbers), seed, epoch, _BATCHES, window.number)
         numbers = numbers[wanted.start : wanted.stop : wanted.step]
         runs = map(slice, edges[numbers].tolist(), edges[numbers + 1].tolist())
         return map(rows.__getitem__, runs)

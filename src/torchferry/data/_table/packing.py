@@ -13,14 +13,24 @@ import torch
 
 from torchferry._build.eager import EAGER
 from torchferry._build.selection import TextRow
+from torchferry._memory.sources import check_source
 from torchferry._readers.source import BLOCK, spans
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
-from torchferry.data._table.chunks import Chunk, NumberColumn, TextColumn, no_codes, offsets_of
+from torchferry.data._table.chunks import (
+    Chunk,
+    NumberColumn,
+    TextColumn,
+    is_native,
+    no_codes,
+    offsets_of,
+)
 from torchferry.data._table.columns import Column, Encoded, ObjectColumn
 
 _NUMBERS = {bool, int, float, complex}
 _NONE = type(None)
+# For a longer array, the Python object is a small part of its memory and of the time to gather it.
+_SHORT_BYTES = 1024
 
 
 def pack(items: Sequence[Any] | np.ndarray) -> Column:
@@ -33,6 +43,8 @@ def pack(items: Sequence[Any] | np.ndarray) -> Column:
         packed = _text(items, absent)
     elif types == {list}:
         packed = _lists(items, absent)
+    elif types == {np.ndarray} and isinstance(items, np.ndarray):
+        packed = _vectors(items, absent)
     elif types and (numbers := _numbers(items, types, absent)) is not None:
         packed = (_PythonNumbers if types <= _NUMBERS else NumberColumn)([numbers], no_codes)
     return ObjectColumn(items) if packed is None else packed
@@ -109,6 +121,20 @@ def _lists(items: Any, absent: np.ndarray | None) -> Column | None:
     if numbers is None:
         return None
     return NumberColumn([numbers._replace(offsets=offsets, absent=absent)])
+
+
+def _vectors(items: np.ndarray, absent: np.ndarray | None) -> Column | None:
+    """Short vectors of one dtype, which is how pandas holds the lists of a Parquet file."""
+    rows = (items if absent is None else items[~absent]).tolist()
+    if {(row.dtype, row.ndim) for row in rows} != {(rows[0].dtype, 1)} or not is_native(rows[0]):
+        return None
+    lengths = np.zeros(len(items), np.int64)
+    lengths[slice(None) if absent is None else ~absent] = list(map(len, rows))
+    if lengths.mean() * rows[0].itemsize > _SHORT_BYTES:
+        return None
+    for row in rows:
+        check_source(row)
+    return NumberColumn([Chunk(np.concatenate(rows), None, offsets_of(lengths), absent)])
 
 
 class _TextLists(Column):

@@ -31,7 +31,7 @@ from torchferry.data._table.chunks import Chunk, ChunkedColumn, Field, Source
 from torchferry.data._table.columns import Column, Fields, Path, leaves, values_of
 
 # Stacks are copied once this part of the rows has been gathered, which has then cost about as much.
-_COPY_AFTER = 32
+_COPY_AFTER = 64
 # A copy of less than this is made without asking how much memory is free.
 _SMALL_BYTES = 256 << 20
 
@@ -108,9 +108,11 @@ class Plan:
         self._columns, self._fields, self._native = columns, bound, native.plan(tuple(bound))
         return True
 
-    def _copy_stacks(self) -> None:
-        """Make each stack once for all rows. A row then takes one read, and not one a column."""
+    def copy_stacks(self) -> None:
+        """Make each stack once, if that is allowed. A row then takes one read for all columns."""
         numbers, self._copied = self._copied, []
+        if not numbers:
+            return
         bound, rows = list(self._fields), np.arange(self._length, dtype=np.int64)
         for number in numbers:
             field = bound[number]
@@ -132,7 +134,7 @@ class Plan:
         if self._copied:
             self._rows_until_copy -= len(rows)
             if self._rows_until_copy < 0:
-                self._copy_stacks()
+                self.copy_stacks()
         empty = hand_over.allocator()
         outputs = native.take(self._native, rows, empty)
         root = self._root if outputs is not None else self._by_columns
