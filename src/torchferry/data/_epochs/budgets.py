@@ -64,7 +64,8 @@ def _widths(lengths: np.ndarray, options: Options) -> np.ndarray:
     if (pad := options.arrangement) is None:
         return np.abs(lengths)  # a missing row has one element
     distinct, inverse = np.unique(np.abs(lengths), return_inverse=True)
-    return np.array([padding.width_for(pad, length) for length in distinct.tolist()]).take(inverse)
+    widths = [padding.width_for(pad, length) for length in distinct.tolist()]
+    return np.asarray(np.take(widths, inverse))
 
 
 def cut_by_budget(budgets: Sequence[Budget], rows: np.ndarray) -> np.ndarray:
