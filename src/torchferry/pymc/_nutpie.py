@@ -59,7 +59,7 @@ def compiled_model(
             for name, value, kept in zip(names, evaluate(x.astype(dtype)), stored, strict=True)
         }
 
-    def jittered_start(seed: int) -> NDArray[np.float64]:
+    def jittered_start(seed: int) -> Any:
         # As in pm.sample. nutpie asks again if the density is not finite there.
         return start + np.random.default_rng(seed).uniform(-1, 1, len(start))
 

@@ -105,8 +105,7 @@ def _compile(
         merge_duplicates(module)
         known = folding.Constants(module, constants)
         folding.fold_constants(module, known)
-        if on_cpu:
-            folding.use_known_indices(module, known)
+        folding.drop_known_bounds_checks(module, known)
         module.graph.eliminate_dead_code()
         module.recompile()
         run: Traced = module

@@ -90,14 +90,14 @@ def _prefixes(x: torch.Tensor, dim: int, padding: int) -> torch.Tensor | None:
 
 
 def _product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor | None:
-    """A product that is small or thin. BLAS gains on those only where it can reuse elements."""
+    """A product that is small, or short along two of its three axes, or an outer product."""
     sizes = *x.shape[-2:], y.shape[-1]
     work = x.numel() * y.shape[-1]
     if work <= _SMALL_PRODUCT:
         return _summed(x, y)
     if x.device.type != "cpu" or x.dtype not in _FLOATS:
         return None
-    is_thin = sizes[1] == 1 or (min(sizes) <= _THIN and work <= layouts.CACHED_SIZE)
+    is_thin = sizes[1] == 1 or (sorted(sizes)[1] <= _THIN and work <= layouts.CACHED_SIZE)
     return _summed(x, y) if is_thin else None
 
 

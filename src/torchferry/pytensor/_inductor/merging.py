@@ -78,7 +78,7 @@ def _key(node: Node, numbers: dict[Node, int]) -> Hashable:
             x.numel() in (1, node.meta["val"].numel()) for x in operands
         )
     arguments = torch.fx.map_arg(
-        (node.args, node.kwargs), lambda x: (numbers[x], ignores_shapes or _layout(x))
+        (node.args, node.kwargs), lambda x: (numbers[x], "" if ignores_shapes else str(_layout(x)))
     )
     # As text, since 1 == 1.0 and 0.0 == -0.0.
     return node.target, repr(arguments)

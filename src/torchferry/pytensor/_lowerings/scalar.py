@@ -190,7 +190,7 @@ def elementwise(
 
 def _small_exponent(variable: Var) -> int | None:
     """The value of a constant exponent that a few products can stand for."""
-    if isinstance(variable, Constant) and np.ndim(variable.data) == 0 and 1 <= variable.data <= 8:
+    if isinstance(variable, Constant) and np.ndim(variable.data) == 0 and 1 <= variable.data <= 4:
         return int(variable.data) if np.asarray(variable.data).dtype.kind in "iu" else None
     return None
 
@@ -207,7 +207,7 @@ def _lower(name: str, function: TensorFunction, node: Node, context: Context) ->
         dtype = torch.uint8
     # Inductor takes floor(x / y) for the one, and goes through floats for the other.
     exact = name != ("IntDiv" if dtype.is_floating_point else "Pow")
-    if name == "Pow" and not exact and (exponent := _small_exponent(node.inputs[1])):
+    if name == "Pow" and (exponent := _small_exponent(node.inputs[1])):
         function, exact = lambda x, y: _folding(torch.mul)(*[x] * exponent), True
     run = elementwise(node, context, function, dtype, linear=name in _LINEAR)
     return Kernel(run, traceable=exact)

@@ -29,7 +29,7 @@ def with_vmap_rule(loop: StepFunction, on_batch: OnBatch) -> StepFunction:
 
 
 def _is_only_mapped(inputs: Sequence[Value]) -> bool:
-    return (
+    return bool(
         modes.has_transforms()
         and set(linked.active_transforms()) == {"Vmap"}
         and wrappers.forward_ad_level() < 0
