@@ -32,6 +32,9 @@ def evaluator(model, backend):
     start = np.concatenate([value.ravel() for value in model.initial_point().values()])
     point = start + np.random.default_rng(0).normal(0, 0.1, len(start))
     function(point)
+    if backend == "JAX":
+        # JAX returns before it has computed anything.
+        return lambda: [result.block_until_ready() for result in function(point)]
     return lambda: function(point)
 
 
