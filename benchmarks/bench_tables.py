@@ -21,13 +21,10 @@ from torch.utils.data import DataLoader
 
 from benchmarks.harness import (
     Peer,
-    Row,
     assert_same,
     compare,
     format_time,
-    median_times,
     private_megabytes,
-    report,
 )
 from torchferry import Flat, collate
 from torchferry.data import Batches, Rows
@@ -206,43 +203,38 @@ def files():
 
 
 def streams():
-    """Each peer gives Arrow batches in a shuffled order, and the expert's code finishes them."""
+    """The peers only read Arrow batches in a shuffled order. Ours also makes their tensors."""
     import datasets
     import lance
     from lance.sampler import ShardedBatchSampler
 
-    sites = pa.array(SITES)
-
-    def finished(tables):
-        return epoch(batch for table in tables for batch in expert(table, None, sites))
+    def count(tables):
+        return sum(map(len, tables))
 
     def hugging_face():
         stream = datasets.IterableDataset.from_parquet(list(map(str, paths)))
-        return finished(stream.with_format("arrow").shuffle(0, buffer_size=50_000).iter(BATCH))
+        return count(stream.with_format("arrow").shuffle(0, buffer_size=50_000).iter(BATCH))
 
     def lance_rows():
         dataset, order = lance.dataset(copy), np.random.default_rng(0).permutation(ROWS)
-        return finished(dataset.take(order[at : at + BATCH]) for at in range(0, ROWS, BATCH))
+        return count(dataset.take(order[at : at + BATCH]) for at in range(0, ROWS, BATCH))
 
     def lance_runs():
         runs = ShardedBatchSampler(0, 1, randomize=True, seed=0)(lance.dataset(copy), BATCH)
-        return finished(pa.table(run) for run in runs)
+        return count(runs)
 
     def ours():
-        return epoch(Batches(paths, BATCH, shuffle=True, **OPTIONS))
+        return epoch(Batches(paths, BATCH, shuffle=True, **OPTIONS))[0]
 
     with tempfile.TemporaryDirectory() as folder:
         paths, copy = write_files(folder), str(Path(folder, "copy.lance"))
         lance.write_dataset(make_table(), copy)
-        own, expected = median_times({"ours": ours}, 5, slice_seconds=0)["ours"], ours()
-        for name, run in {
-            "Hugging Face streaming": hugging_face,
-            "Lance, rows shuffled": lance_rows,
-            "Lance, only batches shuffled": lance_runs,
-        }.items():
-            start = time.perf_counter()
-            assert run() == expected
-            report(Row("a shuffled epoch from files", name, own, time.perf_counter() - start, None))
+        peers = {
+            "Hugging Face streaming": Peer(hugging_face),
+            "Lance, rows shuffled": Peer(lance_rows),
+            "Lance, only batches shuffled": Peer(lance_runs),
+        }
+        compare("a shuffled epoch from files", ours, peers, rounds=3)
 
 
 def one_epoch(folder):

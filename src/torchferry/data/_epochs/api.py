@@ -22,14 +22,14 @@ from torchferry._api import (
     PadOption,
     StackOption,
 )
-from torchferry._errors import Refusal, a_type
+from torchferry._errors import a_type
 from torchferry._rules.options import Options, parse
 from torchferry.data import _prefetch
 from torchferry.data._epochs import ranks
 from torchferry.data._epochs.blocks import open_blocks
 from torchferry.data._epochs.budgets import Budget, read_budget
 from torchferry.data._epochs.counter import Counter, Start
-from torchferry.data._epochs.reading import Batch, Gatherer
+from torchferry.data._epochs.reading import Batch, Gatherer, reporting
 from torchferry.data._epochs.schedule import Schedule
 from torchferry.data._table import opening
 
@@ -148,7 +148,7 @@ class Batches(IterableDataset[Batch]):
             self._device = torch.device(device)  # type: ignore[arg-type]
         self._counter = Counter()
         self._counter.seed = 0 if seed is None else _integer("seed", seed, 0)
-        with _reporting():
+        with reporting():
             self._blocks = blocks = open_blocks(data, opening.as_names(columns), window)
             self._budgets = [read_budget(blocks, *item, options) for item in limits.items()]
             self._gatherer = Gatherer(blocks, options, self._shuffle or bool(limits))
@@ -182,7 +182,7 @@ class Batches(IterableDataset[Batch]):
 
     def _schedule(self, share: ranks.Share) -> Schedule:
         if share.ranks not in self._schedules:
-            with _reporting():
+            with reporting():
                 self._schedules[share.ranks] = Schedule(
                     self._blocks.sizes,
                     batch_size=self._batch_size,
@@ -326,7 +326,7 @@ class Batches(IterableDataset[Batch]):
 
     @functools.cached_property
     def _digest(self) -> str:
-        with _reporting():
+        with reporting():
             digest = hashlib.sha256(repr(self._blocks.identity()).encode(errors="replace"))
         for budget in self._budgets:
             digest.update(bytes([budget.is_padded]) + budget.widths.astype("<i8").tobytes())
@@ -360,7 +360,7 @@ class Batches(IterableDataset[Batch]):
             self._position = _Position(Start(*start), done)
         self._schedules, self._resumes_worker = {}, False
         data, names = state["_blocks"]
-        with _reporting():
+        with reporting():
             self._blocks = open_blocks(data, names, self._asked_window)
         is_shuffled = self._shuffle or bool(self._limits)
         self._gatherer = Gatherer(self._blocks, _options(self._arguments), is_shuffled)
@@ -371,14 +371,6 @@ class Batches(IterableDataset[Batch]):
 
 def _options(arguments: dict[str, Any]) -> Options:
     return parse("Batches", arguments, real=torch.float64)
-
-
-@contextlib.contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        raise refusal.error("Batches", "data") from None
 
 
 def _other_workers() -> ValueError:

@@ -31,7 +31,6 @@ class _Loaded(NamedTuple):
     """A window in memory, and the rows of each of its batches."""
 
     table: ColumnSet
-    plan: Plan
     batches: Iterator[np.ndarray]
 
 
@@ -52,23 +51,30 @@ class Gatherer:
         read = self._blocks.reader()
 
         def load(window: Window, own: range) -> _Loaded:
-            try:
-                table = read(window.pieces)
-                plan = self._plan_for(table)
-                plan.copy_stacks()
-            except Refusal as refusal:
-                raise refusal.error("Batches", "data") from None
-            return _Loaded(table, plan, schedule.batches(seed, epoch, window, own))
+            with reporting():
+                return _Loaded(read(window.pieces), schedule.batches(seed, epoch, window, own))
 
         windows = schedule.windows(seed, epoch, wanted)
         is_costly = not self._blocks.is_in_memory
         loaded = _prefetch.ahead((Job(functools.partial(load, *w), is_costly) for w in windows), 1)
         # A DataLoader's worker is ahead of the loop already, and sends batches from its own thread.
         gathered = _prefetch.ahead(
-            _jobs(loaded, device), 0 if get_worker_info() else _BATCHES_AHEAD
+            self._jobs(loaded, device), 0 if get_worker_info() else _BATCHES_AHEAD
         )
         with contextlib.closing(loaded), contextlib.closing(gathered):
             yield from gathered if device is None else map(_prefetch.receive, gathered)
+
+    def _jobs(self, windows: Iterator[_Loaded], device: torch.device | None) -> Iterator[Job]:
+        for table, batches in windows:
+            # This overlaps with the reading of the next window, which takes longer.
+            with reporting():
+                plan = self._plan_for(table)
+                plan.copy_stacks()
+            row_bytes = _row_bytes(table)
+            for rows in batches:
+                is_costly = device is not None or len(rows) * row_bytes >= _prefetch.THREAD_BYTES
+                yield Job(functools.partial(_gather, table, plan, rows, device), is_costly)
+            del table, plan, batches  # before the window after the next is read
 
     def _plan_for(self, table: ColumnSet) -> Plan:
         if self._blocks.is_in_memory:
@@ -82,6 +88,15 @@ class Gatherer:
         return table.plan(self._options, self._is_shuffled, is_shared=False)
 
 
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Turns a Refusal of the data into the error of `Batches`."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise refusal.error("Batches", "data") from None
+
+
 def _coded(
     columns: Fields, options: Options, path: Path = ()
 ) -> Iterator[tuple[Path, CategoryColumn]]:
@@ -91,15 +106,6 @@ def _coded(
             yield from _coded(column, own, (*path, name))
         elif isinstance(column, CategoryColumn) and own.codes and not own.keep:
             yield (*path, name), column
-
-
-def _jobs(windows: Iterator[_Loaded], device: torch.device | None) -> Iterator[Job]:
-    for table, plan, batches in windows:
-        row_bytes = _row_bytes(table)
-        for rows in batches:
-            is_costly = device is not None or len(rows) * row_bytes >= _prefetch.THREAD_BYTES
-            yield Job(functools.partial(_gather, table, plan, rows, device), is_costly)
-        del table, plan, batches  # before the window after the next is read
 
 
 def _row_bytes(table: ColumnSet) -> float:
