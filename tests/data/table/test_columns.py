@@ -90,6 +90,12 @@ def test_lists_that_pandas_holds_as_arrays():
         assert (found.dtype, found.tolist()) == (torch.int16, [[1, 2], [9, 9], [0, 0], [3, 0]])
 
 
+@pytest.mark.parametrize("column", [["a", "b"], pa.array([["a"], ["b"]])])
+def test_text_cannot_be_flat(column):
+    with pytest.raises(ValueError, match="Leave it out of flat="):
+        collate(Rows({"x": column})[:], flat={"x": Flat()})
+
+
 def test_a_row_does_not_depend_on_its_neighbours():
     rows = Rows({"x": pa.array([[None, [1, 2, 3]], [None]])})
     assert rows[1]["x"] == rows[:][1]["x"] == [None]

@@ -266,7 +266,8 @@ class ArrowColumn(Column):
 
     def batch(self, rows: np.ndarray, options: Options) -> object:
         kind = self.arrow.type
-        if options.vocabulary is None and _is_text(kind) and "dtypes" not in options.named:
+        is_plain = options.vocabulary is None and not {"dtypes", "flat"} & set(options.named)
+        if is_plain and _is_text(kind):
             return self.values(rows)  # which may all be missing or empty, and not show it
         return super().batch(rows, options)
 

@@ -33,7 +33,7 @@ def stored(column: Column, options: Options) -> Column:
 def of_column(column: Column, options: Options) -> Field | None:
     """The field for a `stored` column."""
     if isinstance(column, TextColumn):
-        is_plain = "dtypes" not in options.named
+        is_plain = not {"dtypes", "flat"} & set(options.named)
         return Field("text", torch.uint8, (Source(column.chunks),)) if is_plain else None
     if not isinstance(column, NumberColumn) or (dtype := _dtype_of(column, options)) is None:
         return None
