@@ -74,8 +74,6 @@ class _Layout(NamedTuple):
     options: Options
     node: Node
     fields: list[Options]
-    # The layout is found by the ids of these, so it keeps them alive.
-    arguments: list[object]
 
 
 # A loader passes the same arguments for each batch, and parsing them takes longer than a small one.
@@ -156,9 +154,14 @@ def _layout_of(
         else:
             names.append(None)
             values.append(given)
-    key = (*names, *map(id, values))
-    layout = _layouts.get(key)
-    if layout is not None or not all(map(_is_settled, values)):
+    for value in values:
+        inner = value.value if type(value) is Pad else value
+        if type(inner) not in _IMMUTABLE:
+            return None
+        # 0, False, 0.0 and -0.0 are equal, but do not pad alike.
+        names += value, repr(inner) if type(inner) is float else type(inner)
+    key = tuple(names)
+    if (layout := _layouts.get(key)) is not None:
         return layout
     options = parse(arguments)
     fields = options.fields(keys)
@@ -170,13 +173,8 @@ def _layout_of(
     if len(_layouts) >= _MAX_LAYOUTS:
         _layouts.clear()
     node = Node(keys, (), lambda new: dict(zip(keys, new, strict=True)))
-    layout = _layouts[key] = _Layout(options, node, fields, values)
+    layout = _layouts[key] = _Layout(options, node, fields)
     return layout
-
-
-def _is_settled(value: object) -> bool:
-    """Whether `value` cannot change."""
-    return type(value.value if type(value) is Pad else value) in _IMMUTABLE
 
 
 def _new_names(options: Options) -> list[object]:
