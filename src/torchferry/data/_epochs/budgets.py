@@ -62,7 +62,7 @@ def _widths(lengths: np.ndarray, options: Options) -> np.ndarray:
     if options.flat is not None:
         return lengths.clip(0)
     if (pad := options.arrangement) is None:
-        return np.asarray(np.abs(lengths)  # a missing row has one element)
+        return np.asarray(np.abs(lengths))  # a missing row has one element
     distinct, inverse = np.unique(np.abs(lengths), return_inverse=True)
     widths = [padding.width_for(pad, length) for length in distinct.tolist()]
     return np.asarray(np.take(widths, inverse))
