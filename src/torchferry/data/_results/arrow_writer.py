@@ -11,7 +11,7 @@ import torch
 
 from torchferry import _readers, _tensordicts, _tree
 from torchferry._containers import Node, open_node
-from torchferry._convert import to_numpy
+from torchferry._convert import encoding, to_numpy
 from torchferry._errors import Attribute, Refusal, a_type, each
 from torchferry._readers import rows, tensor_memory
 from torchferry._readers.source import Dense, Ragged, Table
@@ -39,6 +39,25 @@ class Writer:
             raise Refusal(TypeError, f'is {a_type(batch)}. Name its columns, as in {{"x": x}}.')
         fields = self._fields(node, (batch,))
         return pa.table(_with_rows(fields, _count_rows(fields)))
+
+    def table_with(self, batch: object, schema: pa.Schema) -> pa.Table:
+        """The table of `batch`, with the order and the types of `schema`."""
+        table, node = self.table(batch), open_record(batch)
+        names = _names(node) if node is not None else table.column_names
+        if not set(table.column_names) <= set(schema.names) <= set(names):
+            problem = f"has the fields {names}, but the schema has {schema.names}."
+            raise Refusal(ValueError, f"{problem} Give both the same ones.")
+
+        def cast(field: pa.Field) -> Any:
+            is_none = field.name not in table.column_names
+            column = pa.nulls(len(table), field.type) if is_none else table[field.name]
+            try:
+                return pa.table({field.name: column}).cast(pa.schema([field]))[0]
+            except (pa.ArrowException, ValueError) as error:
+                problem = f"cannot be stored as {field.type}: {str(error).rstrip('.')}."
+                raise Refusal(ValueError, f"{problem} Change its type in the schema.") from None
+
+        return pa.Table.from_arrays(each(cast, schema.names, schema), schema=schema)
 
     def stacked(self, array: np.ndarray) -> pa.Array:
         """A column of real numbers with more than one dimension, none of them missing."""
@@ -82,7 +101,7 @@ class Writer:
         if present and all(isinstance(item, (np.ndarray, list)) for item in present):
             return self.ragged(items)
         try:
-            return pa.array(items)
+            return _single_values(items)
         except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             return self.objects(items, str(error))
 
@@ -111,7 +130,7 @@ class Writer:
 
     def _fields(self, node: Node, ancestors: tuple[object, ...]) -> dict[str, Any]:
         """An Arrow array, a constant or a dict of those, for each field that is not None."""
-        names = [key.name if isinstance(key, Attribute) else str(key) for key in node.keys]
+        names = _names(node)
         if len(set(names)) < len(names):
             raise Refusal(ValueError, f"has the fields {names}, whose names repeat. Rename one.")
         values = each(lambda child: self._field(child, ancestors), node.keys, node.children)
@@ -172,6 +191,24 @@ def open_record(value: Any) -> Node | None:
         return Node([Attribute(name) for name in names], value, tuple)
     is_text = type(value) is tuple and value and all(isinstance(item, str) for item in value)
     return None if isinstance(value, list) or is_text else open_node(value)
+
+
+def _names(node: Node) -> list[str]:
+    return [key.name if isinstance(key, Attribute) else str(key) for key in node.keys]
+
+
+def _single_values(items: list[Any]) -> pa.Array:
+    """pyarrow takes the times of pandas for Python's, which have neither nanoseconds nor NaT."""
+    if not any(hasattr(cls, "to_numpy") for cls in set(map(type, items))):
+        return pa.array(items)
+    items = [None if encoding.is_time(item) and item != item else item for item in items]
+    column = pa.array(items)
+    if any(getattr(item, "unit", None) == "ns" for item in items):
+        if pa.types.is_timestamp(column.type):
+            return pa.array(items, pa.timestamp("ns", column.type.tz))
+        if pa.types.is_duration(column.type):
+            return pa.array(items, pa.duration("ns"))
+    return column
 
 
 def _open_table(value: object) -> Node | None:
