@@ -125,6 +125,12 @@ def _codes(values: np.ndarray, missing: np.ndarray | None, options: Options) -> 
     dtype = options.array_dtype(_INT64)
     if not is_unlisted.any():
         return codes if dtype == _INT64 else write.copy_array(codes, dtype)
+    present = np.flatnonzero(is_unlisted if missing is None else is_unlisted & ~missing)
+    if values.dtype.kind != "O":  # one value that is not NaN shows the type of all
+        present = present[values.flat[present] == values.flat[present]][:1]
+    if (foreign := options.vocabulary.first_foreign(values.flat[present])) is not None:
+        place = tuple(map(int, np.unravel_index(present[foreign], codes.shape)))
+        raise options.vocabulary.foreign(values[place]).inside(*place)
     if options.fill_value is None:
         place = tuple(map(int, np.unravel_index(is_unlisted.argmax(), codes.shape)))
         is_missing = missing is not None and missing[place]

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import numbers
 from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
 
 from torchferry._errors import Refusal, a_type
+from torchferry._rules import dtypes
 
 UNLISTED = -1
 # From this size on, an array of numbers is faster to look up by its distinct values.
@@ -19,6 +21,28 @@ class Vocabulary:
 
     def __init__(self, places: dict[Hashable, int]) -> None:
         self.places = places
+        self._kinds = set(map(_kind, set(map(type, places))))
+
+    def first_foreign(self, values: Collection[Any]) -> int | None:
+        """The index of the first value of a type that no listed one can equal, if there is any.
+
+        Missing values have no type, and an empty list suits all.
+        """
+        types = {cls for cls in set(map(type, values)) if _kind(cls) not in self._kinds}
+        if not (types and self._kinds):
+            return None
+        found = (i for i, v in enumerate(values) if type(v) in types and not _is_missing(v))
+        return next(found, None)
+
+    def foreign(self, value: object) -> Refusal:
+        """The refusal of such a value. A fill value would hide that the whole list is wrong."""
+        value = value.item() if isinstance(value, (np.number, np.character)) else value
+        kinds = " and ".join(sorted(self._kinds))
+        return Refusal(
+            ValueError,
+            f"is {value!r:.80}, but categories= lists only {kinds}, such as "
+            f"{next(iter(self.places))!r:.80}. List values of the field's own type.",
+        )
 
     def codes(self, values: Collection[Any] | np.ndarray) -> np.ndarray:
         """The int64 code of each value. It is UNLISTED for any other, None and NaN included.
@@ -28,11 +52,31 @@ class Vocabulary:
         if not isinstance(values, np.ndarray):
             found = map(self.places.get, values, itertools.repeat(UNLISTED))
             return np.fromiter(found, np.int64, len(values))
+        if values.dtype.kind in "mM":  # of which tolist may make integers
+            return np.full(values.shape, UNLISTED, np.int64)
         flat = values.reshape(-1)
         if flat.size >= _MANY and flat.dtype.kind in "biuf":
             distinct, inverse = np.unique(flat, return_inverse=True)
             return self.codes(distinct.tolist())[inverse].reshape(values.shape)
         return self.codes(flat.tolist()).reshape(values.shape)
+
+
+def _kind(cls: type) -> str:
+    if issubclass(cls, (str, bytes)):
+        return "text" if issubclass(cls, str) else "bytes"
+    is_number = issubclass(cls, (numbers.Number, np.bool_)) or (
+        issubclass(cls, np.generic) and bool(dtypes.number_kind(np.dtype(cls)))
+    )
+    return "numbers" if is_number and cls is not np.timedelta64 else "objects"
+
+
+def _is_missing(value: Any) -> bool:
+    # The NA of pandas gives itself for any comparison.
+    return (
+        value is None
+        or not isinstance(differs := value != value, (bool, np.bool_))
+        or bool(differs)
+    )
 
 
 def parse(function: str, listed: Any) -> Vocabulary:

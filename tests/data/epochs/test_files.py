@@ -1,8 +1,12 @@
 """Batches from files and from chunked arrays."""
 
+import json
+import pickle
+
 import dask.array
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -10,6 +14,7 @@ import pytest
 import zarr
 
 from tests.data.epochs.support import COUNT, TABLE, flat, has_each_row_once, ids, write_files
+from torchferry import to_numpy
 from torchferry.data import Batches, find_categories
 
 
@@ -23,7 +28,7 @@ def test_files_may_differ_in_what_changes_no_value(tmp_path):
     write(
         tmp_path,
         {"n": [None], "s": ["a"], "l": [[]]},
-        {"l": [[1]], "s": pa.array(["b"], pa.large_string()), "extra": [0], "n": [2]},
+        {"l": [[1]], "s": pa.array(["b"], pa.large_string()), "n": [2]},
     )
     (batch,) = Batches(tmp_path, 2, fill_value=-1, pad=0)
     assert list(batch) == ["n", "s", "l"]
@@ -122,3 +127,62 @@ def test_chunked_arrays_are_read_in_shuffled_blocks(tmp_path, library):
         beside = {"id": group["id"], "name": list(map(str, range(COUNT)))}
         for batch in Batches(beside, 10, shuffle=True, window=20):
             assert list(map(int, batch["name"])) == batch["id"].tolist()
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_column_that_only_some_files_have_is_refused_in_any_order(tmp_path, step):
+    write(tmp_path, *[{"x": [1]}, {"x": [3], "z": [1]}][::step])
+    for data in (tmp_path, ds.dataset(tmp_path)):
+        with pytest.raises(ValueError, match="lacks the column 'z'"):
+            Batches(data, 2)
+        assert next(iter(Batches(data, 2, columns=["x"])))["x"].tolist() == [1, 3][::step]
+
+
+ALIKE = {
+    "index": (pd.DataFrame({"x": ["a"]}), pd.DataFrame({"x": ["b"]}, index=["i"])),
+    "empty with another type": ({"x": pa.array([], pa.int8())}, {"x": ["a"]}, {"x": ["b"]}),
+    "empty with other columns": ({"y": pa.array([], pa.int8())}, {"x": ["a"]}, {"x": ["b"]}),
+    "no columns": ({}, {"x": ["a"]}, {"x": ["b"]}),
+    "dictionary": ({"x": ["a"]}, {"x": pa.array(["b"]).dictionary_encode()}),
+}
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("tables", ALIKE.values(), ids=ALIKE)
+def test_files_that_store_the_same_column_differently(tmp_path, tables, step):
+    batches = Batches(write(tmp_path, *tables[::step]), 2)
+    assert list(batches) == list(pickle.loads(pickle.dumps(batches))) == [{"x": ["a", "b"][::step]}]
+
+
+def test_the_fields_of_structs_are_matched_by_name(tmp_path):
+    write(tmp_path, {"s": [{"a": 1, "b": 2}]}, {"s": [{"b": 4, "a": 3}]})
+    (batch,) = Batches(tmp_path, 2)
+    assert {name: x.tolist() for name, x in batch["s"].items()} == {"a": [1, 3], "b": [2, 4]}
+
+
+@pytest.mark.parametrize("has_keys", [False, True])
+def test_the_folders_under_a_path_give_columns(tmp_path, has_keys):
+    root = tmp_path / "above=1"
+    for day, site, name in [(1, "x", "x"), (2, None, "__HIVE_DEFAULT_PARTITION__")]:
+        folder = root / f"day={day}" / f"site={name}"
+        folder.mkdir(parents=True)
+        write(folder, {"id": [10 * day]} | ({"day": [day], "site": [site]} if has_keys else {}))
+    (batch,) = Batches(root, 2)
+    assert list(batch) == ["id", "day", "site"]
+    assert (batch["day"].tolist(), batch["site"]) == ([1, 2], ["x", None])
+
+
+def test_hdf5_text_is_text(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["s"], file["raw"] = ["a", "é"], np.array([b"a", b"b"])
+        file["fixed"] = np.array([b"a", "é".encode()], h5py.string_dtype(length=2))
+        file["records"] = np.array([("a", 1), ("é", 2)], [("t", h5py.string_dtype()), ("n", int)])
+        for column in (file["s"], file["fixed"], file["s"].asstr()):
+            assert to_numpy(column).tolist() == ["a", "é"]
+            assert list(Batches({"s": column}, 2)) == [{"s": ["a", "é"]}]
+            listed = json.loads(json.dumps(find_categories({"s": column}, "s")))
+            (batch,) = Batches({"s": column}, 2, categories=listed, fill_value=2)
+            assert batch["s"].tolist() == [0, 1]
+        assert next(iter(Batches(file, 2)))["records"]["t"] == ["a", "é"]
+        with pytest.raises(ValueError, match="is b'a', but categories= lists only text"):
+            list(Batches(file, 2, categories={"raw": ["a", "b"]}, fill_value={"raw": 2}))

@@ -52,7 +52,8 @@ class Batches(IterableDataset[Batch]):
     """Finished batches of a table in memory or in files. Each loop over it is an epoch.
 
     It needs no DataLoader, since threads read and gather ahead of the loop. In one, pass
-    ``batch_size=None``. Every epoch has every row once, and `len` is exact.
+    ``batch_size=None`` and ``collate_fn=torchferry.hand_over``. Every epoch has every row once,
+    and `len` is exact.
 
     Parameters
     ----------

@@ -11,6 +11,7 @@ import numpy as np
 
 from torchferry._containers import is_subclass
 from torchferry._errors import each
+from torchferry._readers.libraries import hdf5
 from torchferry.data._rows import Rows, open_rows, table_of
 from torchferry.data._table import hugging_face, joining, opening
 from torchferry.data._table.column_set import ColumnSet
@@ -120,7 +121,7 @@ class LazyArrays(Blocks):
 
         def column(name: Hashable) -> Any:
             if name in self._arrays:
-                parts = [self._arrays[name][run] for run in runs]
+                parts = [hdf5.decoded(self._arrays[name][run]) for run in runs]
                 return joining.join([opening.Opener().column(part, ()) for part in parts])
             assert self._others is not None
             return opening.taken(table_of(self._others).columns[name], rows)
@@ -139,7 +140,8 @@ def _is_lazy(column: Any) -> bool:
 
 
 def _chunk_rows(array: Any) -> int:
-    chunks = array.chunking() if hasattr(type(array), "chunking") else array.chunks
+    # The views of h5py, such as that of asstr, do not tell their chunks.
+    chunks = array.chunking() if hasattr(type(array), "chunking") else getattr(array, "chunks", 1)
     first = chunks[0] if isinstance(chunks, (tuple, list)) else 1
     return max(1, int(np.max(first)))  # dask lists the size of each chunk
 

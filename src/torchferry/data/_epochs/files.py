@@ -16,6 +16,8 @@ try:
     import pyarrow as pa
     import pyarrow.dataset as ds
     import pyarrow.parquet as pq
+
+    from torchferry.data._epochs import schemas
 except ImportError as error:
     raise missing_extra("data") from error
 
@@ -40,15 +42,23 @@ class Files(Blocks):
             raise Refusal(ValueError, f"cannot be read file by file: {error} {advice}") from None
         if not fragments:
             raise Refusal(FileNotFoundError, "has no files. Check its path.")
-        self.names = opening.select(dataset.schema.names, names)
-        schemas = [_schema_of(fragment) for fragment in fragments]
-        self._schema = pa.schema(_field(dataset.schema, n, fragments, schemas) for n in self.names)
+        found = list(map(_inspect, fragments))
+        parts = [
+            schemas.Stored(
+                _path(f),
+                schema,
+                ds.get_partition_keys(f.partition_expression),
+                any(rows for _, rows, _ in groups),
+            )
+            for f, (schema, _, groups) in zip(fragments, found, strict=True)
+        ]
+        self._schema = schemas.common_schema(dataset.schema, parts, names)
+        self.names = self._schema.names
         self._files: list[_File] = []
         blocks: list[tuple[int, int, int]] = []
         nbytes = 0
-        for number, (fragment, schema) in enumerate(zip(fragments, schemas, strict=True)):
-            with _naming(fragment):
-                status, groups = _status(fragment), _groups(fragment)
+        for number, fragment in enumerate(fragments):
+            schema, status, groups = found[number]
             types = dict(zip(schema.names, schema.types, strict=True))
             is_plain = all(types.get(field.name) == field.type for field in self._schema)
             is_plain = is_plain and isinstance(fragment, ds.ParquetFileFragment)
@@ -60,7 +70,8 @@ class Files(Blocks):
         self._blocks = np.array(blocks, np.int64).reshape(-1, 3)
         self.sizes = self._blocks[:, 2]
         # Encodings make the stored size less than that in memory, which a type gives at least.
-        stored = nbytes / max(int(self.sizes.sum()), 1) * len(self.names) / len(dataset.schema)
+        width = max(1, *(len(part.schema) for part in parts))
+        stored = nbytes / max(int(self.sizes.sum()), 1) * len(self.names) / width
         self.row_bytes = max(stored, sum(map(_least_bytes, self._schema.types)))
 
     def identity(self) -> object:
@@ -109,11 +120,22 @@ def _discover(paths: Any) -> Any:
     listed = isinstance(paths, (list, tuple))
     source = list(map(os.fspath, paths)) if listed else os.fspath(paths)
     try:
-        return ds.dataset(source)
+        dataset = ds.dataset(source)
+        # Some writers store the keys in the files too, with types that folder names do not tell.
+        if isinstance(source, str) and _folder_keys(source, dataset) - set(dataset.schema.names):
+            return ds.dataset(source, partitioning="hive")
+        return dataset
     except FileNotFoundError as error:
         raise Refusal(FileNotFoundError, f"names {error}, which does not exist.") from None
     except (OSError, pa.ArrowException) as error:  # pyarrow names the file
         raise Refusal(OSError, f"cannot be read: {error}") from None
+
+
+def _folder_keys(root: str, dataset: Any) -> set[str]:
+    """The keys of the folders under `root` that have names such as ``day=3``."""
+    paths = (os.path.relpath(file, root.split("://")[-1]) for file in dataset.files)
+    folders = {folder for path in paths for folder in path.split(os.sep)[:-1]}
+    return {folder.partition("=")[0] for folder in folders if "=" in folder}
 
 
 def _path(fragment: Any) -> str:
@@ -132,9 +154,9 @@ def _naming(fragment: Any) -> Iterator[None]:
         raise Refusal(kind, f"{problem.rstrip('. ')}. Repair it, or leave it out.") from None
 
 
-def _schema_of(fragment: Any) -> Any:
+def _inspect(fragment: Any) -> tuple[Any, tuple[int, int] | None, list[tuple[int, int, int]]]:
     with _naming(fragment):
-        return fragment.physical_schema
+        return fragment.physical_schema, _status(fragment), _groups(fragment)
 
 
 def _status(fragment: Any) -> tuple[int, int] | None:
@@ -150,47 +172,6 @@ def _groups(fragment: Any) -> list[tuple[int, int, int]]:
         return [(group.id, group.num_rows, group.total_byte_size) for group in fragment.row_groups]
     status = _status(fragment)
     return [(-1, fragment.count_rows(), status[0] if status else 0)]
-
-
-def _field(declared: Any, name: Any, fragments: list[Any], schemas: list[Any]) -> Any:
-    """The field of one column, which every file must have, and with one type."""
-    kind = declared.field(name).type
-    # pyarrow takes the types of the first file, unless it was given a schema to cast to.
-    is_cast = name in schemas[0].names and schemas[0].field(name).type != kind
-    origin = fragments[0]
-    for fragment, schema in zip(fragments, schemas, strict=True):
-        index = schema.get_field_index(name)
-        if index < 0 and name not in ds.get_partition_keys(fragment.partition_expression):
-            raise Refusal(
-                ValueError,
-                f"has the file {_path(fragment)}, which lacks the column {name!r}. "
-                "Leave out the file, or select other columns with columns=.",
-            )
-        if index < 0 or is_cast or (own := schema.field(index).type) == kind:
-            continue
-        if (wider := _holder(kind, own)) is None:
-            raise Refusal(
-                TypeError,
-                f"is {own} in the file {_path(fragment)}, but {kind} in {_path(origin)}. "
-                "Give the files one type, or pass a pyarrow dataset with a schema to cast to.",
-            ).inside(name)
-        kind, origin = wider, origin if wider == kind else fragment
-    return pa.field(name, kind)
-
-
-def _holder(a: Any, b: Any) -> Any:
-    """The type for both, if they differ only in the size of offsets or where one has no values."""
-    types = pa.types
-    if a == b or types.is_null(a) or types.is_null(b):
-        return b if types.is_null(a) else a
-    if all(types.is_string(kind) or types.is_large_string(kind) for kind in (a, b)):
-        return pa.large_string()
-    if all(types.is_list(kind) or types.is_large_list(kind) for kind in (a, b)):
-        inner = _holder(a.value_type, b.value_type)
-        return None if inner is None else pa.large_list(inner)
-    if types.is_dictionary(a) and types.is_dictionary(b) and a.value_type == b.value_type:
-        return max(a, b, key=lambda kind: kind.index_type.bit_width)
-    return None
 
 
 def _least_bytes(kind: Any) -> float:

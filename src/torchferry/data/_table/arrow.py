@@ -169,6 +169,8 @@ def _decoded(column: Any) -> Column:
     pa = pyarrow()
     if not pa.types.is_dictionary(column.type) or not len(column):
         return ArrowColumn(column)
+    if getattr(column.type.value_type, "tz", None) is not None:
+        return _ZonedColumn(pa.chunked_array(map(arrow_buffers.decoded, column.chunks)))
     if arrow_types.element_dtype(column.type) is not None:
         decoded = pa.chunked_array(map(arrow_buffers.decoded, column.chunks))
         return in_chunks(decoded) or ArrowColumn(decoded)

@@ -17,7 +17,7 @@ from torchferry._build import batches, nested
 from torchferry._build.eager import EAGER
 from torchferry._build.selection import TextRow
 from torchferry._compat import modes
-from torchferry._convert import to_torch
+from torchferry._convert import encoding, to_torch
 from torchferry._errors import Refusal, a_type, each
 from torchferry._memory.sources import check_source, keep_mapped
 from torchferry._readers import rows as row_reader
@@ -49,7 +49,16 @@ class Column:
 
     def batch(self, rows: np.ndarray, options: Options) -> object:
         """What collate makes of `values`. The plan calls this where the C core does not serve."""
-        return batches.field(self.values(rows), options, EAGER)
+        values = self.values(rows)
+        is_plain = options.vocabulary is None and not {"dtypes", "flat"} & set(options.named)
+        if is_plain and all(v is None for v in values) and (example := self.example()) is not None:
+            made: Any = batches.field([example, *values], options, EAGER)
+            return made[1:]
+        return batches.field(values, options, EAGER)
+
+    def example(self) -> object:
+        """One value, if it is text or a time. It gives its type to a batch of missing ones."""
+        return None
 
     def stored(self, options: Options) -> "Column":
         """The column that `options` ask for, such as the codes of a categorical one."""
@@ -234,6 +243,14 @@ class ObjectColumn(Column):
 
     def values(self, rows: np.ndarray) -> list[Any]:
         return [_own_value(self._items[row]) for row in rows.tolist()]
+
+    def example(self) -> object:
+        return self._example
+
+    @functools.cached_property
+    def _example(self) -> object:
+        first = next((item for item in self._items if item is not None), None)
+        return first if isinstance(first, (str, bytes)) or encoding.is_time(first) else None
 
 
 def _own_value(item: Any) -> Any:

@@ -26,6 +26,8 @@ def stored(column: Column, options: Options) -> Column:
     encoded = column.encoded()
     if encoded is None or not isinstance(encoded.codes, NumberColumn):
         return Column()
+    if options.vocabulary.first_foreign(encoded.categories) is not None:
+        return Column()
     codes = options.vocabulary.codes(encoded.categories)
     return encoded.codes.recoded(codes.astype(np.int32) if codes.max(initial=0) < 2**31 else codes)
 

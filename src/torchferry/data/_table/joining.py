@@ -151,6 +151,9 @@ class _JoinedColumn(Column):
     def values(self, rows: np.ndarray) -> list[Any]:
         return values_by_part(rows, self._first_rows, lambda k, own: self._parts[k].values(own))
 
+    def example(self) -> object:
+        return next((found for p in self._parts if (found := p.example()) is not None), None)
+
     def lengths(self, axis: int = 0) -> np.ndarray:
         return np.concatenate([part.lengths(axis) for part in self._parts])
 

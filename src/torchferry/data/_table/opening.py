@@ -243,7 +243,8 @@ def _described(source: Any) -> Column:
         return NumberColumn([chunk])
     array, missing = row_reader.whole(source)
     if array.dtype.kind == "O":
-        return packing.pack(array) if type(array) is np.ndarray else ArrayColumn(array)
+        is_vector = type(array) is np.ndarray and array.ndim == 1
+        return packing.pack(array) if is_vector else ArrayColumn(array)
     return ArrayColumn(array if missing is None else np.ma.array(array, mask=missing))
 
 
