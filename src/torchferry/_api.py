@@ -34,7 +34,9 @@ FillOption: TypeAlias = Number | np.generic | torch.Tensor | Mapping[Any, Any] |
 PadOption: TypeAlias = Number | np.generic | Pad | Mapping[Any, Any] | None
 FlatOption: TypeAlias = Flat | Mapping[Any, Any] | None
 StackOption: TypeAlias = Mapping[Any, Sequence[Hashable]] | None
-Categories: TypeAlias = Literal["values", "codes"] | Sequence[Any] | Mapping[Any, Any]
+Categories: TypeAlias = (
+    Literal["values", "codes"] | list[Any] | tuple[Any, ...] | NDArray[Any] | Mapping[Any, Any]
+)
 
 # The default of categories=, compared by identity since an array of categories has no truth value.
 # An equal string that is not interned only misses the shortcut.

@@ -304,6 +304,23 @@ static inline void prefetch_run(const Piece *piece, int64_t start, int64_t bytes
     for (int64_t at = 256; at < Py_MIN(bytes, 768); at += 64) PREFETCH(first + at);
 }
 
+/* Rows of `bytes` each that need no cast, fill or padding. */
+static void copy_rows(const Piece *pieces, const Place *places, Py_ssize_t count, char *to,
+                      Py_ssize_t bytes)
+{
+    for (Py_ssize_t i = -LOOK_AHEAD; i < count; i++) {
+        if (i + LOOK_AHEAD < count) {
+            Place soon = places[i + LOOK_AHEAD];
+            const char *first = pieces[soon.piece].data + soon.row * pieces[soon.piece].stride;
+            PREFETCH(first);
+            PREFETCH(first + bytes - 1);
+        }
+        if (i < 0) continue;
+        const Piece *piece = pieces + places[i].piece;
+        copy_row(to + i * bytes, piece->data + places[i].row * piece->stride, bytes, false, true);
+    }
+}
+
 static Output repeating(Kind kind, const char *value)
 {
     Output out = {.kind = kind};
@@ -334,6 +351,11 @@ static inline Py_ALWAYS_INLINE bool write_source_as(Kind from_kind, Kind to_kind
                                    step)
                    : write_numbers(from_kind, to_kind, checks, false, source, places, count, to,
                                    step);
+    }
+    if (runs == NULL && from_kind == to_kind && !checks && !source->has_marks &&
+        field->source_count == 1 && 0 < entry && entry <= 128) {
+        copy_rows(source->pieces, places, count, to, entry);
+        return true;
     }
     Output pad = repeating(to_kind, field->pad), fill = repeating(to_kind, source->fill);
     for (Py_ssize_t i = -LOOK_AHEAD; i < count; i++) {

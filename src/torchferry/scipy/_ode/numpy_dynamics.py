@@ -69,13 +69,17 @@ class NumpyDynamics:
             packed = self._packed
             return lambda t, y: packed(t, y, p, constants)
         # To return a new array would take Numba longer than most functions do.
-        fill, out = self._fill, np.empty(self._size)
+        out = np.empty(self._size)
+        fill = _specialised(self._fill, 0.0, out, p, constants, out)
         return lambda t, y: fill(t, y, p, constants, out) or out
 
     def sensitivity_rates(self, p: Array, directions: Array, floor: Array) -> Rates:
         constants, p = self._constants, p.copy()
         if self._is_compiled:
-            fill, out = self._fill_with_slopes, np.empty((len(directions) + 1) * len(floor))
+            out = np.empty((len(directions) + 1) * len(floor))
+            fill = _specialised(
+                self._fill_with_slopes, 0.0, out, p, directions, floor, constants, out
+            )
             return lambda t, z: fill(t, z, p, directions, floor, constants, out) or out
         packed, size, count = self._packed, len(floor), len(directions)
         # Rows: the state and the parameters, then each direction in both.
@@ -102,6 +106,11 @@ class NumpyDynamics:
             return np.concatenate((values[0], slopes), axis=None)
 
         return rates
+
+
+def _specialised(function: Any, *examples: object) -> Any:
+    """The code of a Numba function for arguments like these. It does not look at their types."""
+    return function.compile(tuple(map(sys.modules["numba"].typeof, examples)))
 
 
 @functools.lru_cache(maxsize=32)
