@@ -8,8 +8,8 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 import torch
+from pytensor import ifelse
 from pytensor.graph.replace import vectorize_graph
-from pytensor.ifelse import ifelse
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
