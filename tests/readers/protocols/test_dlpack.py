@@ -67,9 +67,9 @@ def test_a_layout_that_torch_cannot_take_is_refused(export, convert):
 
 def test_strides_and_a_byte_offset_are_followed():
     assert to_torch(Export(ONE_TO_FOUR[::2])).tolist() == [1, 3]
-    offset = Export(ONE_TO_FOUR[:2], edit=setting(BYTE_OFFSET, 4))
-    if torch.from_dlpack(offset).tolist() == [3, 4]:
-        assert to_torch(offset).tolist() == [3, 4]
+    offset = Export(ONE_TO_FOUR[::2], edit=setting(BYTE_OFFSET, 2))
+    if torch.from_dlpack(offset).tolist() == [2, 4]:
+        assert to_torch(offset).tolist() == [2, 4]
     else:
         with pytest.raises(ValueError, match="byte offset"):
             to_torch(offset)
