@@ -86,12 +86,24 @@ def test_the_default_device_does_not_move_an_array():
 
 
 @gpu
+@pytest.mark.parametrize(
+    "dtype", [None, "float64", {"bfloat16": "bfloat16"}, {"float32": "float64"}]
+)
+def test_a_structure_on_a_gpu_gives_the_arrays_that_it_gives_on_the_host(dtype):
+    originals = [tensor for tensor in assortment() if not tensor.is_complex()]
+    arrays = to_numpy(to_torch(originals, device="cuda"), dtype=dtype)
+    for array, expected in zip(arrays, to_numpy(originals, dtype=dtype), strict=True):
+        np.testing.assert_array_equal(array, expected, strict=True)
+
+
+@gpu
 def test_a_structure_makes_the_round_trip_through_a_gpu():
     originals = assortment()
     there = to_torch(originals, device="cuda")
     assert all(tensor.is_cuda for tensor in there)
     assert_copies(there, originals)
-    assert_copies(to_numpy(there), originals)
+    keep = {name: name for name in ("bfloat16", "float8_e5m2")}
+    assert_copies(to_numpy(there, dtype=keep), originals)
     back = to_torch(there, device="cpu")
     assert_copies(back, originals)
     assert not any(tensor.is_pinned() for tensor in back)

@@ -169,7 +169,9 @@ def _unpack_tensors(packed: torch.Tensor, group: _Group) -> _Group:
 
 
 def _unpack_arrays(packed: torch.Tensor, group: _Group) -> list[Any]:
-    if len(group) == 1:
+    """Arrays, which are quicker to make, or tensors where an array would keep a narrow dtype."""
+    holder = dtypes.holder(packed.dtype)
+    if len(group) == 1 or dtypes.computable(holder) != holder:
         return _unpack_tensors(packed, group)
     flat = dtypes.view_as_array(packed)
     results: list[np.ndarray] = []
