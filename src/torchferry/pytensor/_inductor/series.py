@@ -86,6 +86,7 @@ def _lgamma(x: torch.Tensor) -> torch.Tensor:
     # Gamma(-y) Gamma(y) = -pi / (y sin(pi y)). For a tiny y the two are of one size.
     product = (y * t * _polynomial(_SINC, t * t)).abs()
     left = torch.where(y < 2.0**-60, right, -torch.log(product) - right)
+    left = torch.where(t == 0, math.inf, left)  # a pole, where `right` may be infinite too
     return torch.where(y == math.inf, y, torch.where(x < 0, left, right))
 
 
