@@ -78,6 +78,19 @@ def test_compiled_functions_of_one_argument(dtype, length):
     assert {name: wrong for name, wrong in found.items() if wrong} == {}
 
 
+@pytest.mark.parametrize("name", ["gammainc", "gammaincc"])
+def test_compiled_incomplete_gamma_has_the_eager_tail_of_a_large_shape(name):
+    a, x = pt.dvectors("a", "x")
+    eager, compiled = (
+        function([a, x], pt.log(getattr(pt, name)(a, x)), plain(compile=flag))
+        for flag in (False, True)
+    )
+    compiled([2.0], [1.0])
+    tail = [1e8], [1e8 - 5e4]
+    np.testing.assert_allclose(compiled(*tail), eager(*tail), rtol=1e-8)
+    assert versions(compiled) == 1
+
+
 def test_compiled_inverse_hyperbolic_functions_of_huge_values():
     x, values, names = pt.dvector(), long_vector("float64"), ["arccosh", "arcsinh"]
     f = function([x], [build(name, x) for name in names], plain(compile=True))
