@@ -187,6 +187,13 @@ def test_times_are_stacked_as_arrow_reads_them_or_become_ticks(value):
         collate(samples, dtypes={"t": "int64"})
 
 
+@pytest.mark.parametrize("options", [{}, {"dtypes": {"t": "int64"}}])
+@pytest.mark.parametrize("value", [dt.timedelta.max, dt.timedelta.min])
+def test_a_duration_that_numpy_would_wrap_is_refused(value, options):
+    with pytest.raises(OverflowError, match="cannot hold"):
+        collate([{"t": dt.timedelta(1)}, {"t": value}], **options)
+
+
 def test_arrays_of_times_are_padded_as_ticks():
     rows = [np.array([1, 2], "M8[s]"), np.array([3], "M8[s]")]
     batch = collate([{"t": row} for row in rows], pad=0, dtypes={"t": "int64"})

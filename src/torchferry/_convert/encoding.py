@@ -180,6 +180,9 @@ def _as_scalar(value: Any, options: Options) -> Any:
         return value.to_numpy()
     if getattr(value, "tzinfo", None) is not None:
         return np.datetime64(0, "us") + np.timedelta64(value - _EPOCH)
+    if isinstance(value, datetime.timedelta) and abs(value // value.resolution) >= 2**63:
+        problem = f"is {value}, which timedelta64[us] cannot hold.{options.keep_advice()}"
+        raise Refusal(OverflowError, problem)
     is_duration = isinstance(value, (datetime.timedelta, np.timedelta64))
     return np.timedelta64(value) if is_duration else np.datetime64(value)
 
