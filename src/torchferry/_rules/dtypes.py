@@ -85,6 +85,8 @@ def on_device(dtype: torch.dtype, device: torch.device) -> torch.dtype:
         return dtype
     try:
         torch.empty(1, dtype=torch.float64, device=device)
+    except torch.OutOfMemoryError:  # a RuntimeError that says nothing of the dtype
+        raise
     except (TypeError, RuntimeError):
         return SINGLE[dtype]
     return dtype
