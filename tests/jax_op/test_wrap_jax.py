@@ -186,3 +186,40 @@ def test_what_the_function_holds_is_freed():
     alive = use(np.ones(3, np.float32))
     gc.collect()
     assert alive() is None
+
+
+class Scaled:
+    def __init__(self, scale, size):
+        self.scale, self.table = scale, np.zeros(size, np.float32)
+
+    def __call__(self, x):
+        return (self.scale * x**2).sum() + self.table[0]
+
+
+@pytest.mark.parametrize("make", [float, jnp.float32])
+@pytest.mark.parametrize("way", ["create_graph", "vjp", "op by op", "second order"])
+def test_a_derivative_that_would_read_a_rebound_variable_raises(way, make):
+    fn = Scaled(make(2), 2**21 if way == "op by op" else 1)
+    wrapped, x = wrap_jax(fn), torch.ones((), requires_grad=True)
+
+    def start():
+        if way == "vjp":
+            pull = torch.func.vjp(wrapped, x.detach())[1]
+            return lambda: pull(torch.ones(()))[0]
+        y = wrapped(x)
+        if way == "second order":
+            (y,) = torch.autograd.grad(y, x, create_graph=True)
+        return lambda: torch.autograd.grad(y, x, create_graph=way != "op by op")[0]
+
+    finish = start()
+    fn.scale = make(5)
+    with pytest.raises(RuntimeError, match="self.scale has been given another value"):
+        finish()
+    assert start()() == 10
+
+
+def test_a_compiled_backward_pass_keeps_the_values_of_its_forward_pass():
+    fn, x = Scaled(2.0, 1), torch.ones((), requires_grad=True)
+    y = wrap_jax(fn)(x)
+    fn.scale = 5.0
+    assert torch.autograd.grad(y, x)[0] == 4

@@ -12,6 +12,8 @@ import torch
 
 from torchferry._compat import dispatcher
 from torchferry._native import core as native
+from torchferry._op.calls import variables
+from torchferry._op.calls.definition import Definition
 from torchferry._rules import dtypes
 from torchferry.jax._jitted import Form, Jitted, traced
 
@@ -27,6 +29,8 @@ class _Saved(NamedTuple):
     leaves: list[Any]  # with None for each tensor
     places: list[int]  # of the tensors among the leaves
     pullback: Pullback
+    name: str
+    reading: variables.Reading | None
 
     def filled(self, values: Sequence[object]) -> list[Any]:
         leaves = self.leaves.copy()
@@ -35,7 +39,9 @@ class _Saved(NamedTuple):
         return leaves
 
 
-def call(jitted: Jitted, pullback: Pullback, args: Any, kwargs: dict[str, Any]) -> Any:
+def call(
+    jitted: Jitted, definition: Definition, pullback: Pullback, args: Any, kwargs: dict[str, Any]
+) -> Any:
     """The result, or NotImplemented if the call needs the op."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     places = [place for place, leaf in enumerate(leaves) if type(leaf) not in _STATIC]
@@ -51,7 +57,9 @@ def call(jitted: Jitted, pullback: Pullback, args: Any, kwargs: dict[str, Any]) 
     if views[2] and torch.is_grad_enabled():
         for place in places:
             leaves[place] = None
-        saved = _Saved(form, tree, leaves, places, pullback)
+        saved = _Saved(
+            form, tree, leaves, places, pullback, definition.name, variables.read_for(definition)
+        )
         results = _Node.apply(saved, results, *tensors)  # type: ignore[no-untyped-call]
     return form.result_tree.unflatten(results)
 
@@ -78,6 +86,9 @@ class _Node(torch.autograd.Function):
         varied = tuple([call.places[index] for index in wanted])
         cotangents = [grads[index] for index in call.form.inexact]
         views = None if torch.is_grad_enabled() else native.view_op_inputs((*tensors, *cotangents))
+        # Only a compiled form still has the values that the forward pass read.
+        if call.reading and (views is None or not call.form.is_compiled):
+            call.reading.check_for(call.name)
         if views is None:
             args, kwargs = call.tree.unflatten(call.filled(tensors))
             found = call.pullback(args, cotangents, varied=varied, keywords=kwargs)

@@ -10,7 +10,7 @@ import torch
 
 from torchferry._rules import dtypes
 from torchferry._rules.watch import Watch
-from torchferry.jax._derivatives import pull
+from torchferry.jax._derivatives import pull, push
 
 _MAX_FORMS = 64
 _ARRAYS = (np.ndarray, torch.Tensor, jax.Array)
@@ -21,6 +21,7 @@ class Form:
 
     def __init__(self, function: Any, is_compiled: bool, places: list[int], result: Any) -> None:
         """`function` takes the leaves at `places`, which are the arrays and floats."""
+        self.is_compiled = is_compiled
         self._compile = jax.jit if is_compiled else lambda function: function
         self.function, self._places = function, places
         self.result = jax.tree.map(_meta_tensor, result)
@@ -73,6 +74,14 @@ class Jitted:
         self._fn, self._name = fn, name
         self._forms: dict[Hashable, Form] = {}
         self._watch: Watch | None = None
+
+    @property
+    def rerun_function(self) -> Callable[..., Any]:
+        """The user's function, which a derivative runs again."""
+        fn = self._fn
+        while isinstance(fn, functools.partial) and fn.func in (pull, push):
+            fn = fn.args[0]
+        return fn
 
     def declare(self, marker: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """The result as meta tensors, for arguments that are such."""

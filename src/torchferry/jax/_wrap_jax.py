@@ -71,7 +71,9 @@ class _Wrapped:
         # As a Python float, a NumPy one takes the precision of the arrays beside it.
         args = tuple([float(x) if type(x) is np.float64 else x for x in args])
         if not (torch.compiler.is_dynamo_compiling() or modes.is_dynamo_waiting()):
-            result = _direct.call(self._jitted, self._rules.pull, args, kwargs)
+            result = _direct.call(
+                self._jitted, self._op._definition, self._rules.pull, args, kwargs
+            )
             if result is not NotImplemented:
                 return result
         return self._op(_MARKER, *args, **kwargs)

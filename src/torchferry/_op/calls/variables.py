@@ -22,7 +22,7 @@ from torchferry._op.version.source import assigned_names, nested_code
 
 _LIBRARIES = ("builtins", "math", "numpy", "scipy", "torch", "torchferry")
 _SCALARS = (numbers.Number, np.bool_, str, type(None))
-_WATCHED = (*_SCALARS, tuple, list, np.ndarray, torch.Tensor, types.FunctionType, np.ufunc)
+_WATCHED = (*_SCALARS, tuple, list, types.FunctionType, np.ufunc)
 # An object on which the code calls one of these methods is a log or a cache.
 _FILLING = ("append", "extend", "insert", "update", "setdefault", "pop", "clear")
 _UNBOUND = object()
@@ -52,10 +52,14 @@ class Variable(NamedTuple):
         """The value, without running any property."""
         x: Any = receiver if self.root is None else self.root
         for step in self.path:
-            if isinstance(x, (*_SCALARS, np.ndarray, torch.Tensor)):
+            if isinstance(x, _SCALARS) or _is_array(x):
                 break  # The rest is a method or an element of it.
             x = _item(x, step.value) if isinstance(step, _Key) else _attribute(x, step)
         return x
+
+
+def _is_array(x: object) -> bool:
+    return isinstance(x, (np.ndarray, torch.Tensor)) or hasattr(type(x), "__array_namespace__")
 
 
 def _item(x: object, key: Any) -> object:
@@ -86,11 +90,15 @@ class Reading(NamedTuple):
 
     def check(self, call: Call) -> None:
         """Raise if any has another value now."""
-        receiver = _receiver(call)
+        self.check_for(call.definition.name, _receiver(call))
+
+    def check_for(self, name: str, receiver: object = None) -> None:
+        """As `check`, for the op `name`."""
         for variable, old in zip(self.variables, self.values, strict=True):
-            if isinstance(old, _WATCHED) and not _is_same(old, variable.read(receiver)):
+            is_watched = isinstance(old, _WATCHED) or _is_array(old)
+            if is_watched and not _is_same(old, variable.read(receiver)):
                 raise RuntimeError(
-                    f"{call.definition.name}: the variable {variable.name} has been given another "
+                    f"{name}: the variable {variable.name} has been given another "
                     "value since the forward pass, so the derivative would not match the output. "
                     "Pass it as an argument of the op, or change it after the backward pass."
                 )
@@ -107,7 +115,7 @@ def _is_same(old: Any, new: Any) -> bool:
         return len(old) == len(new) and all(map(_is_same, old, new))
     if isinstance(old, torch.Tensor):
         return old.device == new.device and torch.equal(old, new)
-    return isinstance(old, np.ndarray) and np.array_equal(old, new)
+    return _is_array(old) and np.array_equal(old, new)
 
 
 def read(call: Call, runs_again: bool = False) -> Reading | None:
@@ -115,13 +123,18 @@ def read(call: Call, runs_again: bool = False) -> Reading | None:
 
     That is all of them if the function `runs_again`, as it does for finite differences.
     """
-    definition = call.definition
+    return read_for(call.definition, _receiver(call), runs_again)
+
+
+def read_for(
+    definition: Definition, receiver: object = None, runs_again: bool = False
+) -> Reading | None:
+    """As `read`, for a call of `definition`."""
     if definition.variables is None:
-        definition.variables = _find(definition, _receiver(call))
+        definition.variables = _find(definition, receiver)
     variables = definition.variables[runs_again or definition.finite_differences]
     if not variables:
         return None
-    receiver = _receiver(call)
     return Reading(variables, [variable.read(receiver) for variable in variables])
 
 
@@ -134,15 +147,17 @@ def _receiver(call: Call) -> object:
 
 def _find(definition: Definition, receiver: object) -> tuple[list[Variable], list[Variable]]:
     """The variables that the function shares with a rule, and all those of the function."""
-    if definition.is_built_in:
+    # A function of ours names the user's, if its rules run that again.
+    rerun = getattr(definition.function, "rerun_function", None) if definition.is_built_in else None
+    if definition.is_built_in and rerun is None:
         return [], []
     function, rules = _Scan(receiver), _Scan(receiver)
-    function.visit(definition.function)
+    function.visit(definition.function if rerun is None else rerun)
     rules.visit(definition.vjp)
     rules.visit(definition.jvp)
     assigned = function.assigned | rules.assigned
     own = [variable for variable in function.found.values() if not variable.is_among(assigned)]
-    return [variable for variable in own if rules.reads(variable)], own
+    return [variable for variable in own if rerun is not None or rules.reads(variable)], own
 
 
 class _Scan:
