@@ -20,7 +20,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from torchferry import Pad, collate, to_torch
-from torchferry.data import Rows
+from torchferry.data import Batches, Rows
 
 NAN = float("nan")
 COLUMNS = {
@@ -410,3 +410,12 @@ def test_indices():
     for index, kind in [(3, IndexError), (-4, IndexError), (2**70, IndexError), (1.0, TypeError)]:
         with pytest.raises(kind, match="^Rows: "):
             rows[index]
+
+
+def test_a_write_to_a_frame_reaches_all_fields_of_a_batch_or_none():
+    frame = pd.DataFrame(np.ones((1000, 3)), columns=list("abc"))
+    batches = Batches(frame, 1000, shuffle=True, stack={"x": ["a", "b"]})
+    next(iter(batches))
+    frame.loc[:, :] = 0.0
+    batch = next(iter(batches))
+    assert batch["x"].sum() == 2 * batch["c"].sum()

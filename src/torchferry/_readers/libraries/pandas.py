@@ -70,8 +70,14 @@ def _frame_columns(frame: Any) -> list[tuple[Hashable, object]]:
     return pairs
 
 
+def copies_on_write() -> bool:
+    """Whether pandas leaves a snapshot as it is. Before pandas 3, that needs an option."""
+    pd = sys.modules["pandas"]
+    return int(pd.__version__.split(".")[0]) >= 3 or pd.options.mode.copy_on_write is True
+
+
 def _snapshot(x: Any) -> Any:
-    """While this lives, pandas copies the data of `x` before it writes to it.
+    """While this lives, a pandas that `copies_on_write` copies the data of `x` before a write.
 
     So a later change to `x` reaches no result of ours, be that a view or a copy.
     """

@@ -12,6 +12,7 @@ from torchferry._containers import is_subclass
 from torchferry._errors import Refusal, a_type, each, format_path
 from torchferry._memory.sources import keep_mapped
 from torchferry._readers import rows as row_reader
+from torchferry._readers.libraries import pandas
 from torchferry._readers.source import Dense, OnDevice, Ragged, Sparse, Table, fresh
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
@@ -135,7 +136,8 @@ class Opener:
         if getattr(getattr(x, "dtype", None), "name", None) == "category":
             return _categorical(_described(source), x)
         column = _described(source)
-        if type(column) is NumberColumn and is_subclass(type(x), "pandas", "Series"):
+        is_series = is_subclass(type(x), "pandas", "Series")
+        if type(column) is NumberColumn and is_series and pandas.copies_on_write():
             # The reader holds a snapshot, so pandas copies the data before it writes to it.
             return NumberColumn(column.chunks, functools.partial(_by_distinct_values, column))
         return column
