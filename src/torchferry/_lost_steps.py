@@ -6,6 +6,7 @@ The solver would see no slope, and return its start as a success.
 import collections
 import inspect
 import math
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -91,6 +92,8 @@ class Detector:
 
 def _optimize_frames() -> list[types.FrameType]:
     """The frames of scipy.optimize in the innermost run of SciPy's frames on the stack."""
+    if "scipy.optimize" not in sys.modules:
+        return []
     frame, frames, is_inside = inspect.currentframe(), [], False
     while frame:
         module = frame.f_globals.get("__name__") or ""
