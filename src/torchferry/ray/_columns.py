@@ -67,9 +67,6 @@ class _BlockColumn(Column):
     def for_core(self, options: Options) -> Column:
         if options.copy is False or self._is_shared(options):
             return self
-        if options.vocabulary is not None and len({array.type for array in self._arrays}) == 1:
-            opened = arrow.open_arrow(pa.chunked_array(self._arrays))
-            return opened if isinstance(opened, Column) else self
         return self._numbers or self
 
     def _is_shared(self, options: Options) -> bool:

@@ -207,7 +207,6 @@ static bool read_field(Plan *plan, PyObject *given, Field *field)
     for (Py_ssize_t i = 0; is_read && i < count; i++) {
         is_read = read_source(plan, field, PyTuple_GET_ITEM(sources, i), field->sources + i);
     }
-    plan->output_count += 1 + field->sibling_count;
     return is_read;
 }
 

@@ -50,7 +50,7 @@ typedef struct {
     PyObject *description; /* tuples, which keep every array alive */
     Field *fields;
     Cuts *cuts;
-    Py_ssize_t field_count, cuts_count, output_count;
+    Py_ssize_t field_count, cuts_count;
     int64_t rows;
 } Plan;
 

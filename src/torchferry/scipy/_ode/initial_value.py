@@ -69,7 +69,6 @@ class InitialValueProblem(Parametrised):
         if rehearsal.is_on():
             return np.tile(y0, (self.shape[0], 1)), np.ones_like(y0)
         # A time in float32 may round to just outside.
-        # A time in float32 may round to just outside.
         if not np.allclose(np.clip(times, low, high), times, rtol=2e-7, atol=0):
             raise ValueError(f"solve_ivp: t_eval must lie within t_span, from {low} to {high}.")
         times = np.clip(times, low, high)
