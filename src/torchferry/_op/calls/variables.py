@@ -5,12 +5,11 @@ bytecode: globals, closure variables and ``self``, with their attributes and con
 that the code itself assigns is a counter or a cache.
 """
 
-import dis
 import functools
 import numbers
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ import torch
 
 from torchferry._op.calls.call import RECEIVER, Call, takes_self
 from torchferry._op.calls.definition import Definition
-from torchferry._op.version.source import assigned_names, nested_code
+from torchferry._op.version.source import assigned_names, instructions
 
 _LIBRARIES = ("builtins", "math", "numpy", "scipy", "torch", "torchferry")
 _SCALARS = (numbers.Number, np.bool_, str, type(None))
@@ -236,7 +235,7 @@ def _chains(code: types.CodeType) -> tuple[list[list[Any]], set[str]]:
     chain: list[Any] = []
     assigned = set()
     key = None
-    for instruction in _instructions(code):
+    for instruction in (i for i in instructions(code) if i.opname != "EXTENDED_ARG"):
         name, value = instruction.opname, instruction.argval
         if name in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in name:
             last = value[-1] if isinstance(value, tuple) else value
@@ -257,8 +256,3 @@ def _chains(code: types.CodeType) -> tuple[list[list[Any]], set[str]]:
             chain = []
         key = None
     return chains, assigned
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    for part in nested_code(code):
-        yield from (i for i in dis.get_instructions(part) if i.opname != "EXTENDED_ARG")

@@ -22,8 +22,7 @@ def parts(data_parts: Callable[[object], Parts], x: object) -> Parts:
 def _cells_and_globals(function: types.FunctionType) -> Parts:
     names = {
         instruction.argval
-        for code in source.nested_code(function.__code__)
-        for instruction in dis.get_instructions(code)
+        for instruction in source.instructions(function.__code__)
         if instruction.opname == "LOAD_GLOBAL"
     }
     return [*cells_of(function).values(), *map(function.__globals__.get, sorted(names))]

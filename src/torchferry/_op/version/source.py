@@ -71,6 +71,12 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_code(constant)
 
 
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of `code` and of the code nested in it."""
+    for part in nested_code(code):
+        yield from dis.get_instructions(part)
+
+
 def _find(code: types.CodeType, source: str) -> _Function | None:
     nodes, codes = _parse(source)
     if code not in codes:
@@ -174,7 +180,7 @@ def references(code: types.CodeType, cells: tuple[str, ...]) -> list[tuple[str, 
     chains: list[list[str]] = []
     assigned = set()
     chain: list[str] = []
-    for instruction in (i for part in nested_code(code) for i in dis.get_instructions(part)):
+    for instruction in instructions(code):
         name, value = instruction.opname, instruction.argval
         if name == "LOAD_GLOBAL" or (name == "LOAD_DEREF" and value in cells):
             chains.append(chain := [value])
@@ -191,8 +197,7 @@ def assigned_names(code: types.CodeType) -> set[str]:
     """The globals, outer variables and attributes that `code` assigns."""
     return {
         instruction.argval
-        for part in nested_code(code)
-        for instruction in dis.get_instructions(part)
+        for instruction in instructions(code)
         if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR")
         or (instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars)
     }
@@ -204,13 +209,12 @@ def reads_only_numpy(function: object) -> bool:
         return isinstance(function, np.ufunc)
     if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
         return False
-    for part in nested_code(function.__code__):
-        for instruction in dis.get_instructions(part):
-            if instruction.opname == "IMPORT_NAME":
+    for instruction in instructions(function.__code__):
+        if instruction.opname == "IMPORT_NAME":
+            return False
+        if instruction.opname == "LOAD_GLOBAL":
+            value = function.__globals__.get(instruction.argval)
+            name = value.__name__ if isinstance(value, types.ModuleType) else ""
+            if name.partition(".")[0] not in ("numpy", "scipy", "math"):
                 return False
-            if instruction.opname == "LOAD_GLOBAL":
-                value = function.__globals__.get(instruction.argval)
-                name = value.__name__ if isinstance(value, types.ModuleType) else ""
-                if name.partition(".")[0] not in ("numpy", "scipy", "math"):
-                    return False
     return True

@@ -1,30 +1,25 @@
 """Reader of astropy's tables, FITS table data, single rows of either, and NDData."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from torchferry import _memory
+from torchferry._containers import is_subclass
 from torchferry._readers import labels, ndarrays
 from torchferry._readers.source import Dense, Labels, Table, table
 from torchferry._rules import dtypes
 from torchferry._rules.options import Options
 
 
-def _classes(module: str, *names: str) -> tuple[type, ...]:
-    found = sys.modules.get(module)
-    return () if found is None else tuple(getattr(found, name) for name in names)
-
-
 def owns(cls: type) -> bool:
     """Whether `cls` is a table, a row or an NDData."""
-    fits = _classes("astropy.io.fits.fitsrec", "FITS_rec", "FITS_record")
-    return issubclass(cls, (*_classes("astropy.table", "Table", "Row"), *fits)) or _is_nddata(cls)
+    is_fits = is_subclass(cls, "astropy.io.fits.fitsrec", "FITS_rec", "FITS_record")
+    return is_fits or is_subclass(cls, "astropy.table", "Table", "Row") or _is_nddata(cls)
 
 
 def _is_nddata(cls: type) -> bool:
-    return issubclass(cls, _classes("astropy.nddata", "NDData"))
+    return is_subclass(cls, "astropy.nddata", "NDData")
 
 
 def read(x: Any, options: Options) -> Dense | Table:
@@ -34,9 +29,9 @@ def read(x: Any, options: Options) -> Dense | Table:
         if x.mask is not None:  # which may be one bool for all elements, or have bit flags
             data = np.ma.array(data, mask=np.broadcast_to(np.asarray(x.mask, bool), data.shape))
         return ndarrays.read(data, options)
-    if issubclass(type(x), _classes("astropy.table", "Table")):
+    if is_subclass(type(x), "astropy.table", "Table"):
         return table(list(x.columns.items()))
-    if issubclass(type(x), _classes("astropy.table", "Row")):
+    if is_subclass(type(x), "astropy.table", "Row"):
         return table([(name, _cell(column, x.index)) for name, column in x.columns.items()])
     if isinstance(x, np.ndarray):
         _memory.check_source(x)

@@ -90,10 +90,9 @@ def siblings(field: Flattened) -> dict[Hashable, torch.Tensor]:
     """The new fields beside `field`, as int64 on its device."""
     values, lengths, flat, axis = field
     made = {}
-    for kind in KINDS:
-        if (name := getattr(flat, kind)) is not None:
-            sibling = index(kind, lengths, values.shape[axis])
-            made[name] = sibling if values.is_cpu else sibling.to(values.device)
+    for kind, name in sibling_names(flat).items():
+        sibling = index(kind, lengths, values.shape[axis])
+        made[name] = sibling if values.is_cpu else sibling.to(values.device)
     return made
 
 
