@@ -10,7 +10,7 @@ FUZZ_SECONDS ?= 1200
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-slow test-matrix test-install bench fuzz docs
+.PHONY: demo test pytest lint test-slow test-matrix test-install test-windows test-arm bench fuzz docs
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/digits.py
@@ -36,6 +36,9 @@ test-matrix:
 
 test-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) scripts/test-install
+
+test-windows test-arm:
+	scripts/$@
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks
