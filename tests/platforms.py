@@ -1,0 +1,38 @@
+"""Marks for what a system or a machine cannot do."""
+
+import multiprocessing
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+
+def _has_compiler():
+    """Whether Inductor's C++ compiler is installed, and builds for the processor that runs us."""
+    default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    compiler = shutil.which(os.environ.get("CXX", default))
+    if compiler is None or sys.platform != "linux":
+        return compiler is not None
+    # An emulated Python finds the compiler of its host.
+    target = subprocess.run([compiler, "-dumpmachine"], capture_output=True, text=True).stdout
+    return target.startswith(platform.machine())
+
+
+HAS_FORK = "fork" in multiprocessing.get_all_start_methods()
+HAS_COMPILER = _has_compiler()
+
+needs_fork = pytest.mark.skipif(not HAS_FORK, reason="needs fork")
+needs_linux = pytest.mark.skipif(
+    sys.platform != "linux", reason="needs Linux's /proc, resource limits or system calls"
+)
+needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
+needs_truncation = pytest.mark.skipif(
+    sys.platform == "win32", reason="Windows cannot truncate, replace or delete a mapped file"
+)
+
+# How to start a process: each way, and one for a test in which the way does not matter.
+START_METHODS = [pytest.param("fork", marks=needs_fork), "spawn"]
+QUICKEST_START = "fork" if HAS_FORK else "spawn"
