@@ -13,7 +13,7 @@ from torchferry._errors import Refusal
 from torchferry._rules.options import parse
 
 NUMPY_DTYPES = [np.dtype(code) for code in "?BHILbhilefdFD"]
-TORCH_DTYPES = [torch.from_numpy(np.zeros(1, d)).dtype for d in NUMPY_DTYPES] + [torch.bfloat16]
+TORCH_DTYPES = [getattr(torch, dtype.name) for dtype in NUMPY_DTYPES] + [torch.bfloat16]
 
 python_numbers = [
     st.booleans(),

@@ -80,8 +80,8 @@ def _example(array: np.ndarray) -> torch.Tensor | None:
     is_special = modes.has_transforms() or torch.compiler.is_exporting()
     if sharing.is_writable(array) and not is_special:
         return None
-    is_numpy_dtype = array.dtype in dtypes.TO_TORCH and array.dtype.kind in "biufc"
-    if not is_numpy_dtype or any(step < 0 or step % array.itemsize for step in array.strides):
+    is_bridged = type(array.dtype) in dtypes.BRIDGED and array.dtype.isnative
+    if not is_bridged or any(step < 0 or step % array.itemsize for step in array.strides):
         if sharing.is_writable(array):
             return None
         raise ValueError("A graph cannot hold this read-only array. Convert it beforehand.")

@@ -28,6 +28,8 @@ static Kind kind_of_type_number(int number)
     case NPY_DOUBLE: return K_F64;
     case NPY_CFLOAT: return K_C64;
     case NPY_CDOUBLE: return K_C128;
+    case NPY_LONGDOUBLE: return NPY_SIZEOF_LONGDOUBLE == 8 ? K_F64 : K_NONE;
+    case NPY_CLONGDOUBLE: return NPY_SIZEOF_LONGDOUBLE == 8 ? K_C128 : K_NONE;
     default: return K_NONE;
     }
 }
@@ -66,6 +68,8 @@ Kind kind_of_scalar_type(PyTypeObject *type)
     MATCH(ULongLong, NPY_ULONGLONG)
     MATCH(CFloat, NPY_CFLOAT)
     MATCH(CDouble, NPY_CDOUBLE)
+    MATCH(LongDouble, NPY_LONGDOUBLE)
+    MATCH(CLongDouble, NPY_CLONGDOUBLE)
     return K_NONE;
 }
 

@@ -100,7 +100,8 @@ def parse(function: str, listed: Any) -> Vocabulary:
 def _vocabulary(values: tuple[Any, ...]) -> Vocabulary:
     places: dict[Hashable, int] = {}
     for place, given in enumerate(values):
-        value = given.item() if isinstance(given, (np.number, np.bool_)) else given
+        is_numpy = isinstance(given, (np.number, np.bool_))
+        value = dtypes.canonical(given).item() if is_numpy else given
         if value is None or (isinstance(value, float) and value != value):
             raise ValueError(f"{value} is a missing value, whose code fill_value= gives")
         if not isinstance(value, (str, bytes, int, float)):

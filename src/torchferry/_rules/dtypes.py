@@ -1,7 +1,7 @@
 """The dtypes that torch and NumPy share, and views across the two."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torchferry._errors import Refusal
 
 DType: TypeAlias = torch.dtype | np.dtype[Any]
+_Values = TypeVar("_Values", np.ndarray, np.generic)
 
 _BUILT_IN = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
@@ -40,6 +41,10 @@ SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 # Torch's own bridge refuses the ml_dtypes types.
 _CARRIERS = {_BY_NAME[name]: BITS[_BY_NAME[name].itemsize] for name in _EXTENDED.split()}
+# The classes of the dtypes that `torch.from_numpy` takes. NumPy has a class for each C type, so
+# equal dtypes can differ in class: ulonglong on Linux, and uintc and longdouble on Windows.
+BRIDGED = frozenset(type(np.dtype(name)) for name in f"{_BUILT_IN} intc longlong".split())
+_TWINS = {type(dtype) for dtype in map(np.dtype, "ILQgG") if dtype in TO_TORCH} - BRIDGED
 
 
 def numpy_dtype(spec: Any) -> np.dtype[Any] | None:
@@ -107,6 +112,14 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
+def canonical(values: _Values) -> _Values:
+    """`values`, viewed with the class of dtype that other libraries know for their layout.
+
+    A longdouble of 8 bytes, for one, has no Arrow type, and its ``item()`` is no float.
+    """
+    return values.view(values.dtype.str) if type(values.dtype) in _TWINS else values
+
+
 def name(dtype: DType) -> str:
     """``"float32"`` for the float32 of either library."""
     return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype.name
@@ -133,8 +146,7 @@ def view_as_tensor(array: np.ndarray) -> torch.Tensor:
     dtype = TO_TORCH[array.dtype]
     carrier = _CARRIERS.get(dtype)
     if carrier is None:
-        # NumPy has two names for a 64-bit unsigned integer, and torch knows one of them.
-        return torch.from_numpy(array.view(np.uint64) if dtype is torch.uint64 else array)
+        return torch.from_numpy(canonical(array))
     return torch.from_numpy(array.view(TO_NUMPY[carrier])).view(dtype)
 
 

@@ -30,7 +30,7 @@ class MissingValues(Refusal):
 def as_number(function: str, argument: str, value: Any) -> Number:
     """The `argument` of `function` as a Python number."""
     if isinstance(value, (np.generic, np.ndarray, torch.Tensor)) and value.ndim == 0:
-        value = value.item()
+        value = (value if isinstance(value, torch.Tensor) else dtypes.canonical(value)).item()
     if isinstance(value, (int, float, complex)):
         return value
     if isinstance(value, numbers.Real):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchferry._errors import Refusal, a_type
+from torchferry._rules import dtypes
 from torchferry.data._epochs.blocks import open_blocks
 from torchferry.data._table import opening
 from torchferry.data._table.chunks import NumberColumn
@@ -78,6 +79,7 @@ def _is_time(value: Any) -> bool:
 
 def _sorted(values: set[Any], name: Hashable) -> list[Any]:
     present = [value for value in values if value is not None and value == value]
+    present = [dtypes.canonical(v).item() if isinstance(v, np.longdouble) else v for v in present]
     for value in present:
         if not isinstance(value, (str, bytes, int, float)):
             problem = f"holds {a_type(value)}, and a category is text or a number."

@@ -104,8 +104,8 @@ static Status numpy_leaf(const Conversion *conversion, PyObject *leaf, PyObject 
 /* Repeats the commonest case of _rules/sharing.py. */
 static bool torch_can_share(PyArrayObject *array, Kind kind)
 {
-    /* np.ulonglong equals np.uint64, but torch.from_numpy knows only one of them. */
-    if (PyArray_TYPE(array) == NPY_ULONGLONG) return false;
+    /* Of two C types with one layout, torch.from_numpy knows both only for signed integers. */
+    if (PyArray_TYPE(array) != type_number_of(kind) && !PyArray_ISSIGNED(array)) return false;
     Py_ssize_t size = kind_size(kind);
     /* np.broadcast_arrays leaves the top flag on arrays that are writable only with a warning. */
     if (PyArray_FLAGS(array) < 0) return false;

@@ -235,7 +235,7 @@ def _storable(array: np.ndarray) -> np.ndarray:
     # Arrow has neither bfloat16 nor float8. float32 holds all their values exactly.
     if dtypes.number_kind(array.dtype) == "f" and not np.issubdtype(array.dtype, np.floating):
         return array.astype(np.float32)
-    return array.astype(dtypes.native(array.dtype), copy=False)
+    return dtypes.canonical(array.astype(dtypes.native(array.dtype), copy=False))
 
 
 def _are_alike(arrays: list[np.ndarray]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torchferry._containers import Leaf
 from torchferry._convert import records, to_numpy
 from torchferry._errors import Refusal, each
+from torchferry._rules import dtypes
 from torchferry._rules.layout import flattening, padding
 from torchferry._rules.layout.flattening import Flat, Flattened
 from torchferry._rules.layout.padding import Pad
@@ -183,7 +184,7 @@ def target_of(flat: Flat, record: Record) -> Hashable:
 
 def shifted(values: Any, axis: int, lengths: np.ndarray, steps: np.ndarray) -> Any:
     """As `records.shifted`, for a tensor or an array."""
-    tensor = values if isinstance(values, torch.Tensor) else torch.from_numpy(values.copy())
+    tensor = values if isinstance(values, torch.Tensor) else dtypes.view_as_tensor(values.copy())
     made = records.shifted(Flattened(tensor, lengths, Flat(), axis), steps)
     return made if tensor is values else made.numpy()
 

@@ -124,4 +124,6 @@ def _bytes_of(value: Any, dtype: torch.dtype) -> bytes | None:
 
 
 def _cast_bytes(value: bytes | None, source: np.dtype[Any], dtype: torch.dtype) -> bytes | None:
-    return None if value is None else _bytes_of(np.frombuffer(value, source).item(), dtype)
+    if value is None:
+        return None
+    return _bytes_of(dtypes.canonical(np.frombuffer(value, source)).item(), dtype)

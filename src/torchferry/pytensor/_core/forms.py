@@ -16,7 +16,7 @@ from torchferry._rules import dtypes
 from torchferry.pytensor._core.types import Value, Var
 
 CPU = torch.device("cpu")
-# The common dtypes, whose plain arrays `torch.from_numpy` takes as they are.
+# The common dtypes, whose plain arrays need none of the checks of `to_torch`.
 _SIMPLE = {dtypes.TO_NUMPY[dtype]: dtype for dtype in (torch.float64, torch.float32, torch.int64)}
 
 
@@ -69,7 +69,7 @@ def as_tensor(value: Value, dtype: torch.dtype, device: torch.device) -> torch.T
         # NumPy's flags ignore the strides of axes with one element, and torch does not.
         plain = value.flags.carray and all(s > 0 and s % value.itemsize == 0 for s in value.strides)
         if plain:
-            return torch.from_numpy(value)
+            return dtypes.view_as_tensor(value)
     tensor: torch.Tensor = to_torch(np.asarray(value), dtype=dtype, device=device)
     return tensor
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchferry import _tree
+from torchferry._api import to_torch
 from torchferry._errors import a_type
 from torchferry.scipy._implicit.unknowns import real_entries
 from torchferry.scipy._optimize.packing import Vector, widened
@@ -44,7 +45,7 @@ def as_output(result: object) -> torch.Tensor:
 
 def as_tensor(leaf: object) -> torch.Tensor:
     if isinstance(leaf, (float, int, np.number, np.ndarray)):
-        leaf = torch.from_numpy(np.array(leaf))
+        leaf = to_torch(np.asarray(leaf), copy=True)
     if not isinstance(leaf, torch.Tensor):
         raise TypeError(f"fn must return a tensor, but returned {a_type(leaf)}.")
     return leaf if leaf.is_floating_point() or leaf.is_complex() else leaf.cpu().double()
