@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,12 +24,14 @@ def _has_compiler():
 
 HAS_FORK = "fork" in multiprocessing.get_all_start_methods()
 HAS_COMPILER = _has_compiler()
+HAS_RAY = find_spec("ray") is not None
 
 needs_fork = pytest.mark.skipif(not HAS_FORK, reason="needs fork")
 needs_linux = pytest.mark.skipif(
     sys.platform != "linux", reason="needs Linux's /proc, resource limits or system calls"
 )
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
+needs_ray = pytest.mark.skipif(not HAS_RAY, reason="needs Ray")
 needs_truncation = pytest.mark.skipif(
     sys.platform == "win32", reason="Windows cannot truncate, replace or delete a mapped file"
 )

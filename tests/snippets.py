@@ -8,15 +8,20 @@ import tempfile
 import types
 from pathlib import Path
 
+from tests.platforms import HAS_RAY
+
 ROOT = Path(__file__).parent.parent
 _BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def run_page(path):
-    """Run the blocks in order, in one namespace and a scratch directory. Returns their number."""
+    """Run the blocks in order, in one namespace and a scratch directory. Returns their number.
+
+    Where Ray is not installed, a block that imports it is left out.
+    """
     path = Path(path).resolve()
     text = path.read_text(encoding="utf-8")
-    blocks = list(_BLOCK.finditer(text))
+    blocks = [block for block in _BLOCK.finditer(text) if HAS_RAY or "import ray" not in block[2]]
     module = types.ModuleType("snippets_" + path.stem.replace("-", "_"))
     sys.modules[module.__name__] = module  # dataclasses and pickle look their module up
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

@@ -3,13 +3,15 @@
 import pytest
 
 from examples import digits
+from tests.platforms import HAS_RAY
 from tests.snippets import ROOT, run_page
 
 # The pages that use Ray run in tests/ray_data, under the fixture that keeps Ray on loopback.
+WITH_RAY = ("ray.md", "batches.md") if HAS_RAY else ("ray.md",)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name not in ("ray.md", "batches.md") and "```py" in page.read_text(encoding="utf-8")
+    if page.name not in WITH_RAY and "```py" in page.read_text(encoding="utf-8")
 ]
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tests.building.strategies import assert_identical
+from tests.platforms import START_METHODS
 from torchferry import collate
 
 SAMPLES = [
@@ -25,7 +26,7 @@ class Step:
     reward: float
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", START_METHODS)
 def test_a_loader_with_workers_gives_the_default_batches(start):
     ours = DataLoader(SAMPLES, 4, collate_fn=collate, num_workers=1, multiprocessing_context=start)
     assert_identical(list(ours), list(DataLoader(SAMPLES, 4)))

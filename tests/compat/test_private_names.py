@@ -2,13 +2,13 @@
 
 import ast
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
 from tests.compat.features import CALLS
+from tests.platforms import needs_fork
 from tests.snippets import ROOT
 
 SOURCES = {
@@ -31,7 +31,7 @@ def test_each_feature_has_a_call():
     assert {feature for _, feature in declared_names()} - {None} == set(CALLS)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 @pytest.mark.parametrize("part", range(2))
 def test_a_missing_name_breaks_only_its_feature(part):
     pytest.importorskip("pytensor")

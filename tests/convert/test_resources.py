@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.convert.support import objects
+from tests.platforms import needs_fork
 from torchferry import to_torch
 
 SIZE = 3_000_000
@@ -57,6 +58,7 @@ def convert_large_arrays():
         assert to_torch(np.ones(1_000_000)[::-1], dtype=dtype)[-1] == 1
 
 
+@needs_fork
 def test_arrays_convert_in_a_process_forked_after_a_threaded_op():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)

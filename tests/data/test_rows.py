@@ -19,6 +19,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, default_collate
 
+from tests.platforms import START_METHODS
 from torchferry import Pad, collate, to_torch
 from torchferry.data import Batches, Rows
 
@@ -342,7 +343,7 @@ def test_mapped_files_are_neither_loaded_nor_pickled(mapped):
     assert batch["strided"][:, 0].tolist() == [0, 1996]
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", START_METHODS)
 def test_workers(mapped, start):
     rows, order = Rows(mapped | {"t": torch.arange(2000)}), list(range(1999, 6, -7))
     collate_fn = functools.partial(collate, pad=0)

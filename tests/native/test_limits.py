@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.convert.support import objects
+from tests.platforms import needs_linux
 from torchferry import collate, debug_callback, numpy_op, tensor, to_numpy, to_torch
 from torchferry.scipy import Objective
 
@@ -139,7 +140,7 @@ def test_shared_parts_are_converted_once(function):
     assert result.sum() in (1, 2)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@needs_linux
 def test_memory_caps_and_peaks():
     run("""
         import resource, numpy as np, pytest, torch, torchferry

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import torchferry
-import torchferry.ray
 import torchferry.scipy
+from tests.platforms import needs_ray
 from tests.released import subjects
 
 FOLDER = Path(__file__).with_name("format1")
@@ -59,6 +59,10 @@ def test_a_numpy_function_keeps_its_options():
 def test_public_functions_load_as_themselves():
     for name, function in load("public_functions").items():
         assert function is getattr(torchferry, name)
+
+
+@needs_ray
+def test_the_functions_of_integrations_load_as_themselves():
     assert load("integrations") == [
         torchferry.scipy.minimize,
         torchferry.scipy.Objective,
@@ -69,6 +73,10 @@ def test_public_functions_load_as_themselves():
 
 def test_collate_functions_keep_their_options():
     assert load("collate")([[1], [2, 3]]).tolist() == [[1, 0], [2, 3]]
+
+
+@needs_ray
+def test_rays_collate_keeps_its_options():
     batch = load("ray_collate")(pa.table({"x": [[1], [2, 3]], "y": [None, 5]}))
     assert (batch["x"].tolist(), batch["x"].dtype) == ([[1, 9], [2, 3]], torch.int16)
     assert batch["y"].tolist() == [0, 5]

@@ -12,6 +12,7 @@ import scipy.stats
 import torch
 
 import torchferry
+from tests.platforms import needs_ray
 from tests.released import subjects, write
 
 FOLDER = Path(__file__).with_name("format2")
@@ -61,7 +62,7 @@ def test_a_saved_program_runs(name):
 
 @pytest.mark.parametrize("package", write.PACKAGES)
 def test_public_names_load_as_themselves(package):
-    if package in (".pytensor", ".pymc"):
+    if package in (".pytensor", ".pymc", ".ray"):
         pytest.importorskip(package[1:])
     stored = load(f"names{package.replace('.', '_')}")
     assert stored and stored.items() <= write.public_names(package).items()
@@ -108,6 +109,10 @@ def test_padding_keeps_its_options():
     assert (load("pad"), repr(load("pad"))) == (pad, repr(pad))
     batch = load("collate")([{"ids": [1]}, {"ids": [2, 3]}])
     assert (batch["ids"].tolist(), batch["n"].tolist()) == ([[7, 7, 7, 1], [7, 7, 2, 3]], [1, 2])
+
+
+@needs_ray
+def test_rays_collate_keeps_its_options():
     batch = load("ray_collate")(pa.table({"x": [[1], [2, 3]], "y": [None, 5]}))
     assert (batch["x"].tolist(), batch["x"].dtype) == ([[1, 9], [2, 3]], torch.int16)
     assert batch["y"].tolist() == [0, 5]

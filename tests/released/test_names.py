@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import torchferry
+from tests.platforms import needs_ray
 from tests.released import write
 from torchferry._formats import format1, format2
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # PyTensor remarks on its installation
-MISSING = [] if find_spec("pymc") else [".pytensor", ".pymc"]
+MISSING = [f".{name}" for name in ("pytensor", "pymc", "ray") if not find_spec(name)]
 
 
 def private_names(value):
@@ -29,7 +30,15 @@ def test_a_public_name_pickles_as_itself(package):
         assert pickle.loads(pickle.dumps(value)) is value
 
 
-@pytest.mark.parametrize("make", [write.core_objects, write.table_objects, write.pytensor_objects])
+@pytest.mark.parametrize(
+    "make",
+    [
+        write.core_objects,
+        write.table_objects,
+        write.pytensor_objects,
+        pytest.param(write.ray_objects, marks=needs_ray),
+    ],
+)
 def test_a_new_pickle_names_no_private_module(make):
     if make is write.pytensor_objects:
         pytest.importorskip("pymc")

@@ -20,6 +20,8 @@ def describe(parameter):
 def test_a_signature_gains_only_optional_keywords(name):
     if "pytensor" in name:
         pytest.importorskip("pytensor")
+    if name.startswith("torchferry.ray"):
+        pytest.importorskip("ray")
     stub = eval(f"lambda {RELEASED[name].removesuffix(')')}: None", {"torch": torch})
     before = inspect.signature(stub).parameters
     now = inspect.signature(pkgutil.resolve_name(name)).parameters

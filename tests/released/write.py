@@ -108,10 +108,12 @@ def table_objects():
     }
     objects = {f"rows_of_{name}": torchferry.data.Rows(data) for name, data in sources.items()}
     objects["rows_of_some_columns"] = torchferry.data.Rows(pa.table(mixed), columns=["y", "x"])
-    objects["ray_collate"] = torchferry.ray.Collate(
-        dtypes={"x": torch.int16}, pad=torchferry.Pad(9), fill_value=0
-    )
     return objects
+
+
+def ray_objects():
+    options = {"dtypes": {"x": torch.int16}, "pad": torchferry.Pad(9), "fill_value": 0}
+    return {"ray_collate": torchferry.ray.Collate(**options)}
 
 
 def pytensor_objects():
@@ -167,7 +169,7 @@ def main(folder):
         torch.export.save(program, folder / f"{name}.pt2")
     objects = {f"names{package.replace('.', '_')}": public_names(package) for package in PACKAGES}
     with pytensor.config.change_flags(traceback__limit=0):
-        objects |= core_objects() | table_objects() | pytensor_objects()
+        objects |= core_objects() | table_objects() | ray_objects() | pytensor_objects()
     for name, value in objects.items():
         (folder / f"{name}.pickle").write_bytes(without_folders(pickle.dumps(value)))
 

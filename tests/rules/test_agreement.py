@@ -13,8 +13,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import torchferry
+from tests.platforms import HAS_RAY
 from torchferry import Pad, allow_numpy, collate, numpy_op, tensor, to_numpy, to_torch
-from torchferry.ray import Collate
 
 identity = numpy_op(lambda x: x, signature="()->()", vectorized=True, name="agreement_identity")
 
@@ -51,7 +52,11 @@ def outcome(call, *args):
 
 
 def ray_collate(column, **options):
-    return Collate(**options)(pa.table({"x": column}))["x"]
+    return torchferry.ray.Collate(**options)(pa.table({"x": column}))["x"]
+
+
+def installed(ways):
+    return [(name, way) for name, way in ways.items() if HAS_RAY or "Ray" not in name]
 
 
 # Casts
@@ -126,7 +131,7 @@ def test_a_cast_has_one_outcome(context, array, target):
     for name, cast in TENSOR_CASTS.items():
         call = in_context(context, lambda t, cast=cast: cast(t, target))
         assert outcome(call, torch.from_numpy(array)) == expected, name
-    for name, cast in OTHER_CASTS.items():
+    for name, cast in installed(OTHER_CASTS):
         if array.dtype.kind == "c" and ("Arrow" in name or "Ray" in name):
             continue  # Arrow has no complex numbers
         # Under vmap, the array is a constant beside the batch.
@@ -195,7 +200,7 @@ def test_a_missing_value_has_one_outcome(context, values, fill_value, dtype):
     if fill_value is not None and holds(dtype, fill_value):
         filled = [fill_value if v is None else v for v in values]
         expected = dtype, repr(np.array(filled, dtype).tolist())
-    for name, fill in FILLS.items():
+    for name, fill in installed(FILLS):
         call = in_context(context, lambda _, f=fill: f(values, dtype=dtype, fill_value=fill_value))
         assert outcome(call, torch.zeros(())) == expected, name
 
@@ -257,7 +262,7 @@ PAD = st.builds(
 @given(rows=st.permutations([[1, 2, 3], [4], []]), pad=PAD, dtype=HOLDERS)
 def test_padding_has_one_outcome(context, rows, pad, dtype):
     expected = pad_by_hand(rows, pad, dtype)
-    for name, build in PADS.items():
+    for name, build in installed(PADS):
         call = in_context(context, lambda _, build=build: build(rows, dtype=dtype, pad=pad))
         assert outcome(call, torch.zeros(())) == expected, name
 

@@ -1,7 +1,6 @@
 """spsolve, against torch.linalg.solve."""
 
 import mmap
-import sys
 import threading
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import scipy.sparse.linalg
 import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
+from tests.platforms import needs_linux
 from tests.versions import needs_torch_2_10
 from torchferry.scipy import spsolve
 from torchferry.testing import check_op
@@ -246,7 +246,7 @@ def test_a_leaf_accumulates_its_gradient(layout):
         torch.testing.assert_close(a.grad.to_dense(), dense.grad.tril())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@needs_linux
 def test_factors_are_freed_when_the_backward_pass_runs_on_another_thread():
     a = (free_grid(60, torch.ones) + torch.eye(3600).to_sparse()).coalesce()
 

@@ -9,10 +9,11 @@ import pytest
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
+import torchferry
 from tests.data.table.paths import plain, random_case
+from tests.platforms import HAS_RAY
 from torchferry import collate
 from torchferry.data import Batches, Rows
-from torchferry.ray import Collate
 
 
 class Watching(TorchFunctionMode):
@@ -42,8 +43,9 @@ def batches_by_path(table, options, folder):
     pq.write_table(table[:1], folder / "0.parquet")
     pq.write_table(table[1:], folder / "1.parquet", row_group_size=3)
     yield "files", next(iter(Batches(folder, count, **options)))
-    yield "Ray, in blocks", Collate(**options)(table)
-    yield "Ray", Collate(**options)(table.combine_chunks())
+    if HAS_RAY:
+        yield "Ray, in blocks", torchferry.ray.Collate(**options)(table)
+        yield "Ray", torchferry.ray.Collate(**options)(table.combine_chunks())
 
 
 @pytest.mark.parametrize("first", range(0, 80, 20))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from pytensor.compile.mode import Mode
 
+from tests.platforms import needs_compiler, needs_linux
 from torchferry.pytensor import fallbacks, mode
 
 pm = pytest.importorskip("pymc")
@@ -150,12 +151,11 @@ assert trace.posterior["a"].shape == (2, 5)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.parametrize(
     ("method", "compile"),
     [
-        ("fork", False),
-        pytest.param("fork", True, marks=pytest.mark.slow),
+        pytest.param("fork", False, marks=needs_linux),
+        pytest.param("fork", True, marks=[needs_linux, needs_compiler, pytest.mark.slow]),
         pytest.param("spawn", False, marks=pytest.mark.slow),
     ],
 )
@@ -184,11 +184,10 @@ assert abs(draws.mean() - 2.4) < 0.15 and abs(draws.var() - 0.2) < 0.08
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.parametrize(
     ("method", "options"),
     [
-        pytest.param("fork", {}, marks=pytest.mark.slow),
+        pytest.param("fork", {}, marks=[needs_linux, pytest.mark.slow]),
         pytest.param("spawn", {}, marks=pytest.mark.slow),
         pytest.param("spawn", {"mode": "TORCHFERRY"}, marks=pytest.mark.slow),
     ],

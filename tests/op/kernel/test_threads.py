@@ -2,17 +2,17 @@
 
 import itertools
 import multiprocessing
-import os
 import signal
 import threading
 
 import pytest
 import torch
 
+from tests.platforms import needs_fork
 from torchferry import numpy_op
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 @pytest.mark.parametrize("place", ["out", "function"])
 def test_child_of_a_fork_calls_an_op_that_another_thread_is_in(place):
     inside, leave = threading.Event(), threading.Event()
