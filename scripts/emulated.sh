@@ -10,9 +10,9 @@ unset PYTHONDONTWRITEBYTECODE
 need_programs() {
     local packages=$1 program
     shift
-    for program in micromamba python3.11 "$@"; do
+    for program in python3.11 "$@"; do
         command -v "$program" > /dev/null && continue
-        echo "$program is missing. This needs micromamba, Python 3.11, and on Debian: $packages" >&2
+        echo "$program is missing. This needs Python 3.11, and on Debian: $packages" >&2
         exit 1
     done
 }
