@@ -139,6 +139,18 @@ def test_a_cast_has_one_outcome(context, array, target):
         assert outcome(call, torch.zeros(())) == expected, name
 
 
+@pytest.mark.parametrize("target", ["float16", "bfloat16"])
+@pytest.mark.parametrize("value", [1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40, 65520 - 2**-20])
+def test_a_double_near_a_tie_is_rounded_as_torch_rounds_it(value, target):
+    # Rounding to float32 first makes a tie of these. torch does that, except to float16 on Arm.
+    array = np.array([value, -value])
+    expected = outcome(torch.from_numpy(array).to, getattr(torch, target))
+    for name, cast in TENSOR_CASTS.items():
+        assert outcome(cast, torch.from_numpy(array), target) == expected, name
+    for name, cast in installed(OTHER_CASTS):
+        assert outcome(cast, array, target) == expected, name
+
+
 @pytest.mark.parametrize("name", TENSOR_CASTS)
 @pytest.mark.parametrize(("source", "target"), [("int64", "uint8"), ("float64", "int32")])
 def test_a_compiled_cast_has_the_same_outcome(name, source, target):

@@ -136,7 +136,11 @@ static inline Py_ALWAYS_INLINE bool store(Kind kind, char *to, Number n)
     case K_I16: STORE_INTEGER(int16_t, INT16_MIN, INT16_MAX)
     case K_I32: STORE_INTEGER(int32_t, INT32_MIN, INT32_MAX)
     case K_I64: STORE_INTEGER(int64_t, INT64_MIN, INT64_MAX)
+#ifdef __aarch64__ /* torch rounds a double to float16 in one step there */
+    case K_F16: STORE(__fp16, (__fp16)real_part(n))
+#else
     case K_F16: STORE(uint16_t, to_half(real_float(n)))
+#endif
     case K_BF16: STORE(uint16_t, to_bfloat16(real_float(n)))
     case K_F32: STORE(float, real_float(n))
     case K_F64: STORE(double, real_part(n))
