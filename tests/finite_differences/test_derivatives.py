@@ -64,6 +64,27 @@ def test_a_smooth_function_is_right_at_any_scale(name, order):
     assert_right(found, expected, RTOL[order])
 
 
+CANCELLING = {
+    "sqrt": lambda m, t: m.sqrt(1 + t * t) - 1,
+    "log cosh": lambda m, t: m.log(m.cosh(t)),
+    "cos": lambda m, t: 1 - m.cos(t),
+    "exp": lambda m, t: m.exp(t) - 1 - t,
+    "log": lambda m, t: m.log(1 + t) - t,
+    "scaled": lambda m, t: 1e3 * (m.sqrt(4 + t * t) - 2),
+}
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("name", CANCELLING)
+def test_terms_that_cancel_near_zero_do_not_derail_the_search(name, order):
+    shape, rng = CANCELLING[name], np.random.default_rng(0)
+    points = [1e-9, -1e-11, 1e-5, 3e-9, 1e-30, -8.860291552906892e-13]
+    points += list(rng.choice([-1, 1], 200) * 10 ** rng.uniform(-20, -2, 200))
+    expected = [exact(shape, t, order) for t in points]
+    found = derive(lambda t: shape(np, t), points, wrt=[X] * order, loop=1)
+    assert_right(found, expected, rtol=1e-5, atol=1e-9 * abs(exact(shape, 0, 2)))
+
+
 HARD = {
     "spectral line": (lambda m, x: m.exp(-((x - 6563) ** 2) / 2e-4), 6563.005),
     "line on a continuum": (lambda m, x: x - 1e-2 * m.exp(-((x - 6563) ** 2) / 2e-4), 6563.005),

@@ -235,6 +235,7 @@ class _Estimator:
         found = search(functools.partial(line.probe, order, None), limits, order, self.goal, wanted)
         if self.step is None:
             found = self._at_a_small_scale(line, order, found, wanted & (line.axis.size == 0))
+            found = self._above_cancellation(line, order, found, wanted & (line.axis.size > 0))
         sides = np.zeros_like(limits.start)
         # At the edge of the domain, only a step away from the edge can be long enough.
         cramped = wanted & found.left_domain & ~(found.best.level < self.goal * found.best.signal)
@@ -302,6 +303,31 @@ class _Estimator:
         other = search(probe, limits, order, self.goal, missed)
         # Without curvature, it was rounding that hid a term at the short step.
         return _merged(found, missed & (other.best.level < 1e-3 * other.best.curvature), other)
+
+    def _above_cancellation(self, line: Line, order: int, found: Found, wanted: Array) -> Found:
+        """Start again from the step for an input of 1, where a far shorter one is in doubt.
+
+        Near zero, sqrt(1 + t*t) - 1 is rounded as 1 is. To a step in proportion to t, that looks
+        like the shape of the function, so the search may never get past it.
+        """
+        best, first, limits = found.best, found.first, self._limits(line.axis)
+        is_short = wanted & (np.maximum(best.step, limits.start) < limits.ordinary / 16)
+        # Rounded values can fit by chance, so the first probe counts too.
+        was_rough = (first.residual > self.goal * first.spread) & (first.residual < CANCELLED)
+        # A straight line may be what rounding has left: exp(t) - 1 - t is exactly -t near zero.
+        is_sure = best.shows(best.curvature) & first.shows(first.curvature) & ~was_rough
+        doubtful = is_short & ~(is_sure & (best.level < self.tolerance / _FAR_ABOVE * best.signal))
+        if self.is_noisy or not doubtful.any():
+            return found
+        start, probe = limits.ordinary, functools.partial(line.probe, order, None)
+        limits = Limits(start, start / 256, limits.ceiling, start * 0, limits.reach)
+        other = search(probe, limits, order, self.goal, doubtful)
+        level = other.best.level
+        is_clear = level < np.minimum(self.tolerance * other.best.signal, _LEVELLED_OFF)
+        # A residual can be a tenth of the unit to which the values were rounded.
+        short = best.with_noise(10 * np.maximum(level, np.where(was_rough, first.residual, 0)))
+        is_better = other.best.agrees_with(short) & (other.best.error < short.error)
+        return _merged(found, doubtful & is_clear & is_better, other)
 
     def _survey(self, axis: Axis) -> _AxisSurvey:
         if axis in self._surveys:
