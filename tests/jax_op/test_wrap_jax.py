@@ -223,3 +223,39 @@ def test_a_compiled_backward_pass_keeps_the_values_of_its_forward_pass():
     y = wrap_jax(fn)(x)
     fn.scale = 5.0
     assert torch.autograd.grad(y, x)[0] == 4
+
+
+def finisher(way, wrapped):
+    """Runs the forward pass at 1, and gives the function that takes the derivative."""
+    x = torch.ones((), requires_grad=True)
+    if way == "vjp":
+        pull = torch.func.vjp(wrapped, x.detach())[1]
+        return lambda: pull(torch.ones(()))[0]
+    y = wrapped(x)
+    return lambda: torch.autograd.grad(y, x, create_graph=way == "create_graph")[0]
+
+
+@pytest.mark.parametrize("way", ["compiled", "create_graph", "vjp", "op by op"])
+def test_a_write_to_an_array_between_the_passes_raises(way):
+    table = np.full(2**21 if way == "op by op" else 3, 2, np.float32)
+    wrapped = wrap_jax(jax.checkpoint(lambda x: (x * table)[1] * x))
+    finish = finisher(way, wrapped)
+    table[1] = 5
+    with pytest.raises(RuntimeError, match="table has been given another value"):
+        finish()
+    table[1] = 2
+    assert finisher(way, wrapped)() == 4
+
+
+@pytest.mark.parametrize("way", ["create_graph", "vjp"])
+def test_so_does_a_rebound_dict_that_is_passed_whole(way):
+    def layer(params, x):
+        return params["k"] * x**2
+
+    params = {"k": jnp.float32(2)}
+    wrapped = wrap_jax(lambda x: layer(params, x))
+    finish = finisher(way, wrapped)
+    params = {"k": jnp.float32(5)}
+    with pytest.raises(RuntimeError, match=r"params\['k'\] has been given another value"):
+        finish()
+    assert finisher(way, wrapped)() == 10

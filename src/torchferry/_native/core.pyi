@@ -85,6 +85,9 @@ def can_allocate(size: float, /) -> bool:
 def can_hold() -> bool:
     """Whether `view_storage` works with this torch. The first call runs a self-test."""
 
+def checksum(array: NDArray[Any], /) -> int:
+    """64 bits that depend on each byte of a C-contiguous array, and on its place."""
+
 def columns(samples: Sequence[Any], /) -> Any:
     """Dicts with the same str keys as a dict of lists, or rows of one length as a list of tuples.
 

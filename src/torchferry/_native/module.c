@@ -114,6 +114,7 @@ static PyMethodDef functions[] = {
     FUNCTION(build, METH_FASTCALL | METH_KEYWORDS),
     FUNCTION(can_allocate, METH_O),
     FUNCTION(can_hold, METH_NOARGS),
+    FUNCTION(checksum, METH_O),
     FUNCTION(columns, METH_O),
     FUNCTION(configure, METH_VARARGS | METH_KEYWORDS),
     FUNCTION(copy_pixels, METH_FASTCALL),

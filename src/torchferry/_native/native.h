@@ -283,6 +283,7 @@ PyObject *py_next_copied(PyObject *module, PyObject *unused);
 PyObject *py_prepare_hook(PyObject *module, PyObject *args);
 PyObject *py_own_mapping(PyObject *module, PyObject *args);
 PyObject *py_take_lease(PyObject *module, PyObject *args);
+PyObject *py_checksum(PyObject *module, PyObject *array);
 PyObject *py_referents(PyObject *module, PyObject *args);
 PyObject *py_has_referents(PyObject *module, PyObject *args);
 PyObject *py_run_loop(PyObject *module, PyObject *args);

@@ -131,7 +131,8 @@ class NumpyOp(Generic[_Wrapped]):
         else:
             keywords = arguments.split_keywords(definition.name, splitter, kwargs)
             call = Call(definition, positional, keywords, splitter.objects)
-        return entry.invoke(call, splitter.tensors)
+        tensors = arguments.to_save(splitter) if splitter.borrowed else splitter.tensors
+        return entry.invoke(call, tensors)
 
     @overload
     def register_vjp(self, rule: _F, /, *, numpy: bool = False) -> _F: ...

@@ -10,6 +10,7 @@ import torch
 
 from torchferry import _tree
 from torchferry._api import to_torch
+from torchferry._compat import modes
 from torchferry._errors import a_type
 from torchferry._op import labels
 from torchferry._op.calls.call import NO_KEYWORDS, RECEIVER
@@ -26,9 +27,11 @@ def split_positional(definition: Definition, splitter: Splitter, args: Sequence[
         if splitter.has_array_subclass or splitter.has_foreign_array:
             read = labels.aligned_leaves(definition.name, args, broadcasts=not definition.out)
             if read is not args:
+                given = {id(tensor): tensor for tensor in splitter.tensors}
                 splitter.tensors.clear()
                 splitter.objects.clear()
-                return splitter.split(read, arrays_as_tensors=True)
+                layout = splitter.split(read, arrays_as_tensors=True)
+                splitter.borrowed = [x for x in splitter.tensors if id(x) not in given]
         return layout
     count = len(definition.signature.inputs)
     if len(args) != count:
@@ -68,7 +71,28 @@ def _as_operand(splitter: Splitter, name: str, position: int, arg: object) -> to
             f"{name}: argument {position} is {a_type(arg)}, but the signature calls for a "
             "tensor, an array or a number. Pass static options by keyword, or use out=."
         )
+    splitter.borrowed.append(converted)
     return converted
+
+
+def to_save(splitter: Splitter) -> list[torch.Tensor]:
+    """The tensors, with copies of those from arrays if a backward pass may read them.
+
+    Autograd refuses a tensor that was changed in place, but cannot see a write to an array.
+    """
+    tensors = splitter.tensors
+    is_tracked = modes.has_transforms() or any(tensor.requires_grad for tensor in tensors)
+    if not (is_tracked and torch.is_grad_enabled()):
+        return tensors
+    borrowed = set(map(id, splitter.borrowed))
+    return [_copied(tensor) if id(tensor) in borrowed else tensor for tensor in tensors]
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout is not torch.strided or tensor.is_nested or 0 not in tensor.stride():
+        return tensor.clone()
+    stored = tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
+    return stored.clone().expand(tensor.shape)
 
 
 def split_keywords(name: str, splitter: Splitter, kwargs: Mapping[str, object]) -> Layout:

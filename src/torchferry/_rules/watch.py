@@ -84,6 +84,10 @@ class Watch:
             self._read_entries(), self._entries
         )
 
+    def was_written_to(self) -> bool:
+        """Whether an array or a buffer that it met has other values now."""
+        return len(self._values) > 1 and self._read_values()[1:] != self._values[1:]
+
     def _read_entries(self) -> list[object]:
         return [
             *map(dict.get, self._namespaces, self._globals),

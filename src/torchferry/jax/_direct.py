@@ -12,7 +12,7 @@ import torch
 
 from torchferry._compat import dispatcher
 from torchferry._native import core as native
-from torchferry._op.calls import variables
+from torchferry._op.calls import readings
 from torchferry._op.calls.definition import Definition
 from torchferry._rules import dtypes
 from torchferry.jax._jitted import Form, Jitted, traced
@@ -30,7 +30,7 @@ class _Saved(NamedTuple):
     places: list[int]  # of the tensors among the leaves
     pullback: Pullback
     name: str
-    reading: variables.Reading | None
+    reading: readings.Reading | None
 
     def filled(self, values: Sequence[object]) -> list[Any]:
         leaves = self.leaves.copy()
@@ -57,9 +57,9 @@ def call(
     if views[2] and torch.is_grad_enabled():
         for place in places:
             leaves[place] = None
-        saved = _Saved(
-            form, tree, leaves, places, pullback, definition.name, variables.read_for(definition)
-        )
+        if form.reading is None or form.watch is None:
+            form.reading = readings.read_for(definition)
+        saved = _Saved(form, tree, leaves, places, pullback, definition.name, form.reading)
         results = _Node.apply(saved, results, *tensors)  # type: ignore[no-untyped-call]
     return form.result_tree.unflatten(results)
 
@@ -86,9 +86,14 @@ class _Node(torch.autograd.Function):
         varied = tuple([call.places[index] for index in wanted])
         cotangents = [grads[index] for index in call.form.inexact]
         views = None if torch.is_grad_enabled() else native.view_op_inputs((*tensors, *cotangents))
-        # Only a compiled form still has the values that the forward pass read.
-        if call.reading and (views is None or not call.form.is_compiled):
-            call.reading.check_for(call.name)
+        # Only a compiled form still has the values that the forward pass read. Its trace refers
+        # to arrays and does not copy them.
+        watch = call.form.watch
+        is_written = watch is not None and watch.was_written_to()
+        if call.reading and (views is None or watch is None or is_written):
+            call.reading.check()
+        if is_written:
+            raise readings.changed(call.name, "an array that the function reads")
         if views is None:
             args, kwargs = call.tree.unflatten(call.filled(tensors))
             found = call.pullback(args, cotangents, varied=varied, keywords=kwargs)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import torch
 
+from torchferry._op.calls.readings import Reading
 from torchferry._rules import dtypes
 from torchferry._rules.watch import Watch
 from torchferry.jax._derivatives import pull, push
@@ -19,15 +20,20 @@ _ARRAYS = (np.ndarray, torch.Tensor, jax.Array)
 class Form:
     """The function for one structure, one set of static values, and one shape of each array."""
 
-    def __init__(self, function: Any, is_compiled: bool, places: list[int], result: Any) -> None:
-        """`function` takes the leaves at `places`, which are the arrays and floats."""
-        self.is_compiled = is_compiled
-        self._compile = jax.jit if is_compiled else lambda function: function
+    def __init__(self, function: Any, watch: Watch | None, places: list[int], result: Any) -> None:
+        """`function` takes the leaves at `places`, which are the arrays and floats.
+
+        It is compiled if there is a `watch` on what it reads.
+        """
+        self.watch = watch
+        self._compile = jax.jit if watch else lambda function: function
         self.function, self._places = function, places
         self.result = jax.tree.map(_meta_tensor, result)
         tensors, self.result_tree = jax.tree.flatten(self.result)
         self.inexact = [i for i, x in enumerate(tensors) if x.is_floating_point() or x.is_complex()]
         self._variants: dict[Hashable, Callable[..., Any]] = {}
+        # One serves all calls of a compiled form, which is dropped when its variables change.
+        self.reading: Reading | None = None
 
     def _variant(self, key: Hashable, make: Callable[[], Any]) -> Callable[..., Any]:
         if (variant := self._variants.get(key)) is None:
@@ -127,10 +133,9 @@ class Jitted:
         examples = [0.0 if traits[i] is float else self._example(*traits[i]) for i in places]
         result = jitted.eval_shape(*examples)
         # After the trace, since that may fill a cache of the function's own.
-        self._watch = Watch.of(fn)
+        watch = self._watch = Watch.of(fn)
         # With too much state to compare on each call, the function runs op by op.
-        is_compiled = self._watch is not None
-        return Form(jitted if is_compiled else function, is_compiled, places, result)
+        return Form(jitted if watch else function, watch, places, result)
 
     def _example(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         kept = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torchferry import _tree
 from torchferry._compat import modes, wrappers
 from torchferry._errors import Refusal
+from torchferry._op.calls import readings
 from torchferry._rules import captured
 
 
@@ -27,6 +28,7 @@ class Parametrised:
             raise refusal.error(self.name, "args") from None
         self.parameters = list({id(x): x for x in self._args.leaves if is_tracked(x)}.values())
         self._captures = slice(len(self.parameters), None)
+        self._reading: readings.Reading | None = None
 
     @contextlib.contextmanager
     def reading(self, *given: torch.Tensor) -> Iterator[None]:
@@ -59,6 +61,15 @@ class Parametrised:
             fn.__code__, dict(fn.__globals__), None, fn.__defaults__, cells
         )
         self.fn.__kwdefaults__ = fn.__kwdefaults__
+
+    def note_data(self) -> None:
+        """After the solve: note what else `fn` reads, which `freeze` cannot keep."""
+        self._reading = readings.read_function(self.name, self.fn, self.args, self.parameters)
+
+    def check_data(self, evaluate: Callable[[], object]) -> None:
+        """Raise if that has changed, unless it is what a call of `fn`, by `evaluate`, changes."""
+        if self._reading:
+            self._reading.check(rerun=evaluate)
 
 
 def is_tracked(x: object) -> bool:

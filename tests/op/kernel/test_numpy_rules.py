@@ -307,9 +307,16 @@ def test_large_input_that_is_changed_between_the_passes():
     x[1] = 7
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
-    y = op(leaf)
-    leaf.data.mul_(2)  # which autograd does not see
-    assert_close(torch.autograd.grad(y, leaf)[0], 2 * leaf)
+
+
+@pytest.mark.parametrize("view", [lambda x: x.data, lambda x: x.detach().numpy()])
+@pytest.mark.parametrize("place", [1, 4998, slice(1024, 3072), slice(None)])
+def test_a_write_that_autograd_does_not_see_has_the_effect_that_it_has_in_torch(view, place):
+    op, _ = counted_sum_of_squares()
+    x = sample(0, 5000).requires_grad_()
+    ours, theirs = op(x), (x * x).sum()
+    view(x)[place] *= -1
+    assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(theirs, x))
 
 
 class Workspace:

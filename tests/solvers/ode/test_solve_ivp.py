@@ -232,6 +232,41 @@ def test_float32_in_gives_float32_out(kind):
     assert_close(jacrev(functools.partial(grown, kind))(X.float()), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_write_to_data_that_is_read_only_early_is_refused(is_argument):
+    rate, doses = f64(1.0, requires_grad=True), np.array([1.0, 0.0])
+
+    def by_argument(t, y, rate, given):
+        return rate * np.interp(t, [0, 0.5], given) - y
+
+    fun = by_argument if is_argument else lambda t, y, rate: by_argument(t, y, rate, doses)
+    args = (rate, doses) if is_argument else rate
+    result = solve_ivp(fun, (0, 1), [1.0], t_eval=[1], args=args, numpy=True)
+    doses[0] += 1e-3
+    with pytest.raises(RuntimeError, match="another value since the forward pass"):
+        result.backward()
+
+
+@pytest.mark.parametrize("method", ["RK45", "DOP853", "LSODA", "Radau"])
+@pytest.mark.parametrize("start, width", [(5, 0.1), (1, 0.3), (7, 1)])
+def test_the_value_and_the_derivative_agree_on_a_short_pulse(start, width, method):
+    def solved(**options):
+        dose = f64(0.005, requires_grad=True)
+        fun = lambda t, y, dose: dose * (start <= t < start + width) / width - y / 20  # noqa: E731
+        options |= {"t_eval": [10], "args": dose, "method": method, "numpy": True}
+        y = solve_ivp(fun, (0, 10), [1.0], **options)
+        return (y.item() - np.exp(-0.5)) / 0.005, torch.autograd.grad(y, dose)[0].item()
+
+    exact = 20 * np.exp(start / 20 - 0.5) * np.expm1(width / 20) / width
+    np.testing.assert_allclose(solved(max_step=width / 2), exact, 1e-3)
+    try:
+        effect, slope = solved()
+    except RuntimeError as error:
+        assert "max_step" in str(error)
+    else:
+        assert effect == pytest.approx(slope, abs=1e-3)
+
+
 def test_the_backward_pass_follows_a_rebound_variable_and_refuses_changed_data():
     rate, results = f64(1.0, requires_grad=True), []
     for factor in (1.0, 2.0):

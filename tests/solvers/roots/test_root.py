@@ -152,6 +152,14 @@ def test_a_loop_may_rebind_what_the_function_reads():
     torch.testing.assert_close(*(torch.autograd.grad(y, rate) for y in (u, exact)))
 
 
+def test_a_write_that_leaves_the_root_where_it_is_is_refused_too():
+    b, matrix = double([0.0, 0.0], True), torch.eye(2).double()
+    x = root(lambda x: matrix @ x - b, double([1.0, 1.0]))
+    matrix *= 2
+    with pytest.raises(RuntimeError, match="matrix has been given another value"):
+        x.sum().backward()
+
+
 def test_a_function_that_changed_is_refused():
     a, target = double(2.0, True), double(8.0)
     x = root(lambda x: a * x**2 - target, double(1.0))

@@ -15,7 +15,7 @@ from torchferry._op.autodiff.points import (
     Point,
     Tensors,
 )
-from torchferry._op.calls import keys, rules, variables
+from torchferry._op.calls import keys, readings, rules
 from torchferry._op.calls.call import Call
 from torchferry._op.kernel import run as kernel
 from torchferry._op.kernel import states
@@ -44,6 +44,12 @@ def evaluate_directly(call: Call, tensors: Tensors, views: kernel.Views | None) 
         run = kernel.run_with_grad if is_watched else kernel.run
         return node_class().apply(call, functools.partial(run, views=views), *tensors)
     return kernel.run(call, tensors, views)
+
+
+def rerun(call: Call, inputs: Tensors) -> None:
+    """Run a call for what it does to its own buffers."""
+    with torch.no_grad():
+        evaluate(call, [x.detach() for x in inputs])
 
 
 def is_needed(tensors: Tensors) -> bool:
@@ -91,16 +97,16 @@ def _forward(ctx: Any, call: Call, compute: Compute, *inputs: torch.Tensor) -> T
     return tuple(outputs)
 
 
-def _reading(call: Call) -> variables.Reading | None:
+def _reading(call: Call) -> readings.Reading | None:
     # The node of a compiled graph is gone when that runs, so its kernel takes the reading.
-    return None if deferred.is_compiling() else variables.read(call)
+    return None if deferred.is_compiling() else readings.read(call)
 
 
 def _record(
     ctx: Any, call: Call, outputs: list[torch.Tensor], *inputs: torch.Tensor
 ) -> torch.Tensor:
     count = len(inputs)
-    ctx.site = call, count, count + 1, variables.read(call)
+    ctx.site = call, count, count + 1, readings.read(call)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs, outputs[0])
     return outputs[0]
@@ -110,7 +116,7 @@ def _backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> Sequence[torch.Te
     call, count, end, reading = ctx.site
     definition = call.definition
     if reading:
-        reading.check(call)
+        reading.check(call, lambda: rerun(call, ctx.saved_tensors[:count]))
     if end == count + 1 and (grad := grad_outputs[0]) is not None and _is_simple(call, grad):
         return _simple_backward(ctx, call, grad)
     grads = {index: grad for index, grad in enumerate(grad_outputs) if grad is not None}

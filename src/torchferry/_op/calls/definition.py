@@ -84,7 +84,7 @@ class Definition:
         """Forget what was learnt about the rules. No compiled graph holds any of it."""
         self.rule_defaults.clear()
         self.tangents_used.clear()
-        self.variables: tuple[list[Any], list[Any]] | None = None  # which `variables` finds
+        self.variables: Any = None  # which `readings` finds
         # Whether a torch rule is all there is to a backward pass.
         self.has_plain_vjp = bool(self.signature and self.vjp) and not (
             self.numpy_vjp or self.state or self.finite_differences

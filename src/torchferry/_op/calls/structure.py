@@ -20,6 +20,7 @@ from torchferry._api import to_torch
 from torchferry._build.elements import SYMBOLS
 from torchferry._containers import attributes_of, kind_of, make, open_node
 from torchferry._errors import Attribute, Refusal, a_type
+from torchferry._op.calls.contents import is_constant
 from torchferry._readers.protocols.dlpack import is_capsule
 from torchferry._rules import dtypes
 from torchferry._tensordicts import is_tensordict
@@ -49,6 +50,7 @@ class Splitter:
         self.objects: list[object] = []
         self.has_array_subclass = False  # such as one with a unit
         self.has_foreign_array = False
+        self.borrowed: list[torch.Tensor] = []  # on the memory of arrays that may be written to
         self._repeats = None if self.is_traced else _tree.Repeats()
 
     def split(self, x: object, arrays_as_tensors: bool, depth: int = 0) -> Layout:
@@ -84,6 +86,8 @@ class Splitter:
             return None
         self.has_array_subclass |= isinstance(x, np.ndarray) and type(x) is not np.ndarray
         tensor: torch.Tensor = to_torch(x)
+        if isinstance(x, np.ndarray) and not is_constant(x):
+            self.borrowed.append(tensor)
         return tensor
 
     def rows_as_tensor(self, rows: object, place: dict[str, str]) -> torch.Tensor:

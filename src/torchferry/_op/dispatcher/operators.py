@@ -10,7 +10,7 @@ from torchferry._compat import dispatcher
 from torchferry._op.autodiff import deferred, node
 from torchferry._op.autodiff.points import Tensors
 from torchferry._op.calls import definition as definitions
-from torchferry._op.calls import keys, outputs, variables
+from torchferry._op.calls import keys, outputs, readings
 from torchferry._op.calls.call import Call
 from torchferry._op.calls.definition import Definition
 from torchferry._op.dispatcher.transforms import through_legacy_vmap, through_transform
@@ -70,14 +70,15 @@ def _real_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
         step = call.deferred[0]
         for output in tensors[step.inputs : step.inputs + step.outputs][:1]:
             if reading := getattr(output.untyped_storage(), "torchferry_reading", None):
-                reading.check(call)
+                plain = call.derive(deferred=(), grad_enabled=False, has_backward=False)
+                reading.check(call, functools.partial(kernel.run, plain, tensors[: step.inputs]))
         return deferred.run(call, tensors, node.evaluate)
     results = (kernel.run_with_grad if call.grad_enabled else kernel.run)(call, tensors)
     if call.has_backward:
         # The graph saves the outputs for its backward pass, which needs the op and its objects.
         kept = vars(results[0].untyped_storage())
         kept["torchferry_call"] = call, list(call.objects)
-        kept["torchferry_reading"] = variables.read(call, runs_again=call.definition.state)
+        kept["torchferry_reading"] = readings.read(call, runs_again=call.definition.state)
     return results
 
 

@@ -1,36 +1,33 @@
 """Keeps the state that a function returns until its NumPy rules need it.
 
 The dispatcher lies between autograd and the kernel, and cannot carry a state. Transforms reshape
-and copy tensors on the way, so a state is found again by the arrays that it was computed from.
+and copy tensors on the way, so a state is found again by the values that it was computed from.
 One that has been changed since, by a rule or as the function's work buffer, is made again.
 """
 
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from torchferry._op.calls import variables
+from torchferry._op.calls import checksums, readings
 from torchferry._op.calls.call import Call
-from torchferry._op.kernel import checksums
-
-# An array of up to this many elements is known by all of them, and a larger one by a sample.
-_SAMPLE = 1024
 
 
 class _Kept(NamedTuple):
-    state: object
-    checksum: int
-    reading: variables.Reading | None
-    # Holding these keeps their addresses, and the ids in the key, from being used again.
-    arrays: Sequence[np.ndarray]
+    """The states of one call."""
+
+    reading: readings.Reading | None
+    # Holding these keeps the ids in the key from being used again.
     objects: Sequence[object]
+    # By the checksums of the inputs: a state, and its own checksum.
+    states: dict[tuple[object, ...], tuple[object, int]]
 
 
-# By the call and the samples, then by where the large arrays lie.
-States = dict[tuple[object, ...], dict[tuple[object, ...], _Kept]]
+States = dict[tuple[object, ...], _Kept]
 
 _states: contextvars.ContextVar[States | None] = contextvars.ContextVar("states", default=None)
 
@@ -49,45 +46,32 @@ def keeping(states: States | None = None) -> Iterator[States]:
 
 def keep(call: Call, arrays: Sequence[np.ndarray], state: object) -> None:
     if call.definition.state and (states := _states.get()) is not None:
-        objects, large = list(call.objects), _large(arrays)
-        alike = states.setdefault(_key(call, objects, arrays), {})
-        reading = variables.read(call, runs_again=True)
-        alike[_places(large)] = _Kept(state, checksums.of(state), reading, large, objects)
+        _keep(states, call, tuple(map(checksums.of_array, arrays)), state)
+
+
+def _keep(states: States, call: Call, inputs: tuple[object, ...], state: object) -> None:
+    if (kept := states.get(key := _key(call))) is None:
+        kept = _Kept(readings.read(call, runs_again=True), list(call.objects), {})
+        kept = states.setdefault(key, kept)
+    kept.states[inputs] = state, checksums.of(state)
 
 
 def find(call: Call, arrays: Sequence[np.ndarray], compute: Callable[[], object]) -> object:
     """The state of the function at `arrays`. If it was not kept, `compute` makes it.
 
-    Autograd refuses an input that was changed in place, so the same memory has the same values.
+    Autograd does not see a write through ``.data`` or NumPy, so all elements are compared.
     """
-    states, large = _states.get(), _large(arrays)
+    states, inputs = _states.get(), tuple(map(checksums.of_array, arrays))
     assert states is not None
-    alike = states.get(_key(call, list(call.objects), arrays), {})
-    equal = (k for k in list(alike.values()) if all(map(np.array_equal, k.arrays, large)))
-    if kept := alike.get(_places(large)) or next(equal, None):
-        if checksums.of(kept.state) == kept.checksum:
-            return kept.state
+    if kept := states.get(_key(call)):
+        state, checksum = kept.states.get(inputs, (None, None))
+        if checksums.of(state) == checksum:
+            return state
         if kept.reading:
-            kept.reading.check(call)
-    state = compute()
-    keep(call, arrays, state)
+            kept.reading.check(call, compute := functools.cache(compute))
+    _keep(states, call, inputs, state := compute())
     return state
 
 
-def _key(call: Call, objects: Sequence[object], arrays: Sequence[np.ndarray]) -> tuple[object, ...]:
-    samples = [(array.shape, array.dtype, _sample(array)) for array in arrays]
-    return call.definition, repr((call.args, call.kwargs)), *map(id, objects), *samples
-
-
-def _sample(array: np.ndarray) -> bytes:
-    if array.size <= _SAMPLE:
-        return array.tobytes()
-    return array.flat[np.linspace(0, array.size - 1, _SAMPLE).astype(np.intp)].tobytes()
-
-
-def _large(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return [array for array in arrays if array.size > _SAMPLE]
-
-
-def _places(arrays: Sequence[np.ndarray]) -> tuple[object, ...]:
-    return tuple((array.ctypes.data, array.strides) for array in arrays)
+def _key(call: Call) -> tuple[object, ...]:
+    return call.definition, repr((call.args, call.kwargs)), *map(id, call.objects)

@@ -14,6 +14,8 @@ def solution(problem: Problem) -> Any:
     """Solve `problem`, and give the result in the structure of x0."""
     x = _solve(problem.unknowns.start, *problem.parameters, problem=problem)
     problem.freeze()
+    if problem.parameters:
+        problem.note_data()
     return problem.unknowns.unflatten(x)
 
 
@@ -65,6 +67,7 @@ def _solve_vjp(
     jacobian, values = jacobian_and_value(lambda x: problem.residual(x, parameters), x)
     evidence = problem.evidence(x, values, jacobian, parameters)
     zero = _check(x, values, jacobian, *evidence, problem=problem)
+    problem.check_data(lambda: problem.residual(x, parameters))
     multipliers = solved(jacobian.mT, grad) + zero
     grads = torch.func.vjp(by_parameters, varied)[1](-multipliers)[0]
     return torch.zeros_like(start), *[grads.get(i) for i in range(len(parameters))]

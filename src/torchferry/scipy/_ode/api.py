@@ -96,6 +96,8 @@ def solve_ivp(
     inputs = torch.cat([part.reshape(-1).cpu().double() for part in parts])
     states, _ = _solve(inputs, problem=problem)
     problem.freeze()
+    if len(problem.varied):
+        problem.note_data()
     typed = [y0, *problem.parameters] if isinstance(y0, torch.Tensor) else problem.parameters
     dtype = promotion.common_dtype([x.dtype for x in typed if x.is_floating_point()], start.dtype)
     result: torch.Tensor = states.T.to(dtype).to(start.device).contiguous()

@@ -94,11 +94,13 @@ class InitialValueProblem(Parametrised):
             along[np.arange(len(along)), self.varied] = 1
         with _running():
             t, y, p, rates = self._witness
-            if not np.array_equal(self._system.rates(p)(t, y.copy()), rates, equal_nan=True):
+            function = self._system.rates(p)
+            if not np.array_equal(function(t, y.copy()), rates, equal_nan=True):
                 raise RuntimeError(
                     "solve_ivp: fun gives other values than it did in the solve, so the "
                     "derivatives would be of another system. Take them before you change its data."
                 )
+            self.check_data(lambda: function(t, y.copy()))
             settings = self._settings._replace(atol=atol)
             y0, p, times = self._split(inputs)
             times = np.clip(times, *sorted(inputs[len(y0) :][:2]))

@@ -126,10 +126,11 @@ class Solved:
         parameter, and whatever `f` hides from differentiation.
         """
         tolerance = self._rtol * self._scale + self._atol
-        if (error > 0.01 * self._scale + 100 * tolerance).any():
+        if (error > _CHECK_LIMIT * self._scale + 100 * tolerance).any():
             raise RuntimeError(
                 "solve_ivp: a second solve gave another solution, so there is no derivative to "
-                "trust. The system may be chaotic. Pass a smaller rtol, or a shorter t_span."
+                "trust. The system may be chaotic: pass a smaller rtol, or a shorter t_span. Or "
+                "one solve stepped over a short pulse: pass max_step."
             )
         # Each direction is given the same effect, so that a strong one does not hide the others.
         effects = (abs(found) / self._scale).max(axis=(1, 2))

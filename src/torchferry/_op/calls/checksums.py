@@ -3,16 +3,15 @@
 import collections
 import gc
 import types
-import zlib
 
 import numpy as np
 import torch
 
 from torchferry._api import to_numpy
+from torchferry._native import core as native
 
 _SCALARS = (int, float, complex, str, bytes, np.number, np.bool_)
 _SHARED = (type, types.ModuleType, types.CodeType, types.FrameType, np.ufunc)
-_ROW = 1024  # words of 8 bytes
 
 
 def of(x: object) -> int:
@@ -28,9 +27,9 @@ def of(x: object) -> int:
             seen[id(item)] = item
             if isinstance(item, torch.Tensor):
                 if item.layout == torch.strided and item.is_cpu:
-                    parts.append(_of_array(to_numpy(item.detach())))
+                    parts.append(of_array(to_numpy(item.detach())))
             elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
-                parts += [item.shape, _of_array(np.asarray(item))]
+                parts.append(of_array(np.asarray(item)))
             else:
                 pending.extend(_children(item))
     return hash(tuple(parts))
@@ -46,14 +45,14 @@ def _children(x: object) -> list[object]:
     return gc.get_referents(x)
 
 
-def _of_array(array: np.ndarray) -> int:
+def of_array(array: np.ndarray) -> tuple[object, ...]:
+    """Equal for arrays with the same elements, if those lie in memory in the same order."""
+    if array.flags.c_contiguous:
+        return array.shape, array.dtype, native.checksum(array)
     # An axis that is broadcast repeats the same memory.
-    array = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    data = np.ascontiguousarray(array.ravel("K")).view(np.uint8)
-    # Sums run at the speed of memory. Those of rows and columns together show a moved element,
-    # and the first row and column show changes of sign, which cancel in pairs.
-    end = len(data) - len(data) % (8 * _ROW)
-    rows = data[:end].view(np.uint64).reshape(-1, _ROW)
-    parts: list[np.ndarray] = [data[end:]]
-    parts += [rows[:1], rows[:, 0], rows.sum(0), rows.sum(1)] if end else []
-    return zlib.crc32(b"".join(part.tobytes() for part in parts))
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    order = [axis for axis in axes if stored.shape[axis] > 1]
+    found = array.shape, array.dtype, native.checksum(np.ascontiguousarray(stored.transpose(axes)))
+    is_as_in_c = stored.shape == array.shape and order == sorted(order)
+    return found if is_as_in_c else (*found, *order)
