@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
+from tests.platforms import needs_truncation
 from tests.snippets import ROOT
 from torchferry import collate, tensor, to_numpy, to_torch
 from torchferry._compat import libtorch
@@ -47,7 +48,6 @@ COPIES = {
 }
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="uses Python")
 def test_this_torch_has_the_functions():
     assert libtorch.find(["float32"]) is not None
 
@@ -163,7 +163,7 @@ def test_a_batch_too_large_for_the_cache_is_exact(offset):
     ],
 )
 @pytest.mark.parametrize("view", [lambda a: a, np.asarray])
-@pytest.mark.parametrize("harm", ["closed", "cut"])
+@pytest.mark.parametrize("harm", ["closed", pytest.param("cut", marks=needs_truncation)])
 def test_a_map_that_is_gone_is_refused(tmp_path, convert, view, harm):
     path = tmp_path / "a"
     mapped = np.memmap(path, np.float64, "w+", shape=(4, mmap.PAGESIZE))
@@ -172,6 +172,7 @@ def test_a_map_that_is_gone_is_refused(tmp_path, convert, view, harm):
         convert(view(mapped))
 
 
+@needs_truncation
 def test_the_rows_that_a_cut_file_still_has_are_read(tmp_path):
     mapped = np.memmap(tmp_path / "a", np.uint8, "w+", shape=(4, mmap.PAGESIZE))
     (tmp_path / "a").write_bytes(b"\1" * 2 * mmap.PAGESIZE)

@@ -7,6 +7,7 @@ tensors.
 """
 
 import ctypes
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,11 +29,34 @@ _FUNCTIONS = (
     "aoti_torch_get_data_ptr",
     # torch 2.9 lacks this one. It has no write hook either, so it loses little by the one above.
     "torch_get_const_data_ptr" if torch.__version__ >= "2.10" else "aoti_torch_get_data_ptr",
-    # The stable ABI lacks these. A C++ name spells out its arguments, so it cannot change unseen.
-    "_ZN2at6native7is_conjERKNS_6TensorE",
-    "_ZN2at6native6is_negERKNS_6TensorE",
-    "_ZNK3c1010TensorImpl13requires_gradEv",
+    # The stable ABI lacks these.
+    "at::native::is_conj",
+    "at::native::is_neg",
+    "c10::TensorImpl::requires_grad",
 )
+
+# The exported names of C++ functions, from GCC or Clang and from Microsoft's compiler. Such a name
+# spells out the function's arguments, so those cannot change unseen.
+_EXPORTED = {
+    "at::native::is_conj": (
+        "_ZN2at6native7is_conjERKNS_6TensorE",
+        "?is_conj@native@at@@YA_NAEBVTensor@2@@Z",
+    ),
+    "at::native::is_neg": (
+        "_ZN2at6native6is_negERKNS_6TensorE",
+        "?is_neg@native@at@@YA_NAEBVTensor@2@@Z",
+    ),
+    "c10::TensorImpl::requires_grad": (
+        "_ZNK3c1010TensorImpl13requires_gradEv",
+        "?requires_grad@TensorImpl@c10@@QEBA_NXZ",
+    ),
+    "c10::impl::cow::materialize_cow": (
+        "_ZN3c104impl3cow15materialize_cowEPNS_11StorageImplE",
+        "?materialize_cow@cow@impl@c10@@YAXPEAUStorageImpl@3@@Z",
+    ),
+    "c10::alloc_cpu": ("_ZN3c109alloc_cpuEm", "?alloc_cpu@c10@@YAPEAX_K@Z"),
+    "c10::free_cpu": ("_ZN3c108free_cpuEPv", "?free_cpu@c10@@YAXPEAX@Z"),
+}
 
 _extension_path: str | None = optional("torch._C:__file__", None)
 _impl_address = optional("torch:Tensor._cdata", None)
@@ -66,10 +90,20 @@ def addresses(*names: str) -> tuple[int, ...] | None:
     if _extension_path is None:
         return None
     try:
-        library = ctypes.CDLL(_extension_path)  # a look-up searches its dependencies too
-        return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
+        return tuple(_address(name, _extension_path) for name in names)
     except (AttributeError, OSError):
         return None
+
+
+def _address(name: str, extension_path: str) -> int:
+    gnu, microsoft = _EXPORTED.get(name, (name, name))
+    if os.name == "nt":  # torch has loaded both libraries, so their bare names find them.
+        function = ctypes.CDLL("c10.dll" if name.startswith("c10::") else "torch_cpu.dll")[
+            microsoft
+        ]
+    else:  # A look-up searches the extension's dependencies too.
+        function = ctypes.CDLL(extension_path)[gnu]
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _handle_offset() -> int | None:

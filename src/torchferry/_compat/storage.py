@@ -80,9 +80,7 @@ def find_hook_layout(layout: Layout) -> HookLayout | None:
     A lazy clone sets the flag, and then torch's own materializer, whose name spells out its type.
     """
     functions = libtorch.addresses(
-        "_ZN3c104impl3cow15materialize_cowEPNS_11StorageImplE",
-        "_ZN3c109alloc_cpuEm",
-        "_ZN3c108free_cpuEPv",
+        "c10::impl::cow::materialize_cow", "c10::alloc_cpu", "c10::free_cpu"
     )
     if functions is None or _lazy_clone is None:
         return None

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from torchferry._memory import holds
-from torchferry._memory.batches import segments
-from torchferry._memory.linux import Unavailable
+from torchferry._memory.batches import ring
 from torchferry._memory.readonly import file_map, leases, write_hook
 from torchferry._memory.readonly.loans import ACTIVE, shared_view
 from torchferry._memory.readonly.sharing import share, share_writable, worth_sharing
 from torchferry._memory.sources import check_source
+from torchferry._memory.switches import Unavailable
 
 __all__ = [
     "ACTIVE",
@@ -28,7 +28,7 @@ def mechanisms() -> dict[str, str | None]:
         file_map.NAME: file_map.check,
         leases.NAME: leases.check,
         write_hook.NAME: write_hook.check,
-        segments.NAME: segments.Ring,
+        ring.NAME: ring.Ring,
     }
     reasons: dict[str, str | None] = dict.fromkeys(checks)
     for name, check in checks.items():

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from torchferry._compat import storage as compat_storage
-from torchferry._memory import linux
-from torchferry._memory.linux import Unavailable
+from torchferry._memory.switches import Unavailable, is_turned_off
 from torchferry._native import core as native
 from torchferry._rules import dtypes
 
@@ -25,14 +24,14 @@ def check() -> None:
     if not native.can_hold():
         raise Unavailable(
             "TORCHFERRY_DISABLE turns it off"
-            if linux.is_turned_off(NAME)
+            if is_turned_off(NAME)
             else f"its self-test failed with torch {torch.__version__}"
         )
 
 
 def storage_layout() -> compat_storage.Layout | None:
     """What the C core asks for, once, before its first hold."""
-    return None if linux.is_turned_off(NAME) else compat_storage.find_layout()
+    return None if is_turned_off(NAME) else compat_storage.find_layout()
 
 
 def view(tensor: torch.Tensor, *, readonly: bool) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchferry._errors import Refusal
-from torchferry._memory import linux
+from torchferry._memory.system import mappings, regions
 
 
 class Span(NamedTuple):
@@ -74,6 +74,18 @@ def is_on_heap(array: np.ndarray) -> bool:
     return _is_heap(_root(array))
 
 
+def is_in_python_map(array: np.ndarray) -> bool:
+    """Whether `array` lies in an ``mmap.mmap``."""
+    return isinstance(_root(array), mmap.mmap)
+
+
+def region_of(array: np.ndarray) -> regions.Region:
+    """The region that holds the first element of `array`. Raises OSError."""
+    if isinstance(root := _root(array), mmap.mmap):
+        mappings.note(root)
+    return regions.region_at(array.ctypes.data)
+
+
 def keep_mapped(array: np.ndarray) -> np.ndarray:
     """`array`, or if it lies in an ``mmap.mmap``, a view that makes ``close`` refuse.
 
@@ -82,6 +94,7 @@ def keep_mapped(array: np.ndarray) -> np.ndarray:
     root = _root(array)
     if not isinstance(root, mmap.mmap) or array.size == 0:
         return array
+    mappings.note(root)
     whole = np.frombuffer(root, np.uint8)
     span = Span(whole.ctypes.data, whole.size, (whole, array))
     memory = np.asarray(Bytes(span, readonly=not array.flags.writeable))
@@ -100,13 +113,12 @@ def check_source(array: np.ndarray) -> None:
         if root.closed:
             raise Refusal(ValueError, "is in a memory map that was closed. Load the file again.")
         if length := _file_length(root):
-            # A map shows its offset in the file nowhere else.
-            offset = int(repr(root).rpartition("offset=")[2].rstrip(">"))
+            offset = mappings.offset_of(root)
             if length < offset + len(root):
-                start = offset + array.ctypes.data - np.frombuffer(root, np.uint8).ctypes.data
+                start = offset + array.ctypes.data - mappings.address_of(root)
                 check_file_length(length, start + _extent(array))
             return
-    if linux.read_would_fault(array.ctypes.data + _extent(array) - 1):
+    if regions.read_would_fault(array.ctypes.data + _extent(array) - 1):
         raise Refusal(
             ValueError,
             "is in a memory map that was closed, or whose file has been cut. Load the file again.",

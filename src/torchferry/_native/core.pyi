@@ -100,6 +100,18 @@ def copy_pixels(export: object, out: NDArray[Any], /) -> bool:
     False if the export is not laid out as expected.
     """
 
+def describe_region(address: int, /) -> tuple[int, int, bool, bool, str]:
+    """On Windows and macOS, the mapping at `address`. Raises OSError if it is not known.
+
+    That is its start and end, whether it is writable and shared, and its file's name or "".
+    """
+
+def physical_memory() -> float:
+    """The machine's memory in bytes."""
+
+def thread_time(identifier: int, /) -> int | None:
+    """A number that grows whenever a living thread runs, or None if the system cannot tell."""
+
 def has_room(size: float, limit: float, /) -> bool:
     """Whether the system has `size` bytes free now, and this process would stay within `limit`."""
 

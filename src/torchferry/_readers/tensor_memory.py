@@ -9,7 +9,7 @@ from torchferry import _memory
 from torchferry._compat import wrappers
 from torchferry._errors import Refusal
 from torchferry._memory import holds
-from torchferry._memory.linux import Unavailable
+from torchferry._memory.switches import Unavailable
 from torchferry._rules import dtypes, sizes, transforms
 
 # Where there is a write hook, data_ptr() sets it off.

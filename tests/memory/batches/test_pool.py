@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.platforms import needs_fork
 from torchferry import collate
 from torchferry._memory.batches import pool
 
@@ -128,6 +129,7 @@ def test_the_pool_can_be_turned_off(monkeypatch):
     assert buffer() is None
 
 
+@needs_fork
 def test_a_process_forked_while_a_thread_collates_can_collate():
     done = threading.Event()
 

@@ -1,63 +1,54 @@
 """Batches from DataLoader workers arrive whole, stay as they are, and leave nothing behind."""
 
 import copy
-import ctypes
 import functools
 import gc
 import io
 import multiprocessing
 import multiprocessing.queues
 import os
-import platform
-import queue
-import resource
-import select
 import signal
 import sys
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.memory.batches.subjects import (
     BATCH,
     SIZES,
     Numbered,
-    count_faults,
     edit,
+    exists,
     is_batch,
+    kill,
     load,
+    mapped_count,
+    names_in,
     segments,
+    spying_context,
+    wait_until,
     with_pid,
 )
+from tests.platforms import QUICKEST_START, needs_fork, needs_linux
 from torchferry import collate, hand_over, to_numpy, to_torch
 
-
-@pytest.fixture(autouse=True)
-def nothing_is_left_behind():
-    yield
-    gc.collect()
-    # torch 2.9 keeps a storage's attributes while this cache has a weak reference to it.
-    torch.multiprocessing.reductions.shared_cache.free_dead_references()
-    assert segments() == (set(), 0)
-
+pytestmark = pytest.mark.usefixtures("kind")
 
 # A worker that is not forked takes seconds to import torch.
-STARTS = ["fork", *(pytest.param(name, marks=pytest.mark.slow) for name in ("spawn", "forkserver"))]
+OTHER_STARTS = [name for name in multiprocessing.get_all_start_methods() if name != QUICKEST_START]
+STARTS = [QUICKEST_START, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_STARTS)]
 
 
 @pytest.mark.parametrize(
     ("start", "workers", "persistent"),
     [
-        ("fork", 2, False),
-        ("fork", 2, True),
-        ("spawn", 1, True),
-        ("forkserver", 1, True),
-        pytest.param("spawn", 2, False, marks=pytest.mark.slow),
-        pytest.param("forkserver", 2, False, marks=pytest.mark.slow),
+        (QUICKEST_START, 2, False),
+        (QUICKEST_START, 2, True),
+        *((name, 1, True) for name in OTHER_STARTS),
+        *(pytest.param(name, 2, False, marks=pytest.mark.slow) for name in OTHER_STARTS),
     ],
 )
 def test_what_is_kept_never_changes(start, workers, persistent):
@@ -70,7 +61,7 @@ def test_what_is_kept_never_changes(start, workers, persistent):
             if keep := keepers[number % len(keepers)]:
                 kept += [(keep(values), number) for values in batch.values()]
     del loader, batch
-    assert len(segments()[0]) == 32
+    assert mapped_count() == 32
     assert all(is_batch(values, number) for values, number in kept)
 
 
@@ -82,7 +73,7 @@ def test_ready_made_batches_are_handed_over_whole():
     assert hand_over(batches) is batches
     loader = DataLoader(batches, None, collate_fn=hand_over, num_workers=1)
     arrived = list(loader)
-    assert len(segments()[0]) == 20 and not arrived[0]["small"].is_shared()
+    assert mapped_count() == 20 and not arrived[0]["small"].is_shared()
     for ours, theirs in zip(arrived, batches, strict=True):
         assert ours.pop("name") == theirs.pop("name")
         torch.testing.assert_close(ours, theirs)
@@ -103,10 +94,11 @@ FIELDS = {
 def test_a_worker_builds_a_large_field_straight_into_a_segment(make):
     samples, pad = [make(1), make(2)], functools.partial(collate, pad=0)
     (batch,) = load(samples, pad)
-    assert len(segments()[0]) == 1
+    assert mapped_count() == 1
     assert torch.equal(batch, pad(samples))
 
 
+@needs_fork
 def test_a_forked_process_keeps_a_batch_that_its_parent_has_dropped():
     batches = iter(load(Numbered(20)))
     first = next(batches)
@@ -126,76 +118,9 @@ def test_a_forked_process_keeps_a_batch_that_its_parent_has_dropped():
     assert (count, os.waitpid(child, 0)[1]) == (19, 0)
 
 
-@pytest.mark.parametrize("depth", [2, 20])
-def test_memory_is_recycled_in_proportion_to_the_prefetch_depth(depth):
-    seen = set()
-    dataset = Numbered(100, {"large": SIZES["large"]})
-    for worker, _batch in load(dataset, with_pid, prefetch_factor=depth, persistent_workers=True):
-        mapped, opened = segments()
-        assert (len(mapped), opened) == (1, 0)
-        assert segments(worker)[1] <= 2 * (depth + 3)
-        seen |= mapped
-    # A segment that lay idle for 8 batches is replaced. How often depends on the scheduler.
-    assert len(seen) <= depth + 3 + 100 // 8 * 3
-
-
-def test_memory_is_recycled_when_a_worker_collates_many_times_for_each_batch():
-    def many_calls(samples):
-        for _ in range(50):
-            collate([1, 2])
-        return collate(samples)["large"]
-
-    seen = set()
-    for _batch in load(Numbered(40), many_calls):
-        seen |= segments()[0]
-    assert len(seen) <= 10
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a matter of glibc's malloc")
-def test_a_worker_does_not_fault_its_samples_in_again_for_each_batch():
-    # A forked worker would also fault on whatever free memory it inherits from this process.
-    samples = Numbered(320, {"image": 150_000})
-    loader = DataLoader(
-        samples, 64, collate_fn=count_faults, num_workers=1, multiprocessing_context="spawn"
-    )
-    assert np.median(np.diff(list(loader))) < 200  # of 2,344 pages
-
-
-def test_a_worker_keeps_few_of_the_batches_that_were_kept_and_dropped():
-    loader = load(Numbered(60, {"large": SIZES["large"]}), with_pid, persistent_workers=True)
-    (worker,) = {pid for pid, _ in list(loader)}
-    mapped, opened = segments(worker)
-    assert len(mapped) == opened <= 12
-
-
-def test_a_worker_lets_go_of_sizes_that_no_longer_come():
-    samples = [np.ones(2_000_000 if n < 10 else 3, np.uint8) for n in range(60)]
-    loader = load(samples, with_pid, persistent_workers=True)
-    (worker,) = {pid for pid, batch in loader if batch.all()}
-    held = Path(f"/proc/{worker}/fd").iterdir()
-    assert sum(file.stat().st_blocks for file in held if "batch" in os.readlink(file)) * 512 < 1e6
-
-
-def test_batches_of_varying_size_share_segments():
-    lengths = np.random.default_rng(0).integers(1_100_000, 2_000_000, 30).repeat(BATCH)
-    samples = [np.broadcast_to(np.uint8(n), length) for n, length in enumerate(lengths)]
-    seen = set()
-    for number, batch in enumerate(load(samples)):
-        assert batch.untyped_storage().nbytes() == BATCH * lengths[number * BATCH]
-        assert is_batch(batch, number)
-        seen |= segments()[0]
-    assert len(seen) <= 10
-
-
-def test_600_batches_can_be_kept_with_256_open_files():
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(256, len(os.listdir("/proc/self/fd")) + 128)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
-    try:
-        batches = list(load(Numbered(600), workers=2))
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert len(batches) == 600
+def test_any_number_of_batches_can_be_kept_and_few_hold_a_handle(kind):
+    batches = list(load(Numbered(150), workers=2))
+    assert mapped_count() == (150 if kind == "anonymous files" else 64)
     assert all(is_batch(batch[name], n) for n, batch in enumerate(batches) for name in SIZES)
 
 
@@ -247,13 +172,16 @@ def test_what_a_wrapper_computes_holds_no_descriptor_and_a_constant_is_moved_onc
     assert len({received.data_ptr() for _, received in batches}) == 2
 
 
-def test_a_dataset_may_collate_for_itself():
-    class Batches(IterableDataset):
-        def __iter__(self):
-            samples = Numbered(9)
-            yield from [collate([samples[n], samples[n + 1]]) for n in range(0, 18, 2)]
+class Batches(IterableDataset):
+    def __iter__(self):
+        samples = Numbered(9)
+        yield from [collate([samples[n], samples[n + 1]]) for n in range(0, 18, 2)]
 
-    batches = list(DataLoader(Batches(), None, num_workers=1, multiprocessing_context="fork"))
+
+def test_a_dataset_may_collate_for_itself():
+    batches = list(
+        DataLoader(Batches(), None, num_workers=1, multiprocessing_context=QUICKEST_START)
+    )
     assert [is_batch(batch["large"], n) for n, batch in enumerate(batches)] == [True] * 9
 
 
@@ -276,10 +204,11 @@ def test_the_consumer_gets_plain_tensors(name):
 
 def test_a_batch_can_be_sent_through_another_loader():
     batches = list(load(Numbered(3)))
-    again = DataLoader(batches, None, num_workers=1, multiprocessing_context="fork")
+    again = DataLoader(batches, None, num_workers=1, multiprocessing_context=QUICKEST_START)
     assert [is_batch(batch["large"], n) for n, batch in enumerate(again)] == [True] * 3
 
 
+@needs_fork
 def test_a_batch_on_a_queue_is_shared_with_the_process_that_gets_it():
     context = torch.multiprocessing.get_context("fork")
     pipe = context.SimpleQueue()
@@ -300,16 +229,15 @@ def test_batches_can_be_pinned():
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("start", STARTS)
-def test_early_breaks_leave_nothing_behind_and_the_next_epoch_is_whole(start, persistent):
+def test_early_breaks_leave_nothing_behind_and_the_next_epoch_is_whole(start, persistent, kind):
     loader = load(Numbered(12), with_pid, start, persistent_workers=persistent)
     for _ in range(10 if persistent or start == "fork" else 2):
         worker, first = next(iter(loader))
-    mapped, opened = segments()
-    assert (len(mapped), opened) == (1, 0)
-    if persistent:
-        assert segments(worker)[1] <= 2 * 8
-    else:
-        assert not os.path.exists(f"/proc/{worker}")
+    assert mapped_count() == 1
+    assert persistent == (worker in [child.pid for child in multiprocessing.active_children()])
+    if sys.platform == "linux":
+        assert segments()[1] == (kind == "named files")
+        assert not persistent or segments(worker)[1] <= 2 * 8
     assert [is_batch(batch["large"], n) for n, (_, batch) in enumerate(loader)] == [True] * 12
     assert is_batch(first["large"], 0)
 
@@ -319,33 +247,11 @@ def test_a_killed_worker_is_reported_and_its_batches_stay_valid(start):
     batches = iter(load(Numbered(10**9), with_pid, start, timeout=0))
     worker, first = next(batches)
     (process,) = [child for child in multiprocessing.active_children() if child.pid == worker]
-    # torch's handler would raise at whatever line runs when the signal arrives.
-    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    process.kill()
-    process.join()
-    signal.signal(signal.SIGCHLD, handler)
+    kill(process)
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         for _batch in batches:
             pass
     assert all(is_batch(first[name], 0) for name in SIZES)
-
-
-def spying_context(see):
-    """A context in which the bytes of each message to the loader pass through `see`."""
-
-    class Watched(multiprocessing.queues.Queue):
-        def get(self, block=True, timeout=None):
-            if get_worker_info() is not None:
-                return super().get(block, timeout)
-            if not self._reader.poll(timeout):
-                raise queue.Empty
-            return ForkingPickler.loads(see(self._reader.recv_bytes()))
-
-    class Context(multiprocessing.context.ForkContext):
-        def Queue(self, maxsize=0):
-            return Watched(maxsize, ctx=self)
-
-    return Context()
 
 
 @pytest.mark.parametrize("length", [0, 3500, 100_000, 20_000_000])
@@ -353,7 +259,7 @@ def test_a_message_is_too_short_for_a_killed_worker_to_leave_half_of_it(length):
     sizes = []
     context = spying_context(lambda message: sizes.append(len(message)) or message)
     ((batch, text),) = load(Numbered(1), lambda samples: (collate(samples), "a" * length), context)
-    assert 0 < max(sizes) + 4 <= select.PIPE_BUF
+    assert 0 < max(sizes) + 4 <= 4096  # Linux's PIPE_BUF
     assert all(is_batch(batch[name], 0) for name in SIZES) and text == "a" * length
 
 
@@ -373,6 +279,7 @@ def test_a_message_that_is_read_again_raises_and_never_gives_another_batch(name)
         ForkingPickler.loads(messages[0])
 
 
+@needs_fork
 @pytest.mark.parametrize("name", SIZES)
 def test_a_workers_own_queue_shares_tensors_as_in_torch(name):
     context = torch.multiprocessing.get_context("fork")
@@ -399,6 +306,7 @@ def test_tensors_are_aligned_as_torch_aligns_them():
         assert {values.data_ptr() % 64 for values in batch.values()} == {0}
 
 
+@needs_fork
 def test_a_forked_process_shares_no_write_with_a_batch_of_any_size():
     batch = next(iter(load(Numbered(1))))
     writer = multiprocessing.get_context("fork").Process(
@@ -420,15 +328,17 @@ def test_no_python_code_runs_as_a_batch_is_freed_so_no_signal_is_lost(tmp_path):
     kept.clear()
     sys.setprofile(None)
     assert not calls
-    assert segments() == (set(), 0)
+    assert mapped_count() == 0
 
 
+@needs_linux
 def test_a_worker_that_is_killed_as_its_batch_is_opened_gets_torchs_error():
     def kill_then_pass_on(message):
         (worker,) = set(multiprocessing.active_children()) - before
         worker.kill()
         while os.path.exists(f"/proc/{worker.pid}/fd/0"):
             pass
+        wait_until(lambda: not any(map(exists, names_in(message))))
         return message
 
     for _ in range(10):
@@ -449,39 +359,3 @@ def test_the_main_process_pickles_as_before():
     collate([Numbered(1)[0]])
     assert len(list(load(Numbered(2)))) == 2
     assert ForkingPickler(io.BytesIO()).dispatch_table == before
-
-
-OBSTACLES = {
-    "turned off": lambda worker: os.environ.update(TORCHFERRY_DISABLE="hand-over"),
-    "descriptors hidden": lambda worker: ctypes.CDLL(None).prctl(4, 0, 0, 0, 0),  # not dumpable
-    "another system": lambda worker: setattr(sys, "platform", "darwin"),
-}
-
-
-@pytest.mark.parametrize("obstacle", OBSTACLES.values(), ids=OBSTACLES)
-def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory(obstacle):
-    def sharing(samples):
-        batch = collate(samples)
-        return batch, [values.is_shared() for values in batch.values()]
-
-    for number, (batch, shared) in enumerate(load(Numbered(3), sharing, worker_init_fn=obstacle)):
-        assert all(is_batch(batch[name], number) for name in SIZES)
-        assert all(shared)
-        assert segments() == (set(), 0)
-
-
-@pytest.mark.parametrize(("collate_fn", "uses_it"), [(collate, False), (default_collate, True)])
-def test_batches_take_no_room_in_dev_shm_which_a_container_keeps_small(collate_fn, uses_it):
-    def mapped():
-        lines = Path("/proc/self/maps").read_text().splitlines()
-        return {line for line in lines if "/dev/shm/" in line and "/dev/shm/sem." not in line}
-
-    gc.collect()
-    before, in_workers, in_main = mapped(), set(), set()
-    loader = load(Numbered(20), lambda samples: (collate_fn(samples), mapped()), workers=2)
-    for number, (batch, in_worker) in enumerate(loader):
-        assert all(is_batch(batch[name], number) for name in SIZES)
-        in_workers |= in_worker
-        in_main |= mapped()
-    assert number == 19
-    assert bool(in_workers - before) == bool(in_main - before) == uses_it

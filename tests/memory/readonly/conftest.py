@@ -1,3 +1,7 @@
+import ctypes
+import os
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +16,20 @@ def frozen(array):
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def is_mapped(address, path):
+    """Whether `address` shows the file `path`, by the system's own account."""
+    if sys.platform == "win32":
+        name = ctypes.create_unicode_buffer(1000)
+        where = ctypes.c_void_p(-1), ctypes.c_void_p(address)
+        ctypes.windll.kernel32.K32GetMappedFileNameW(*where, name, len(name))
+        return name.value.endswith(os.path.splitdrive(os.path.realpath(path))[1])
+    if sys.platform != "linux":
+        pytest.skip("cannot list this system's mappings")
+    with open("/proc/self/maps", encoding="utf-8") as maps:
+        ranges = [line.split()[0].split("-") for line in maps if str(path) in line]
+    return any(int(low, 16) <= address < int(high, 16) for low, high in ranges)
 
 
 @pytest.fixture

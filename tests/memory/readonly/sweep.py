@@ -18,8 +18,8 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchferry._memory import linux
 from torchferry._memory.readonly import file_map, write_hook
+from torchferry._memory.system import linux
 from torchferry._rules import dtypes as _dtypes
 
 MECHANISMS = {mechanism.NAME: mechanism for mechanism in (file_map, write_hook)}

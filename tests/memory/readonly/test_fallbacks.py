@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.memory.readonly.conftest import frozen
+from tests.platforms import needs_linux
 from torchferry import __main__, to_torch
 
 
@@ -20,12 +21,6 @@ def assert_copies(reason, source=None):
     assert np.array_equal(source, before)
     with pytest.raises(ValueError, match=reason):
         to_torch(source, copy=False)
-
-
-def test_another_system(path, monkeypatch):
-    source = np.load(path, mmap_mode="r")
-    monkeypatch.setattr(sys, "platform", "darwin")
-    assert_copies("write-hook: it needs Linux.*file-map: it needs Linux", source)
 
 
 def test_both_mechanisms_turned_off(path, monkeypatch):
@@ -45,7 +40,7 @@ def test_sharing_starts_no_program_and_writes_no_file(hook, tmp_path):
     subprocess.run([sys.executable, "-B", "-c", script], env=os.environ | {"PATH": ""}, check=True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+@needs_linux
 def test_a_first_write_that_finds_no_memory_raises_and_can_be_tried_again(hook):
     import resource
 
@@ -70,6 +65,6 @@ def test_the_report_gives_versions_and_reasons(capsys, monkeypatch):
     assert ["numpy", np.__version__] in lines
     assert ["hold", "active"] in lines
     assert ["file-map", "active"] in lines
-    assert ["lease", "active"] in lines
+    assert (["lease", "active"] in lines) == (sys.platform == "linux")
     assert ["hand-over", "active"] in lines
     assert ["write-hook", "inactive: TORCHFERRY_DISABLE turns it off"] in lines

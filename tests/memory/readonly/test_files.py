@@ -2,10 +2,8 @@
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
-import resource
 import sys
 from pathlib import Path
 
@@ -13,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.memory.readonly.conftest import SIZE, frozen
+from tests.memory.readonly.conftest import SIZE, frozen, is_mapped
+from tests.platforms import needs_linux, needs_truncation
 from torchferry import _memory, to_torch
 from torchferry._errors import Refusal
-from torchferry._memory import linux
+from torchferry._memory.system import linux, mappings, regions
 
 
 @pytest.fixture
@@ -54,11 +53,12 @@ def without_descriptor(path):
 
 
 def anonymous_kilobytes(address):
-    start = linux.region_at(address).start
+    start = regions.region_at(address).start
     smaps = Path("/proc/self/smaps").read_text().partition(f"\n{start:08x}-")[2]
     return int(smaps.partition("Anonymous:")[2].split()[0])
 
 
+@needs_linux
 def test_only_the_pages_written_are_copied(path):
     tensor = to_torch(np.load(path, mmap_mode="r"))
     assert tensor.max() == SIZE
@@ -67,6 +67,7 @@ def test_only_the_pages_written_are_copied(path):
     assert anonymous_kilobytes(tensor.data_ptr()) == 2 * mmap.PAGESIZE // 1024
 
 
+@needs_linux
 def test_a_file_larger_than_memory_can_be_written_to(kernel, tmp_path):
     if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
         pytest.skip("strict overcommit counts every private mapping in full")
@@ -77,6 +78,33 @@ def test_a_file_larger_than_memory_can_be_written_to(kernel, tmp_path):
     tensor = to_torch(source, copy=False)
     tensor[-1] = 7
     assert (tensor[-2:].tolist(), source[-2:].tolist()) == ([0, 7], [0, 0])
+
+
+def from_offset(path, offset):
+    with open(path, "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=offset)
+    return np.frombuffer(memory, np.float32)
+
+
+PARTS = {
+    "all": lambda path: (np.memmap(path, np.float32, "r"), 0),
+    "a slice": lambda path: (np.memmap(path, np.float32, "r")[70_001:], 70_001),
+    "the start": lambda path: (np.memmap(path, np.float32, "r", shape=100_000), 0),
+    "an offset": lambda path: (np.memmap(path, np.float32, "r", 4 * 70_001, 100_000), 70_001),
+    "mmap": lambda path: (from_offset(path, 1 << 17), 1 << 15),
+}
+
+
+@pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
+def test_any_part_of_a_file_is_shared_copy_on_write(kernel, tmp_path, values, part):
+    path = tmp_path / "données 数据.bin"
+    values.tofile(path)
+    source, first = part(path)
+    expected = values[first : first + len(source)]
+    tensor = to_torch(source)
+    assert np.array_equal(tensor.neg_(), -expected)
+    assert np.array_equal(source, expected) and np.array_equal(np.fromfile(path, "f4"), values)
+    assert is_mapped(tensor.data_ptr(), path)
 
 
 def replace(path):
@@ -94,6 +122,7 @@ def replace_under_the_deleted_name(path):
     np.zeros(SIZE, np.float32).tofile(f"{path} (deleted)")
 
 
+@needs_linux
 @pytest.mark.parametrize("change", [Path.unlink, replace, rename_and_refill])
 def test_an_open_file_is_shared_whatever_became_of_its_name(kernel, raw, values, change):
     source = np.memmap(raw, np.float32, "r", offset=5000)
@@ -101,12 +130,14 @@ def test_an_open_file_is_shared_whatever_became_of_its_name(kernel, raw, values,
     assert np.array_equal(to_torch(source[9:], copy=False).numpy(), values[1259:])
 
 
+@needs_linux
 def test_a_closed_file_is_found_by_its_present_name(kernel, raw, values):
     source = without_descriptor(raw)
     rename_and_refill(raw)
     assert np.array_equal(to_torch(source, copy=False).numpy(), values)
 
 
+@needs_linux
 @pytest.mark.parametrize("change", [Path.unlink, replace, replace_under_the_deleted_name])
 def test_a_file_that_is_gone_is_copied(kernel, raw, values, change):
     source = without_descriptor(raw)
@@ -116,6 +147,7 @@ def test_a_file_that_is_gone_is_copied(kernel, raw, values, change):
         to_torch(source, copy=False)
 
 
+@needs_truncation
 def test_a_truncated_file_raises_where_reading_it_would_crash(kernel, raw):
     source = np.memmap(raw, np.float32, "r")
     os.truncate(raw, 100)
@@ -123,7 +155,7 @@ def test_a_truncated_file_raises_where_reading_it_would_crash(kernel, raw):
         to_torch({"a": source})
 
 
-@pytest.mark.parametrize("protect", [False, True])
+@pytest.mark.parametrize("protect", [False, pytest.param(True, marks=needs_linux)])
 def test_changes_to_a_private_mapping_are_not_lost(kernel, raw, values, protect):
     array = np.frombuffer(mapped(raw, access=mmap.ACCESS_COPY), np.float32)
     array[-1] = values[-1] = -1
@@ -135,6 +167,7 @@ def test_changes_to_a_private_mapping_are_not_lost(kernel, raw, values, protect)
         to_torch(frozen(array), copy=False)
 
 
+@needs_linux
 def test_an_unchanged_private_mapping_is_shared(kernel, raw, values):
     source = np.frombuffer(mapped(raw, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ), np.float32)
     assert source.max() == SIZE
@@ -149,12 +182,14 @@ def test_unflushed_changes_to_a_shared_mapping_are_seen(kernel, raw):
     assert (tensor[:2].tolist(), array[:2].tolist()) == ([-1, -2], [-1, 2])
 
 
+@needs_linux
 def test_a_mapping_split_by_madvise_is_shared(kernel, raw, values):
     memory = mapped(raw, access=mmap.ACCESS_READ)
     memory.madvise(mmap.MADV_RANDOM, mmap.PAGESIZE, mmap.PAGESIZE)
     assert np.array_equal(to_torch(np.frombuffer(memory, np.float32), copy=False).numpy(), values)
 
 
+@needs_linux
 @pytest.mark.parametrize("disable", ["write-hook", ""])
 def test_a_shared_memory_segment_is_shared(values, monkeypatch, disable):
     monkeypatch.setenv("TORCHFERRY_DISABLE", disable)
@@ -165,6 +200,7 @@ def test_a_shared_memory_segment_is_shared(values, monkeypatch, disable):
     assert np.array_equal(source, values)
 
 
+@needs_linux
 @pytest.mark.parametrize("load", [without_descriptor, lambda p: np.memmap(p, np.float32, "r")])
 def test_no_descriptor_or_mapping_is_left_behind(kernel, raw, load):
     source = load(raw)
@@ -178,13 +214,16 @@ def test_no_descriptor_or_mapping_is_left_behind(kernel, raw, load):
 
 def test_mappings_are_rationed(kernel, path, values, monkeypatch):
     source = np.load(path, mmap_mode="r")
-    monkeypatch.setattr(linux, "MAX_MAPPINGS", 0)
+    monkeypatch.setattr(mappings, "MAX_MAPPINGS", 0)
     assert np.array_equal(to_torch(source).numpy(), values)
     with pytest.raises(ValueError, match="hold a mapping already"):
         to_torch(source, copy=False)
 
 
+@needs_linux
 def test_a_lock_on_the_file_is_kept(kernel, raw):
+    import fcntl
+
     source = np.memmap(raw, np.float32, "r")
     with open(raw, "r+b") as file:
         fcntl.lockf(file, fcntl.LOCK_EX)
@@ -192,15 +231,17 @@ def test_a_lock_on_the_file_is_kept(kernel, raw):
         assert "POSIX" in Path(f"/proc/self/fdinfo/{file.fileno()}").read_text()
 
 
+@needs_linux
 @pytest.mark.parametrize("access", [mmap.ACCESS_READ, mmap.ACCESS_WRITE, mmap.ACCESS_COPY])
 def test_an_old_kernel_gives_the_same_region(raw, access):
     array = np.frombuffer(mapped(raw, access=access, offset=mmap.PAGESIZE), np.uint8)
-    region = linux.listed_region_at(array.ctypes.data + 5)
-    assert region == linux.region_at(array.ctypes.data + 5)
+    region = regions.Region(*linux.listed_region(array.ctypes.data + 5))
+    assert region == regions.region_at(array.ctypes.data + 5)
     assert (region.start, region.offset) == (array.ctypes.data, mmap.PAGESIZE)
     assert (region.inode, region.path()) == (raw.stat().st_ino, str(raw))
 
 
+@needs_linux
 @pytest.mark.parametrize("is_written", [False, True])
 def test_old_and_new_kernels_find_a_written_page(raw, is_written):
     array = np.frombuffer(mapped(raw, access=mmap.ACCESS_COPY), np.uint8)
@@ -213,8 +254,11 @@ def test_old_and_new_kernels_find_a_written_page(raw, is_written):
     assert linux.lists_private_pages(pages) is is_written
 
 
+@needs_linux
 @pytest.mark.parametrize("order", ["as opened", "afterwards", "shuffled"])
 def test_work_is_linear_in_the_number_of_live_maps(kernel, tmp_path, order):
+    import resource
+
     count = min(400, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
     for index in range(count):
         np.full(4, index, np.int32).tofile(tmp_path / str(index))
@@ -271,6 +315,7 @@ MAPS = {
 }
 
 
+@needs_truncation
 @pytest.mark.parametrize("length", [0, 8192])
 @pytest.mark.parametrize("load", MAPS.values(), ids=MAPS)
 def test_only_what_was_cut_from_a_file_is_refused(raw, load, length):
@@ -283,12 +328,21 @@ def test_only_what_was_cut_from_a_file_is_refused(raw, load, length):
             _memory.check_source(part)
 
 
+@needs_truncation
 def test_a_cut_within_a_page_is_refused(raw):
     source = np.memmap(raw, np.float32, "r", offset=70_000, shape=10)
     os.truncate(raw, 70_039)
     _memory.check_source(source[:9])
     with pytest.raises(Refusal, match="ends at byte 70040 .* cut to 70039 bytes"):
         _memory.check_source(source)
+
+
+@needs_truncation
+def test_any_posix_system_tells_which_pages_were_cut(raw):
+    source = np.memmap(raw, np.uint8, "r")
+    os.truncate(raw, mmap.PAGESIZE)
+    end = source.ctypes.data + mmap.PAGESIZE
+    assert [regions.kernel_cannot_read(address) for address in (end - 1, end)] == [False, True]
 
 
 def test_a_closed_map_is_refused(raw):
@@ -300,9 +354,9 @@ def test_a_closed_map_is_refused(raw):
 
 
 def test_a_closed_map_is_refused_where_another_library_hides_it(raw):
-    os.truncate(raw, 1 << 32)  # New mappings fill the gap from an end, and never reach the column.
+    os.truncate(raw, 1 << 30)  # New mappings fill the gap from an end, and never reach the column.
     source = np.memmap(raw, np.float32, "r")
-    column = pytest.importorskip("pyarrow").array(source[1 << 29 :][:100])
+    column = pytest.importorskip("pyarrow").array(source[1 << 27 :][:100])
     source.base.close()
     with pytest.raises(ValueError, match="was closed"):
         to_torch(column)

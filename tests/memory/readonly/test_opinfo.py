@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.platforms import needs_linux
+
 
 def assert_clean_sweep(request, *arguments):
     pytest.importorskip("expecttest")
@@ -27,6 +29,7 @@ def test_every_op_with_the_hook(hook, request):
     assert_clean_sweep(request, "write-hook")
 
 
+@needs_linux
 @pytest.mark.slow
 def test_every_op_with_a_file_map(request):
     assert_clean_sweep(request, "file-map")

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.memory.readonly.conftest import frozen
+from tests.platforms import HAS_FORK
 from torchferry import to_torch
 
 PRELUDE = """
@@ -83,12 +85,13 @@ def test_forks_and_exit_are_safe(mechanism, path, request, monkeypatch):
     if mechanism == "write-hook":
         request.getfixturevalue("hook")
     monkeypatch.setenv("TORCHFERRY_DISABLE", "file-map write-hook".replace(mechanism, ""))
-    script = PRELUDE + WORKERS + FORKS_DURING_WRITES + EXIT
+    script = PRELUDE + (WORKERS + FORKS_DURING_WRITES if HAS_FORK else "") + EXIT
     command = [sys.executable, "-W", "ignore", "-c", script, path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (result.returncode, result.stdout, result.stderr) == (0, "-2", "")
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="a clone has no name to be sent by")
 def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
     def load():
         return to_torch(np.load(path, mmap_mode="r")[1000:])
@@ -99,6 +102,7 @@ def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
     np.save(other, values)
     writable = [to_torch(np.load(file, mode)[1000:]) for file, mode in ((other, "r+"), (path, "c"))]
     columns = [clean, clean.view(torch.int32), *writable, written, moved]
+    columns.insert(0, to_torch(np.load(other, "r")[1000:], copy=False))
     dataset = torch.utils.data.TensorDataset(*columns)
     loader = torch.utils.data.DataLoader(
         dataset, 9, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
@@ -107,9 +111,34 @@ def test_a_mapped_file_stays_shared_with_a_spawned_worker(path, values):
     for batch, column in zip(next(iter(loader)), columns, strict=True):
         assert torch.equal(batch, column[:9])
     (worker,) = set(torch.multiprocessing.active_children()) - before
-    assert Path(f"/proc/{worker.pid}/maps").read_text().count(str(path)) == 3
-    assert [column.is_shared() for column in columns] == [False] * 4 + [True] * 2
+    if sys.platform == "linux":
+        assert Path(f"/proc/{worker.pid}/maps").read_text().count(str(path)) == 4
+    assert [column.is_shared() for column in columns] == [False] * 5 + [True] * 2
     assert np.array_equal(clean.numpy(), values[1000:])
+
+
+def negate(*tensors):
+    for tensor in tensors:
+        tensor.neg_()
+
+
+BY_THE_HOOK = ("", None) if sys.platform == "win32" else ("file-map", False)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="a clone has no name to be sent by")
+@pytest.mark.parametrize(("disable", "copies"), [("", False), BY_THE_HOOK])
+def test_a_spawned_process_writes_to_a_file_only_through_a_writable_map(
+    hook, path, values, disable, copies, monkeypatch
+):
+    monkeypatch.setenv("TORCHFERRY_DISABLE", disable)
+    source, half = np.load(path, "r+"), len(values) // 2
+    tensors = to_torch(frozen(source[:half]), copy=copies), to_torch(source[half:])
+    child = torch.multiprocessing.get_context("spawn").Process(target=negate, args=tensors)
+    child.start()
+    child.join()
+    values[half:] *= -1
+    assert child.exitcode == 0
+    assert np.array_equal(np.load(path), values) and np.array_equal(torch.cat(tensors), values)
 
 
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")

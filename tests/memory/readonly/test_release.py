@@ -15,6 +15,7 @@ import torch
 
 import torchferry
 from tests.memory.readonly.conftest import frozen
+from tests.platforms import needs_linux
 from torchferry import to_numpy, to_torch
 
 pytestmark = pytest.mark.usefixtures("hook")
@@ -84,7 +85,8 @@ def test_a_source_is_kept_while_a_thread_may_be_reading_it():
 
 
 @pytest.mark.parametrize("where", ["main thread", "other thread", "write in other thread"])
-def test_an_update_loop_keeps_no_earlier_step(where):
+@pytest.mark.parametrize("is_polling", [False, True])
+def test_an_update_loop_keeps_no_earlier_step(where, is_polling):
     pd = pytest.importorskip("pandas", "3")
     steps = []
 
@@ -92,6 +94,8 @@ def test_an_update_loop_keeps_no_earlier_step(where):
         series = pd.Series(np.zeros(1 << 17))
         for _ in range(50):
             tensor = to_torch(series)
+            if is_polling:  # as a thread that sleeps in a loop does
+                wake()
             add(tensor, 1)
             array = to_numpy(tensor)
             steps.append(weakref.ref(array))
@@ -99,7 +103,7 @@ def test_an_update_loop_keeps_no_earlier_step(where):
         assert (series == 50).all()
         return sum(step() is not None for step in steps)
 
-    with ThreadPoolExecutor(1) as pool, thread_in_one_call():
+    with ThreadPoolExecutor(1) as pool, thread_in_one_call() as wake:
         if where == "other thread":
             kept = pool.submit(loop, torch.Tensor.add_).result()
         elif where == "main thread":
@@ -142,6 +146,7 @@ def resources():
     return memory, len(os.listdir("/proc/self/fd")), mappings
 
 
+@needs_linux
 @pytest.mark.slow
 def test_a_long_run_ends_with_the_resources_it_began_with(path):
     pd, pa = pytest.importorskip("pandas", "3"), pytest.importorskip("pyarrow")

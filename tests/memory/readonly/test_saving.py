@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.memory.readonly.conftest import SIZE
+from tests.memory.readonly.conftest import SIZE, is_mapped
+from tests.platforms import needs_linux, needs_truncation
 from torchferry import to_numpy, to_torch
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="truncates a mapped file")
 
 
 def arrow_map(path):
@@ -59,6 +58,7 @@ def obstacle(request, path, monkeypatch):
         yield
 
 
+@needs_truncation
 @pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
 @pytest.mark.parametrize("load", LOADS.values(), ids=LOADS)
 @pytest.mark.parametrize("part", [slice(None), slice(3, 50_000), slice(5, None, 3)], ids=str)
@@ -71,12 +71,7 @@ def test_file_and_tensor_keep_the_values(obstacle, path, values, load, save, par
     assert np.array_equal(t.add_(1).numpy(), values[part] + 1)
 
 
-def is_mapped(t, path):
-    with open("/proc/self/maps") as maps:
-        ranges = [line.split()[0].split("-") for line in maps if str(path) in line]
-    return any(int(low, 16) <= t.data_ptr() < int(high, 16) for low, high in ranges)
-
-
+@needs_linux
 def test_every_tensor_and_array_of_the_file_is_kept_and_other_files_stay_mapped(path, values):
     other = path.with_name("other.npy")
     np.save(other, values)
@@ -85,19 +80,20 @@ def test_every_tensor_and_array_of_the_file_is_kept_and_other_files_stay_mapped(
     array, bystander = to_numpy(to_torch(source)), to_torch(np.load(other, mmap_mode="r"))
     halves["a"] *= -1
     np.load(path)  # Reading the file changes nothing.
-    assert is_mapped(halves["b"], path)
+    assert is_mapped(halves["b"].data_ptr(), path)
     torch.save(halves, path)
     saved = torch.load(path)
     assert np.array_equal(torch.cat([-saved["a"], saved["b"]]), values)
     assert np.array_equal(array, values)
-    assert is_mapped(bystander, other)
+    assert is_mapped(bystander.data_ptr(), other)
 
 
+@needs_linux
 def test_a_file_can_be_loaded_edited_and_saved_many_times(path, values):
     threads = None
     for step in range(30):
         t = to_torch(np.load(path, mmap_mode="r"))
-        assert is_mapped(t, path)
+        assert is_mapped(t.data_ptr(), path)
         t[step] = values[step] = 0
         np.save(path, to_numpy(t))
         threads = threads or len(os.listdir("/proc/self/task"))
@@ -105,6 +101,7 @@ def test_a_file_can_be_loaded_edited_and_saved_many_times(path, values):
     assert len(os.listdir("/proc/self/task")) <= threads
 
 
+@needs_truncation
 def test_no_write_of_another_thread_is_lost_while_the_file_is_opened(tmp_path):
     for attempt in range(5):
         path = tmp_path / f"{attempt}.npy"
@@ -126,6 +123,7 @@ def test_no_write_of_another_thread_is_lost_while_the_file_is_opened(tmp_path):
         assert t.min() == t.max() == len(passes)
 
 
+@needs_truncation
 @pytest.mark.parametrize("saver", ["parent", "child"])
 def test_a_forked_process_keeps_its_tensor_too(path, values, saver):
     t = to_torch(np.load(path, mmap_mode="r"))
@@ -147,13 +145,15 @@ def test_a_forked_process_keeps_its_tensor_too(path, values, saver):
     assert (child.exitcode, np.load(path)[0]) == (0, -1 if saver == "child" else -2)
 
 
+@needs_linux
 def test_without_a_lease_copy_false_still_shares(path):
     with open(path, "ab"):
         source = np.load(path, mmap_mode="r")
-        assert not is_mapped(to_torch(source), path)
-        assert is_mapped(to_torch(source, copy=False), path)
+        assert not is_mapped(to_torch(source).data_ptr(), path)
+        assert is_mapped(to_torch(source, copy=False).data_ptr(), path)
 
 
+@needs_linux
 @pytest.mark.parametrize("disable", ["", "lease"])
 def test_a_file_larger_than_memory_is_never_copied(tmp_path, monkeypatch, disable):
     monkeypatch.setenv("TORCHFERRY_DISABLE", disable)
@@ -163,8 +163,33 @@ def test_a_file_larger_than_memory_is_never_copied(tmp_path, monkeypatch, disabl
     t = to_torch(np.memmap(path, np.uint8, "r"))
     t[-1] = 7
     with open(path, "ab"):
-        assert is_mapped(t, path) and t[-2:].tolist() == [0, 7]
+        assert is_mapped(t.data_ptr(), path) and t[-2:].tolist() == [0, 7]
     path.unlink()
+
+
+@pytest.mark.parametrize("save", [save_array, save_tensor])
+@pytest.mark.parametrize("load", ["read-only", "Arrow", "through a tensor"])
+def test_every_system_can_load_edit_and_save(hook, path, values, load, save):
+    t = to_torch(LOADS[load](path))
+    assert sys.platform == "darwin" or is_mapped(t.const_data_ptr(), path)
+    t[0] = values[0] = -2
+    assert np.array_equal(save(path, t), values)
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows refuses")
+@pytest.mark.parametrize("save", [save_array, save_tensor])
+@pytest.mark.parametrize("load", LOADS.values(), ids=LOADS)
+def test_windows_refuses_a_save_over_a_map_and_nothing_is_lost(path, values, load, save):
+    source = load(path)
+    t = to_torch(source)
+    t[0] = -2
+    with pytest.raises((OSError, RuntimeError)):
+        save(path, t)
+    assert np.array_equal(np.load(path), values)
+    assert t[0] == -2 and np.array_equal(t[1:], values[1:])
+    t, source = t.clone(), None
+    gc.collect()
+    assert np.array_equal(save(path, t), t)
 
 
 def test_writes_to_a_writable_map_still_reach_the_file(path):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.platforms import needs_compiler
 from torchferry import to_numpy, to_torch
 
 
@@ -77,6 +78,7 @@ def test_a_write_changes_that_tensor_alone(source, values, write):
     assert np.array_equal(sibling.numpy(), values)
 
 
+@needs_compiler
 def test_compiled_code_writes_to_the_tensor_alone(source, values):
     tensor = to_torch(source, copy=False)
     torch.compile(lambda t: t.mul_(2), fullgraph=True)(tensor)

@@ -1,1 +1,1 @@
-"""Recycles the memory of batches: in `segments` in a DataLoader worker, in the `pool` elsewhere."""
+"""Recycles the memory of batches: in a `ring` in a DataLoader worker, in the `pool` elsewhere."""

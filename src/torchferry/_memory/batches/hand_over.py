@@ -11,9 +11,9 @@ import contextlib
 import ctypes
 import functools
 import io
+import multiprocessing
 import os
 import pickle
-import time
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import TypeVar
@@ -24,9 +24,10 @@ from torch.utils.data import get_worker_info
 
 from torchferry._compat import storage as compat_storage
 from torchferry._compat import workers
-from torchferry._memory import linux
-from torchferry._memory.batches import pool, segments
-from torchferry._memory.batches.segments import Reduced
+from torchferry._memory.batches import pool
+from torchferry._memory.batches.ring import PARCEL_BYTES, Parcel, Reduced, Ring
+from torchferry._memory.switches import Unavailable
+from torchferry._memory.system import IS_LINUX, linux
 
 # Below this size, copying a tensor on its way is as fast as mapping it.
 _MAPPED_BYTES = 256 << 10
@@ -41,7 +42,7 @@ _Batch = TypeVar("_Batch")
 
 _in_torchs_shared_memory = pool.Allocator(compat_storage.new_shared_storage, 1)
 # By process, since one that a worker forks must not use the worker's ring.
-_rings: dict[int, segments.Ring | None] = {}
+_rings: dict[int, Ring | None] = {}
 
 
 def hand_over(batch: _Batch, /) -> _Batch:
@@ -83,20 +84,21 @@ def allocator() -> pool.Allocator:
     return pool.Allocator(ring.take, _MAPPED_BYTES)
 
 
-def _ring_of_worker() -> segments.Ring | None:
+def _ring_of_worker() -> Ring | None:
     """Set up a worker, once."""
     process = os.getpid()
     if process not in _rings and (queue := workers.result_queue()) is not None:
         _rings[process] = None
-        with contextlib.suppress(linux.Unavailable):
-            ring = _rings[process] = segments.Ring()
+        with contextlib.suppress(Unavailable):
+            ring = _rings[process] = Ring()
             vars(queue)["put"] = functools.partial(_put, queue.put, ring)
             # A worker frees all the samples of a batch at once, and then allocates as many again.
-            linux.keep_freed_heap()
+            if IS_LINUX:
+                linux.keep_freed_heap()
     return _rings.get(process)
 
 
-def _put(put: Callable[[object], None], ring: segments.Ring, message: object) -> None:
+def _put(put: Callable[[object], None], ring: Ring, message: object) -> None:
     pickled = _Packer(ring).dumps(message)
     # A receiver waits for ever if the sender is killed halfway through a long message.
     if len(pickled) > _MAX_PIPED_BYTES:
@@ -124,20 +126,18 @@ def _load(pickled: bytes, sender: int) -> object:
         return pickle.loads(pickled)
     except (OSError, EOFError):
         # torch reports a killed worker in place of this error, but only once the worker has ended.
-        deadline = time.monotonic() + _SECONDS_TO_END
-        with contextlib.suppress(ChildProcessError):
-            flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
-            while os.waitid(os.P_PID, sender, flags) is None and time.monotonic() < deadline:
-                time.sleep(0.001)
+        for child in multiprocessing.active_children():
+            if child.pid == sender:
+                child.join(_SECONDS_TO_END)
         raise
 
 
 class _Packer:
     """Pickles one message, with its storages in the segments of a ring."""
 
-    def __init__(self, ring: segments.Ring) -> None:
+    def __init__(self, ring: Ring) -> None:
         self._ring = ring
-        self._parcel: segments.Parcel | None = None
+        self._parcel: Parcel | None = None
 
     def dumps(self, message: object) -> memoryview:
         file = io.BytesIO()
@@ -164,7 +164,7 @@ class _Packer:
         return reduced or reduce_storage(storage)
 
     def _pack(self, storage: torch.UntypedStorage, size: int) -> Reduced | None:
-        if size > segments.PARCEL_BYTES:
+        if size > PARCEL_BYTES:
             return None
         try:
             if self._parcel is None or self._parcel.room < size:
@@ -174,7 +174,7 @@ class _Packer:
             return None
 
 
-def _send_copy(storage: torch.UntypedStorage, ring: segments.Ring) -> Reduced | None:
+def _send_copy(storage: torch.UntypedStorage, ring: Ring) -> Reduced | None:
     size = storage.nbytes()
     copy = ring.take(size) if size <= _MAX_COPIED_BYTES else None
     if copy is None:

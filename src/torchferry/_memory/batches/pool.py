@@ -16,7 +16,7 @@ import torch
 
 from torchferry._compat import modes
 from torchferry._compat import storage as compat_storage
-from torchferry._memory import linux
+from torchferry._memory.switches import is_turned_off
 
 NAME = "pool"
 
@@ -88,7 +88,7 @@ class _Pool:
 
     def take(self, size: int) -> torch.UntypedStorage | None:
         """A storage of `size` bytes that nothing else refers to, or None to allocate as usual."""
-        if size > MAX_BYTES or linux.is_turned_off(NAME):
+        if size > MAX_BYTES or is_turned_off(NAME):
             return None
         # Never wait: the holder may be this thread, interrupted by a signal handler.
         if not compat_storage.can_count_references() or not self._lock.acquire(blocking=False):

@@ -1,262 +1,298 @@
-"""Recycled shared memory, which one process fills and another receives.
+"""Shared memory that one process fills and another receives. Only this differs by system.
 
-A segment is an anonymous file. Its last byte is a flag that is not zero while it is sent and
-not yet received. The receiver opens the file through /proc, takes a shared lock, clears the flag,
-maps or reads the file, and closes it. Linux keeps that lock until the last such mapping is
-gone, in the receiver and in any process that it forked, however they end. So the sender may
-fill a segment again when the flag is clear and the lock is free, and the receiver holds no
-descriptor and no state.
+The last byte of a segment is a flag that is not zero while it is sent and not yet received. The
+receiver opens the segment, marks it as held, clears the flag, and reads it or maps it privately.
+The system takes that mark away once the mapping is gone, in the receiver and in any process that it
+forked, however they end. So the sender may fill a segment again when the flag is clear and the mark
+is gone, and the receiver keeps no state.
 
-A large storage has a segment to itself, which the receiver maps privately, so that a process which
-it forks shares no writes with it, as with any tensor that is not in shared memory. The small
-storages of one message are copied into one segment, a parcel, and out of it again.
+==========  ==========================  ====================================================
+System      Segment                     Mark
+==========  ==========================  ====================================================
+Linux       an anonymous file           a lock, which lasts as long as the mapping
+other Unix  a file in a `Folder`        a lock, which lasts as long as the open file
+Windows     a named section of memory   a second section, which exists while it has a handle
+==========  ==========================  ====================================================
 """
 
-import contextlib
+import abc
 import ctypes
+import errno
+import functools
 import io
 import mmap
+import multiprocessing.util
 import os
-import threading
+import secrets
+import subprocess
+import sys
+import tempfile
 import weakref
 from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
 
-import numpy as np
-import torch
+from torchferry._memory import switches
+from torchferry._memory.sources import Span
+from torchferry._memory.switches import Unavailable
+from torchferry._memory.system import linux, mappings
+from torchferry._memory.system.mappings import Mapping
 
-from torchferry._memory import linux
-from torchferry._memory.linux import Mapping, Unavailable
-from torchferry._memory.sources import Bytes, Span
+if sys.platform != "win32":
+    import fcntl
 
-NAME = "hand-over"
+# The name that turns off Linux's own segments, in favour of those of any Unix.
+ANONYMOUS_FILES = "memfd"
 
-# Each holds a descriptor in the sender. Only parcels that are on their way go beyond this.
-MAX_SEGMENTS = 64
-# The sender gives up a segment that it has not used while it sent this many batches.
-MAX_AGE = 8
-# Not a power of two, so a parcel never takes the segment of a large storage.
-PARCEL_BYTES = (16 << 20) - 1
+# Outside Linux, a mapped segment holds a descriptor or some handles in the receiver. That copies
+# the batches which it keeps beyond this many. macOS allows a process 256 descriptors.
+MAX_KEPT_OPEN = 64
 
-# What pickle makes of an object: a function, and the arguments that it is called with on arrival.
-Reduced = tuple[Callable[..., object], tuple[object, ...]]
-
-
-class _File(io.FileIO):
-    """Closes itself with no warning, and with no Python code: see `linux.list_while_alive`."""
-
-    __del__ = io.FileIO.close
+_ZEROS_AT_ONCE = 1 << 20
+_STALE = "This tensor was received before, or its sender has ended."
 
 
-class _Segment:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+class Received(Protocol):
+    """A segment as the receiver has it. As with torch's own sharing, the sender must be alive."""
+
+    def read_into(self, content: memoryview, offset: int) -> None:
+        """Fill `content` with the bytes from `offset`."""
+
+    def map(self, size: int) -> Span:
+        """The first `size` bytes, copy on write. Raises OSError."""
+
+
+# The function and the arguments with which the receiver opens a segment.
+Opening = tuple[Callable[..., Received], tuple[object, ...]]
+
+
+class Segment(abc.ABC):
+    """A segment as the sender has it."""
+
+    def __init__(self, capacity: int, address: int) -> None:
+        self.capacity, self.address = capacity, address
         self.last_used = 0
         self.user: Callable[[], object] = lambda: None  # then a weak reference
-        self._allocated = 0
-        self._sendings = 0
-        self._descriptor = linux.anonymous_file("torchferry-batch")
-        self._file = _File(self._descriptor, "r+")
-        os.ftruncate(self._descriptor, capacity + 1)
-        os.posix_fallocate(self._descriptor, capacity, 1)
-        self._mapping = Mapping(self._descriptor, 0, capacity + 1, shared=True)
-        self.address = self._mapping.address
-        self._path = f"/proc/{os.readlink('/proc/self')}/fd/{self._descriptor}"
-        self._inode = os.fstat(self._descriptor).st_ino
-        self.in_transit = ctypes.c_uint8.from_address(self.address + capacity)
+        self.in_transit = ctypes.c_uint8.from_address(address + capacity)
+        self._allocated = self._sendings = 0
 
     def is_needed(self) -> bool:
-        """Whether this process still has the bytes, or the receiver has yet to open the file."""
+        """Whether this process still has the bytes, or the receiver has yet to open the segment."""
         # In this order, because a segment is sent while its user lives.
         return self.user() is not None or self.in_transit.value != 0
 
     def is_free(self) -> bool:
         """Whether no process has the bytes."""
-        import fcntl  # Windows has none.
+        return not self.is_needed() and not self._is_held()
 
-        if self.is_needed():
-            return False
+    def reserve(self, size: int) -> None:
+        """Give memory to the first `size` bytes. Raises OSError where a write would crash."""
+        if size > self._allocated:
+            self._allocate(self._allocated, size)
+            self._allocated = size
+
+    def send(self) -> Opening:
+        """How the receiver opens this segment, once."""
+        self._sendings += 1
+        flag = self.in_transit.value = 1 + self._sendings % 255
+        return self._opening(flag)
+
+    def give_up(self) -> None:  # noqa: B027
+        """Called when the segment will not be sent again."""
+
+    @abc.abstractmethod
+    def _is_held(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _allocate(self, start: int, stop: int) -> None: ...
+
+    @abc.abstractmethod
+    def _opening(self, flag: int) -> Opening: ...
+
+
+def maker() -> Callable[[int], Segment]:
+    """What makes a segment of a given capacity in this process. Raises Unavailable."""
+    if sys.platform == "win32":
+        return _tested(_Section)
+    if sys.platform == "linux" and not switches.is_turned_off(ANONYMOUS_FILES):
+        try:
+            return _tested(_AnonymousFile)
+        except Unavailable:
+            pass  # It needs /proc, and other processes must be allowed to look there.
+    return _tested(functools.partial(_NamedFile, Folder()))
+
+
+def _tested(make: Callable[[int], Segment]) -> Callable[[int], Segment]:
+    try:
+        segment = make(mmap.PAGESIZE)
+        segment.reserve(1)
+        ctypes.memset(segment.address, 1, 1)
+        open_segment, arguments = segment.send()
+        span = open_segment(*arguments).map(1)
+        segment.give_up()
+    except (AttributeError, OSError) as error:
+        raise Unavailable(f"its self-test failed: {error}") from error
+    seen = ctypes.string_at(span.address, 1)
+    ctypes.memset(span.address, 2, 1)
+    if not seen == ctypes.string_at(segment.address, 1) == b"\1":
+        raise Unavailable("its self-test failed: a private mapping did not behave as one")
+    was_free = segment.is_free()
+    del span
+    if was_free or not segment.is_free():
+        raise Unavailable("its self-test failed: a lock did not last as long as its mapping")
+    return make
+
+
+class _File(io.FileIO):
+    """Closes itself with no warning, and with no Python code: see `mappings.list_while_alive`."""
+
+    __del__ = io.FileIO.close
+
+
+class _FileSegment(Segment):
+    def __init__(self, descriptor: int, path: str, capacity: int) -> None:
+        self._file, self._descriptor, self._path = _File(descriptor, "r+"), descriptor, path
+        os.pwrite(descriptor, b"\0", capacity)
+        self._inode = os.fstat(descriptor).st_ino
+        self._mapping = Mapping(descriptor, 0, capacity + 1, shared=True)
+        super().__init__(capacity, self._mapping.address)
+
+    def _is_held(self) -> bool:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return False
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        return True
-
-    def reserve(self, size: int) -> None:
-        """Give memory to the first `size` bytes. Raises OSError."""
-        if size > self._allocated:
-            linux.allocate(self._descriptor, self.address, self._allocated, size)
-            self._allocated = size
-
-    def send(self) -> tuple[str, int, int]:
-        """The arguments with which the receiver opens this segment, once."""
-        self._sendings += 1
-        flag = self.in_transit.value = 1 + self._sendings % 255
-        return self._path, self._inode, flag
-
-
-class _Booking:
-    """The use of a segment by one storage. It lives as long as that, and can be sent once."""
-
-    def __init__(self, segment: _Segment) -> None:
-        segment.user = weakref.ref(self)
-        self.segment = segment
-        self.unsent = {os.getpid(): segment}
-
-
-class Parcel:
-    """The use of a segment by one message. It lives as long as the pickler of that."""
-
-    def __init__(self, segment: _Segment) -> None:
-        segment.user = weakref.ref(self)
-        self._segment = segment
-        self._used = 0
-        self.room = segment.capacity
-
-    def add(self, storage: torch.UntypedStorage, size: int) -> Reduced:
-        """Pickle `storage` as a copy in this parcel. Raises OSError."""
-        offset = self._used
-        self._segment.reserve(offset + size)
-        ctypes.memmove(self._segment.address + offset, storage.data_ptr(), size)
-        self._used += size
-        self.room -= size
-        return _read, (self, offset, size)
-
-    def __reduce__(self) -> Reduced:
-        return _Received, self._segment.send()
-
-
-class Ring:
-    """The segments of one sending process."""
-
-    def __init__(self) -> None:
-        """Raises Unavailable unless this process can hand segments to its parent."""
-        linux.require_enabled(NAME)
-        self._segments: list[_Segment] = []  # the most recently used first
-        self._batches = 0
-        self._has_sent = False
-        self._lock = threading.Lock()
-        try:
-            _self_test()
-        except (AttributeError, OSError) as error:
-            raise Unavailable(f"its self-test failed: {error}") from error
-
-    def start_batch(self) -> None:
-        """Give up the segments that the receiver has kept, and those no longer called for."""
-        if not self._has_sent:  # A dataset may start many batches for each one that is sent.
-            return
-        with self._lock:
-            self._has_sent = False
-            self._batches += 1
-            for segment in self._segments:
-                if segment.in_transit.value:
-                    segment.last_used = self._batches
-            oldest = self._batches - MAX_AGE
-            self._segments = [s for s in self._segments if s.last_used > oldest or s.is_needed()]
-
-    def take(self, size: int) -> torch.UntypedStorage | None:
-        """A storage of `size` bytes that `send` needs no copy for, or None if there is no room."""
-        # Pages that were never used cost nothing, so sizes are rounded up to serve more requests.
-        capacity = 1 << (size - 1).bit_length()
-        with contextlib.suppress(OSError):
-            with self._lock:
-                segment = self._recycled(capacity)
-                if segment is None and not self._make_room():
-                    return None
-                booking = _Booking(self._use(segment or _Segment(capacity)))
-            booking.segment.reserve(size)
-            return _storage_on(Span(booking.segment.address, size, booking))
-        return None
-
-    def send(self, storage: torch.UntypedStorage) -> Reduced | None:
-        """Pickle `storage` as its segment, if `take` gave it and it was not moved or sent."""
-        booking = getattr(storage, "_torchferry_owner", None)
-        if not isinstance(booking, _Booking) or storage.data_ptr() != booking.segment.address:
-            return None
-        segment = booking.unsent.pop(os.getpid(), None)
-        if segment is None:
-            return None
-        self._has_sent = True
-        return _receive, (*segment.send(), storage.nbytes())
-
-    def new_parcel(self) -> Parcel:
-        """An empty parcel. Raises OSError."""
-        with self._lock:
-            self._has_sent = True
-            return Parcel(self._use(self._recycled(PARCEL_BYTES) or _Segment(PARCEL_BYTES)))
-
-    def _recycled(self, capacity: int) -> _Segment | None:
-        for segment in self._segments:
-            if segment.capacity == capacity and segment.is_free():
-                self._segments.remove(segment)
-                return segment
-        return None
-
-    def _use(self, segment: _Segment) -> _Segment:
-        segment.last_used = self._batches
-        self._segments.insert(0, segment)
-        return segment
-
-    def _make_room(self) -> bool:
-        if len(self._segments) < MAX_SEGMENTS:
             return True
-        spare = next((s for s in reversed(self._segments) if not s.is_needed()), None)
-        if spare is not None:
-            self._segments.remove(spare)
-        return spare is not None
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        return False
 
 
-class _Received(_File):
-    """A segment as the receiver has it. As with torch's own sharing, the sender must be alive."""
-
+class _ReceivedFile(_File):
     def __init__(self, path: str, inode: int, flag: int) -> None:
-        import fcntl  # Windows has none.
-
         super().__init__(path, "r+")
         status = os.fstat(self.fileno())
         if status.st_ino != inode or os.pread(self.fileno(), 1, status.st_size - 1)[0] != flag:
-            raise FileNotFoundError("This tensor was received before, or its sender has ended.")
+            raise FileNotFoundError(_STALE)
         fcntl.flock(self, fcntl.LOCK_SH)
         os.pwrite(self.fileno(), b"\0", status.st_size - 1)
 
+    def read_into(self, content: memoryview, offset: int) -> None:
+        while content:  # One read gives at most 2 GB.
+            done = os.preadv(self.fileno(), [content[: 1 << 30]], offset)
+            content, offset = content[done:], offset + done
 
-def _receive(path: str, inode: int, flag: int, size: int) -> torch.UntypedStorage:
-    with _Received(path, inode, flag) as file:
+    def map(self, size: int) -> Span:
+        mapping = Mapping(self.fileno(), 0, size)
+        return Span(mapping.address, size, mapping)
+
+
+class _AnonymousFile(_FileSegment):
+    def __init__(self, capacity: int) -> None:
+        if not linux.shows_descriptors():
+            raise Unavailable("other processes may not open this one's descriptors")
+        folder = f"/proc/{os.readlink('/proc/self')}/fd"
+        descriptor = linux.anonymous_file("torchferry-batch")
+        super().__init__(descriptor, f"{folder}/{descriptor}", capacity)
+
+    def _allocate(self, start: int, stop: int) -> None:
+        linux.allocate(self._descriptor, self.address, start, stop)
+
+    def _opening(self, flag: int) -> Opening:
+        return _ReceivedFile, (self._path, self._inode, flag)
+
+
+class Folder:
+    """A temporary folder that is removed when this process ends, even if it is killed.
+
+    POSIX shared memory would not do: macOS cannot map it privately, nor list what is left of it.
+    """
+
+    def __init__(self) -> None:
+        """Raises Unavailable."""
         try:
-            mapping = Mapping(file.fileno(), 0, size)
+            self.path = os.path.join(tempfile.gettempdir(), f"torchferry-{secrets.token_hex(8)}")
+            # The shell waits for a line, or for the end of the pipe. In a session of its own, it
+            # gets no signal that is meant for the loader.
+            remover = subprocess.Popen(
+                ["/bin/sh", "-c", 'read line; rm -rf "$0"', self.path],
+                stdin=subprocess.PIPE,
+                env={"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
+                start_new_session=True,
+            )
+            # Unlike atexit, this runs in a forked worker, and not in the processes that it forks.
+            multiprocessing.util.Finalize(self, remover.communicate, [b"\n"], exitpriority=-10)
+            os.mkdir(self.path, 0o700)
+        except OSError as error:
+            raise Unavailable(f"it cannot make a temporary folder: {error}") from error
+
+
+class _NamedFile(_FileSegment):
+    def __init__(self, folder: Folder, capacity: int) -> None:
+        descriptor, path = tempfile.mkstemp(prefix="torchferry-batch-", dir=folder.path)
+        try:
+            super().__init__(descriptor, path, capacity)
         except OSError:
-            return _read(file, 0, size)
-    return _storage_on(Span(mapping.address, size, mapping))
+            os.unlink(path)
+            raise
+
+    def give_up(self) -> None:
+        Path(self._path).unlink(missing_ok=True)
+
+    def _allocate(self, start: int, stop: int) -> None:
+        while start < stop:  # macOS has no posix_fallocate.
+            start += os.pwrite(self._descriptor, bytes(min(_ZEROS_AT_ONCE, stop - start)), start)
+
+    def _opening(self, flag: int) -> Opening:
+        return _ReceivedNamedFile, (self._path, self._inode, flag)
 
 
-def _read(file: io.FileIO, offset: int, size: int) -> torch.UntypedStorage:
-    content = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned as torch aligns
-    done = os.preadv(file.fileno(), [content.data], offset)
-    while done < size:  # One read gives at most 2 GB.
-        done += os.preadv(file.fileno(), [content.data[done:]], offset + done)
-    return _keeping(torch.from_numpy(content), content)
+class _ReceivedNamedFile(_ReceivedFile):
+    def map(self, size: int) -> Span:
+        _keep_open(self)
+        span = super().map(size)
+        return span._replace(owner=(span.owner, self))
 
 
-def _storage_on(span: Span) -> torch.UntypedStorage:
-    return _keeping(torch.from_numpy(np.asarray(Bytes(span, readonly=False))), span.owner)
+_kept_open: dict[int, weakref.ref[object]] = {}
 
 
-def _keeping(tensor: torch.Tensor, owner: object) -> torch.UntypedStorage:
-    # share_memory_() moves a storage and frees its old memory, even under an array from
-    # Tensor.numpy(). torch keeps a storage's attributes for as long as any tensor or array has it.
-    storage = tensor.untyped_storage()
-    vars(storage)["_torchferry_owner"] = owner
-    return storage
+def _keep_open(holder: object) -> None:
+    if len(_kept_open) >= MAX_KEPT_OPEN:
+        raise OSError(errno.EMFILE, f"{MAX_KEPT_OPEN} tensors hold a segment already")
+    mappings.list_while_alive(_kept_open, id(holder), holder)
 
 
-def _self_test() -> None:
-    """Raises Unavailable or OSError unless files and locks behave as this module needs."""
-    if not linux.shows_descriptors():
-        raise Unavailable("other processes may not open this one's descriptors")
-    segment = _Segment(mmap.PAGESIZE)
-    with _Received(*segment.send()) as file:
-        mapping = Mapping(file.fileno(), 0, mmap.PAGESIZE)
-    was_free = segment.is_free()
-    del mapping
-    if was_free or not segment.is_free():
-        raise Unavailable("a lock does not last as long as a mapping, as it does on Linux")
+if sys.platform == "win32":
+    # mmap opens the section of a name, or makes one of zeros if no process has a handle of it.
+
+    class _Section(Segment):
+        def __init__(self, capacity: int) -> None:
+            self._name = f"torchferry-batch-{secrets.token_hex(8)}"
+            self._memory = mmap.mmap(-1, capacity + 1, self._name)
+            super().__init__(capacity, mappings.address_of(self._memory))
+
+        def _is_held(self) -> bool:
+            with mmap.mmap(-1, 1, f"{self._name}-held") as mark:
+                return mark[0] != 0
+
+        def _allocate(self, start: int, stop: int) -> None:
+            """Windows has set memory aside for all of it."""
+
+        def _opening(self, flag: int) -> Opening:
+            return _ReceivedSection, (self._name, self.capacity, flag)
+
+    class _ReceivedSection:
+        def __init__(self, name: str, capacity: int, flag: int) -> None:
+            self._name, self._memory = name, mmap.mmap(-1, capacity + 1, name)
+            if self._memory[capacity] != flag:
+                raise FileNotFoundError(_STALE)
+            self._mark = mmap.mmap(-1, 1, f"{name}-held")
+            self._mark[0] = 1
+            self._memory[capacity] = 0
+
+        def read_into(self, content: memoryview, offset: int) -> None:
+            content[:] = memoryview(self._memory)[offset : offset + len(content)]
+
+        def map(self, size: int) -> Span:
+            _keep_open(self._mark)
+            memory = mmap.mmap(-1, size, self._name, mmap.ACCESS_COPY)
+            return Span(mappings.address_of(memory), size, (memory, self._mark))

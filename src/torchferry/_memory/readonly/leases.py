@@ -1,12 +1,11 @@
 """Keeps a private mapping of a file whole when the file is written over, as ``np.save`` does.
 
 _native/memory/leases.c moves the mapping into ordinary memory when any process opens the file
-for writing.
+for writing. That needs Linux. Windows refuses such a save by itself, and macOS has `clones`.
 """
 
 import contextlib
 import errno
-import functools
 import mmap
 import os
 import sys
@@ -16,9 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from torchferry._memory import linux, sources
-from torchferry._memory.linux import Region, Unavailable
+from torchferry._memory import sources
 from torchferry._memory.sources import Bytes, Span
+from torchferry._memory.switches import Unavailable, require_enabled
+from torchferry._memory.system import IS_LINUX, IS_WINDOWS, room
+from torchferry._memory.system.mappings import Mapping, list_while_alive
+from torchferry._memory.system.regions import Region, region_at
 from torchferry._native import core as native
 
 NAME = "lease"
@@ -30,12 +32,20 @@ _REASONS = {
 }
 
 
+def _require_leases() -> None:
+    if IS_WINDOWS:
+        raise Unavailable("Windows needs none, as it refuses to truncate a mapped file")
+    if not IS_LINUX:
+        raise Unavailable(f"leases need Linux, and this is {sys.platform}")
+    require_enabled(NAME)
+
+
 class Lease:
     """Protects the pages of a span in a private, writable mapping of a file, while it lives."""
 
     def __init__(self, span: Span, region: Region) -> None:
         """`region` shows the same file as `span`. Raises Unavailable."""
-        linux.require_enabled(NAME)
+        _require_leases()
         self._owner = span.owner
         self.start = span.address - span.address % mmap.PAGESIZE
         self._size = span.address + span.size - self.start
@@ -44,7 +54,7 @@ class Lease:
         except OSError as error:
             reason = _REASONS.get(error.errno or 0, f"the file takes no lease ({error.strerror})")
             raise Unavailable(reason) from error
-        linux.list_while_alive(_live, id(self), self)
+        list_while_alive(_live, id(self), self)
 
     def take(self, region: Region) -> None:
         """Take the lease for this process. Raises OSError."""
@@ -53,7 +63,8 @@ class Lease:
         if status.st_ino != region.inode:
             raise OSError(errno.ESTALE, "it has been replaced")
         file = path, status.st_dev, status.st_ino
-        self._taken = native.take_lease(*file, self.start, self._size, _memory_limit(), self._owner)
+        limit = room.memory_limit()
+        self._taken = native.take_lease(*file, self.start, self._size, limit, self._owner)
 
 
 _live: dict[int, weakref.ref[Lease]] = {}
@@ -63,7 +74,7 @@ def _take_all_again() -> None:
     for reference in list(_live.values()):
         with contextlib.suppress(OSError):  # The pages have been moved, or the file is gone.
             if (lease := reference()) is not None:
-                lease.take(linux.region_at(lease.start))
+                lease.take(region_at(lease.start))
 
 
 if hasattr(os, "register_at_fork"):
@@ -75,14 +86,17 @@ def protected(span: Span, *, may_copy: bool) -> Span:
 
     If no lease can be had, it raises Unavailable where the caller may copy and has the room.
     """
-    region = _exposed_region(span.address)
+    try:
+        region = _exposed_region(span.address)
+    except OSError:
+        return span
     # A shared, writable mapping is the file itself. Writes must go on reaching that.
     if region is None or region.shared:
         return span
     try:
         return span._replace(owner=Lease(span, region))
     except Unavailable:
-        if may_copy and can_spare(span.size):
+        if may_copy and room.can_spare(span.size):
             raise
     return span
 
@@ -101,18 +115,17 @@ def could_be_lost(array: np.ndarray) -> bool:
     """Whether `array` has no lease, and lies in a file that this process could save over."""
     if sources.is_on_heap(array) or isinstance(sources.span_of(array).owner, Lease):
         return False
-    return _exposed_region(array.ctypes.data) is not None
+    try:
+        return _exposed_region(array.ctypes.data) is not None
+    except OSError:
+        return sources.is_in_python_map(array)
 
 
 def _exposed_region(address: int) -> Region | None:
-    """The region at `address`, if it shows a file that this process could open for writing."""
-    if sys.platform != "linux":
+    """The region at `address`, if this process could truncate its file. Raises OSError."""
+    if IS_WINDOWS or (region := region_at(address)).inode == 0:
         return None
-    try:
-        region = linux.region_at(address)
-        path = region.path() if region.inode else ""
-    except OSError:
-        return None
+    path = region.path()
     # A segment of multiprocessing.shared_memory has a name, but nobody saves to it.
     is_segment = region.shared and region.writable and path.startswith("/dev/shm/")
     return region if not is_segment and os.access(path, os.W_OK) else None
@@ -120,31 +133,10 @@ def _exposed_region(address: int) -> Region | None:
 
 def check() -> None:
     """Raise Unavailable unless this process can lease a file of its own."""
-    linux.require_enabled(NAME)
+    _require_leases()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
         path.write_bytes(b".")
         with path.open("rb") as file:
-            mapping = linux.Mapping(file.fileno(), 0, 1)
-        Lease(Span(mapping.address, 1, mapping), linux.region_at(mapping.address))
-
-
-def can_spare(size: int) -> bool:
-    """Whether a copy of `size` bytes would leave half of this process's memory for other uses."""
-    return native.can_allocate(size) and native.has_room(size, _memory_limit() / 2)
-
-
-@functools.cache
-def _memory_limit() -> float:
-    """The machine's memory, or less if a container or a batch system limits this process."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    places = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}  # v2, v1
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            if controller in places:
-                folder, name = places[controller]
-                for part in (Path(f".{group}"), *Path(f".{group}").parents):
-                    with contextlib.suppress(OSError, ValueError):  # There is none, or it is "max".
-                        limits.append(int(Path("/sys/fs/cgroup", folder, part, name).read_text()))
-    return min(limits)
+            mapping = Mapping(file.fileno(), 0, 1)
+        Lease(Span(mapping.address, 1, mapping), region_at(mapping.address))

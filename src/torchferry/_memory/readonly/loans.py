@@ -8,8 +8,9 @@ import torch
 
 from torchferry._compat import modes
 from torchferry._compat import storage as compat_storage
-from torchferry._memory.linux import Unavailable, list_while_alive
 from torchferry._memory.sources import Bytes, Span
+from torchferry._memory.switches import Unavailable
+from torchferry._memory.system.mappings import list_while_alive
 from torchferry._rules import dtypes
 
 # The loans, by the address of their storage. The C core tests whether this is empty.
@@ -20,6 +21,7 @@ class Loan(Bytes):
     """Bytes that one storage alone refers to, so that the loan ends when the storage lets go."""
 
     _storage: int | None = None
+    _storage_object: Callable[[], torch.UntypedStorage | None] = staticmethod(lambda: None)
     is_written_in_place = False
 
     def __init__(self, span: Span) -> None:
@@ -47,14 +49,23 @@ class Loan(Bytes):
         tensor = dtypes.view_as_tensor(array)
         # Under a torch.func transform the storage belongs to a tensor inside the result.
         plain = torch.func.debug_unwrap(tensor)
-        if type(plain) is not torch.Tensor or _data_address(plain) != span.address:
+        if type(plain) is not torch.Tensor or data_address(plain) != span.address:
             raise Unavailable("an active torch mode replaced the tensor")
         storage = _storage_of(plain)
         if protect is not None and not protect(storage, span.address):
             raise Unavailable("torch's storage did not take the hook")
+        if protect is not None:
+            self._storage_object = weakref.ref(plain.untyped_storage())
         self._storage, self.is_written_in_place = storage, protect is None
         list_while_alive(ACTIVE, storage, self)
         return tensor
+
+    def has_tensors(self) -> bool:
+        """Whether a tensor may still have the storage. An array from `to_numpy` has none."""
+        storage = self._storage_object()
+        if storage is None or not compat_storage.can_count_references():
+            return True
+        return compat_storage.reference_count(storage) > 1
 
     def end(self) -> None:
         """Let go of the memory. Nothing may be reading it through the storage."""
@@ -69,7 +80,7 @@ class Loan(Bytes):
 _storage_of: Callable[[torch.Tensor], int] = id
 
 # Where there is a write hook, data_ptr() triggers the copy.
-_data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 def shared_view(tensor: torch.Tensor) -> np.ndarray | None:
@@ -95,7 +106,7 @@ def _view(tensor: torch.Tensor, span: Span, written_in_place: bool) -> np.ndarra
     offset = 0  # An empty tensor has no address, and its offset may lie anywhere.
     if tensor.numel():
         offset = int(tensor.storage_offset()) * dtype.itemsize
-        if _data_address(tensor) != span.address + offset:
+        if data_address(tensor) != span.address + offset:
             return None
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     memory = np.asarray(Bytes(span, readonly=True))

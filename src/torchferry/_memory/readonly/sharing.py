@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from torchferry._memory import sources
-from torchferry._memory.linux import Unavailable
 from torchferry._memory.readonly import file_map, leases, spawning, write_hook
 from torchferry._memory.sources import check_source
+from torchferry._memory.switches import Unavailable
+from torchferry._memory.system import IS_WINDOWS, room
 from torchferry._rules import dtypes
 
 # Up to this size a copy is as cheap as any wrapper.
@@ -34,9 +35,13 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     order = list(attempts)
     could_be_lost = leases.could_be_lost(array)
     if could_be_lost or file_map.is_stored_file(array):
-        order.reverse()
-    # Only a mapping of our own can have a lease, so the hook would leave such a file unprotected.
-    if could_be_lost and optional and leases.can_spare(array.nbytes):
+        attempts[write_hook.NAME] = lambda array: spawning.marked(write_hook.share(array))
+        # Windows refuses to save over a file while it is mapped. The hook lets go of the file at
+        # the first write, so a tensor can be loaded, edited and saved as on other systems.
+        if not (IS_WINDOWS and optional and _is_dense(array) and room.can_spare(array.nbytes)):
+            order.reverse()
+    # Only a mapping of our own can be protected, so the hook would leave such a file exposed.
+    if could_be_lost and optional and room.can_spare(array.nbytes):
         order.remove(write_hook.NAME)
     reasons = {}
     for name in order:
@@ -57,9 +62,10 @@ def share_writable(array: np.ndarray, *, optional: bool = False) -> torch.Tensor
     if kept is array:
         return dtypes.view_as_tensor(array)
     try:
-        return spawning.marked(dtypes.view_as_tensor(leases.protect_array(kept, may_copy=optional)))
+        protected = leases.protect_array(kept, may_copy=optional)
     except Unavailable as error:
         return str(error)
+    return spawning.marked(dtypes.view_as_tensor(protected), writes_in_place=True)
 
 
 def worth_sharing(array: np.ndarray) -> bool:
@@ -71,8 +77,11 @@ def worth_sharing(array: np.ndarray) -> bool:
     # Where elements share an address, torch refuses a write or applies it to them all.
     if _may_overlap(array):
         return False
-    is_dense = sources.span_of(array).size <= _MAX_SPREAD * array.nbytes
-    return is_dense or file_map.is_stored_file(array)
+    return _is_dense(array) or file_map.is_stored_file(array)
+
+
+def _is_dense(array: np.ndarray) -> bool:
+    return sources.span_of(array).size <= _MAX_SPREAD * array.nbytes
 
 
 def _may_overlap(array: np.ndarray) -> bool:

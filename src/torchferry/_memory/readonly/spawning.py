@@ -8,7 +8,6 @@ import copy
 import functools
 import mmap
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import context, reduction
@@ -19,10 +18,12 @@ import torch
 from torch.multiprocessing.reductions import reduce_storage
 
 from torchferry._compat import modes
-from torchferry._memory import linux, sources
+from torchferry._memory import sources
 from torchferry._memory.readonly import leases
-from torchferry._memory.readonly.loans import Loan
+from torchferry._memory.readonly.loans import Loan, data_address
 from torchferry._memory.sources import Bytes, Span
+from torchferry._memory.system.mappings import Mapping
+from torchferry._memory.system.regions import Region, differs_from_file, region_at, status_of
 
 _Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -34,13 +35,14 @@ class MappedFiles:
     """Finds the files that arrays lie in. It remembers each region, so it serves one walk."""
 
     def __init__(self) -> None:
-        self._regions: list[linux.Region] = []
+        self._regions: list[Region] = []
         self._path_of = functools.cache(lambda region: _path_of(region, region.start, region.end))
 
-    def _region_at(self, address: int) -> linux.Region:
+    def _region_of(self, array: np.ndarray) -> Region:
+        address = array.ctypes.data
         region = next((r for r in self._regions if r.start <= address < r.end), None)
         if region is None:
-            self._regions.append(region := linux.region_at(address))
+            self._regions.append(region := sources.region_of(array))
         return region
 
     def may_hold(self, array: np.ndarray) -> bool:
@@ -48,17 +50,17 @@ class MappedFiles:
         if array.size == 0 or sources.is_on_heap(array):
             return False
         with contextlib.suppress(OSError):
-            return sys.platform != "linux" or bool(self._region_at(array.ctypes.data).inode)
+            return bool(self._region_of(array).inode)
         return True
 
     def reduce(self, array: np.ndarray) -> _Reduced | None:
         """The call that maps `array` again, if a file holds what it shows."""
-        if sys.platform != "linux" or not self.may_hold(array):
+        if not self.may_hold(array):
             return None
         with contextlib.suppress(OSError):
-            region = self._region_at(array.ctypes.data)
+            region = self._region_of(array)
             if (path := self._path_of(region)) is not None:
-                status, offset = os.stat(path), region.file_position(array.ctypes.data)[2]
+                status, offset = status_of(path), region.file_position(array.ctypes.data)[2]
                 # A process that starts now is to see what this one sees. A stored pickle must
                 # notice that its file was saved over, which keeps the inode and may keep the size.
                 is_stored = context.get_spawning_popen() is None and not region.writable
@@ -68,14 +70,14 @@ class MappedFiles:
         return None
 
 
-def _path_of(region: linux.Region, start: int, end: int) -> str | None:
+def _path_of(region: Region, start: int, end: int) -> str | None:
     """The file that holds what `region` shows from `start` to `end`, if there is one."""
     with contextlib.suppress(OSError):
         path = region.path()
-        if end <= region.end and os.path.isfile(path) and os.stat(path).st_ino == region.inode:
+        if end <= region.end and os.path.isfile(path) and status_of(path).st_ino == region.inode:
             # A private map differs from its file once it is written to.
             may_differ = region.writable and not region.shared
-            return None if may_differ and linux.has_private_pages(start, end - start) else path
+            return None if may_differ and differs_from_file(region, start, end - start) else path
     return None
 
 
@@ -110,14 +112,17 @@ def map_array(
     return np.ndarray(shape, dtype, memory, offset, strides)
 
 
-def marked(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor`, whose new storage may lie in a mapped file, now set to be sent as that file."""
+def marked(tensor: torch.Tensor, *, writes_in_place: bool = False) -> torch.Tensor:
+    """`tensor`, whose new storage may lie in a mapped file, now set to be sent as that file.
+
+    `writes_in_place` says that its writes go to the map that its source array has.
+    """
     plain = torch.func.debug_unwrap(tensor)
     if type(plain) is torch.Tensor and not modes.has_dispatch_modes():
         # torch keeps this one Python object for as long as any tensor has the storage. A class
         # of our own leaves the pickling of all other storages as it is.
         storage = plain.untyped_storage()
-        vars(storage)["_address"] = storage.data_ptr()
+        vars(storage).update(_address=data_address(plain), _writes_in_place=writes_in_place)
         storage.__class__ = _FileStorage
         reduction.register(_FileStorage, _send)
     return tensor
@@ -125,6 +130,7 @@ def marked(tensor: torch.Tensor) -> torch.Tensor:
 
 class _FileStorage(torch.UntypedStorage):
     _address = 0  # Slices have this class too, and are left to torch.
+    _writes_in_place = False
 
     def __new__(cls, *args: object, **kwargs: object) -> torch.UntypedStorage:  # type: ignore[misc]
         """Copies, which torch makes with ``type(storage)(size)``, are ordinary storages."""
@@ -136,24 +142,26 @@ class _FileStorage(torch.UntypedStorage):
 
 
 def _send(storage: _FileStorage) -> _Reduced:
-    address, size = storage.data_ptr(), storage.nbytes()
+    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    address, size = data_address(whole), storage.nbytes()
     # A queue makes a tensor's writes visible on both sides, so that is left to torch.
     if context.get_spawning_popen() is not None and address == storage._address:
         with contextlib.suppress(OSError):
-            region = linux.region_at(address)
+            region = region_at(address)
             if (path := _path_of(region, address, address + size)) is not None:
-                return _receive, (path, *region.file_position(address)[1:], size, region.shared)
+                shared = region.shared and storage._writes_in_place
+                return _receive, (path, *region.file_position(address)[1:], size, shared)
     rebuild, arguments = reduce_storage(storage)
     return rebuild, (torch.UntypedStorage, *arguments[1:])
 
 
 def _receive(path: str, inode: int, offset: int, size: int, shared: bool) -> torch.UntypedStorage:
-    lead = offset % mmap.PAGESIZE
+    lead = offset % mmap.ALLOCATIONGRANULARITY
     with _open_unchanged(path, "r+b" if shared else "rb", inode, offset + size) as file:
-        mapping = linux.Mapping(file.fileno(), offset - lead, lead + size, shared=shared)
+        mapping = Mapping(file.fileno(), offset - lead, lead + size, shared=shared)
     span = Span(mapping.address + lead, size, mapping)
     if not shared:
         span = leases.protected(span, may_copy=False)
     array = np.asarray(Bytes(span, readonly=False))
     tensor = torch.from_numpy(array) if shared else Loan(span).tensor(array)
-    return marked(tensor).untyped_storage()
+    return marked(tensor, writes_in_place=shared).untyped_storage()

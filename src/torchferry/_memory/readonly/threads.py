@@ -9,9 +9,10 @@ import itertools
 import operator
 import sys
 import threading
-import time
 from types import FrameType
 from typing import NamedTuple
+
+from torchferry._native import core as native
 
 # A thread whose innermost frame is in one of these is waiting, unless that frame is a `run`
 # method, which calls any function that it was given.
@@ -29,7 +30,7 @@ class Progress(NamedTuple):
 
     frame: int
     instruction: int
-    cpu_time: int
+    cpu_time: int | None
 
 
 Snapshot = dict[int, Progress]
@@ -51,8 +52,7 @@ def snapshot() -> Snapshot:
         threads, same = itertools.tee(
             itertools.chain.from_iterable(map(operator.call, [sys._current_frames]))
         )
-        clocks = map(time.clock_gettime_ns, map(time.pthread_getcpuclockid, same))
-        times = dict(zip(threads, clocks, strict=True))
+        times = dict(zip(threads, map(native.thread_time, same), strict=True))
     finally:
         if collecting:
             gc.enable()
@@ -68,8 +68,8 @@ def _is_waiting(frame: FrameType) -> bool:
 
 
 def ran_between(before: Snapshot, after: Snapshot) -> Snapshot:
-    """The threads of `after` that did anything since `before`."""
-    return {thread: now for thread, now in after.items() if before.get(thread) != now}
+    """The threads of `after` that may have done anything since `before`."""
+    return {t: now for t, now in after.items() if now.cpu_time is None or before.get(t) != now}
 
 
 def still_in_call(before: Snapshot, after: Snapshot) -> Snapshot:

@@ -13,9 +13,9 @@ from torch.utils.dlpack import from_dlpack
 
 from torchferry._compat import storage as compat_storage
 from torchferry._memory import holds, sources
-from torchferry._memory.linux import Unavailable, require_enabled
 from torchferry._memory.readonly import loans, threads
 from torchferry._memory.readonly.loans import Loan
+from torchferry._memory.switches import Unavailable, require_enabled
 from torchferry._native import core as native
 from torchferry._rules import transforms
 
@@ -71,7 +71,7 @@ def release_copied() -> None:
     for reference, readers in items:
         if (loan := reference()) is None:
             continue
-        if readers:
+        if readers and loan.has_tensors():  # A kernel holds the tensors that it reads.
             _copied.append((reference, readers))
         else:
             loan.end()

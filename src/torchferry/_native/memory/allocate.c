@@ -1,25 +1,38 @@
 /* Allocates outputs, and checks first that a large one can be allocated. */
 #include "../native.h"
 
-#ifndef _WIN32
+#ifdef _WIN32
+#include <windows.h>
+
+static MEMORYSTATUSEX memory_status(void)
+{
+    MEMORYSTATUSEX status = {sizeof status};
+    GlobalMemoryStatusEx(&status);
+    return status;
+}
+
+static double physical_memory(void) { return (double)memory_status().ullTotalPhys; }
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+
+static double physical_memory(void)
+{
+    return (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+}
 #endif
 
-/* Where memory is overcommitted, a huge allocation succeeds and filling it kills the process. */
-static bool exceeds_physical_memory(double bytes)
+PyObject *py_physical_memory(PyObject *module, PyObject *unused)
 {
-#ifdef _SC_PHYS_PAGES
-    long pages = sysconf(_SC_PHYS_PAGES);
-    if (pages > 0) return bytes > (double)pages * (double)sysconf(_SC_PAGESIZE);
-#endif
-    return bytes >= (double)PY_SSIZE_T_MAX;
+    return PyFloat_FromDouble(physical_memory());
 }
 
 bool can_allocate(double bytes)
 {
     if (bytes < (1 << 26)) return true;
-    if (exceeds_physical_memory(bytes)) return false;
+    /* Where memory is overcommitted, a huge allocation succeeds and filling it kills the process.
+     */
+    if (bytes > physical_memory()) return false;
     /* Untouched pages cost nothing, and this honours any limit set on the process. */
     void *volatile trial = malloc((size_t)bytes);
     bool possible = trial != NULL;
@@ -33,6 +46,7 @@ PyObject *py_can_allocate(PyObject *module, PyObject *bytes)
     return size == -1 && PyErr_Occurred() ? NULL : PyBool_FromLong(can_allocate(size));
 }
 
+#ifdef __linux__
 /* The size under `name` in a file such as /proc/meminfo, or `otherwise`. It needs no GIL. */
 static double listed_bytes(const char *path, const char *name, double otherwise)
 {
@@ -45,12 +59,19 @@ static double listed_bytes(const char *path, const char *name, double otherwise)
     if (file) fclose(file);
     return kilobytes < 0 ? otherwise : 1024.0 * (double)kilobytes;
 }
+#endif
 
 /* Whether the system has `bytes` free now, and this process would stay within `limit` with them. */
 bool has_room(double bytes, double limit)
 {
+#if defined(__linux__)
     return bytes <= listed_bytes("/proc/meminfo", "MemAvailable:", limit) &&
            bytes + listed_bytes("/proc/self/status", "RssAnon:", 0) <= limit;
+#elif defined(_WIN32)
+    return bytes <= (double)memory_status().ullAvailPhys && bytes <= limit;
+#else
+    return bytes <= limit; /* macOS keeps little memory free, and compresses it on demand. */
+#endif
 }
 
 PyObject *py_has_room(PyObject *module, PyObject *args)

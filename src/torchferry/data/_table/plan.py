@@ -8,7 +8,6 @@ and collate's own code gives the result or the error.
 import copy
 import functools
 import operator
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +20,7 @@ from torchferry._containers import Node, open_node
 from torchferry._convert import records
 from torchferry._errors import Refusal
 from torchferry._memory.batches import hand_over
-from torchferry._memory.readonly import leases
+from torchferry._memory.system import room
 from torchferry._native import core as native
 from torchferry._rules import dtypes
 from torchferry._rules.layout import flattening, padding, stacking
@@ -149,7 +148,7 @@ class Plan:
 
 
 def _has_room(size: int) -> bool:
-    return size < _SMALL_BYTES or (sys.platform == "linux" and leases.can_spare(size))
+    return size < _SMALL_BYTES or room.can_spare(size)
 
 
 def _form_of(columns: Fields) -> list[tuple[Hashable, Any]]:
