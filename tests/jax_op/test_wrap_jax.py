@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from tests.modules import Calls
+from torchferry import to_numpy
 from torchferry.jax import wrap_jax
 
 
@@ -259,3 +260,16 @@ def test_so_does_a_rebound_dict_that_is_passed_whole(way):
     with pytest.raises(RuntimeError, match=r"params\['k'\] has been given another value"):
         finish()
     assert finisher(way, wrapped)() == 10
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.numpy, torch.Tensor.tolist, np.asarray, to_numpy])
+def test_a_tensor_that_the_function_reads_is_followed_as_an_array_is(read):
+    table = torch.ones(1)
+    wrapped = wrap_jax(lambda x: (x * jnp.asarray(read(table)))[0] * x)
+    for value in (2, 3):
+        table.fill_(value)
+        assert finisher("compiled", wrapped)() == 2 * value
+    finish = finisher("compiled", wrapped)
+    table.fill_(4)
+    with pytest.raises(RuntimeError, match="table has been given another value"):
+        finish()

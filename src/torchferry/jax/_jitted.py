@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchferry._op.calls.readings import Reading
-from torchferry._rules import dtypes
+from torchferry._rules import captured, dtypes
 from torchferry._rules.watch import Watch
 from torchferry.jax._derivatives import pull, push
 
@@ -131,9 +131,10 @@ class Jitted:
 
         jitted = jax.jit(function)
         examples = [0.0 if traits[i] is float else self._example(*traits[i]) for i in places]
-        result = jitted.eval_shape(*examples)
+        with captured.Reading([], lambda tensor: True) as reading:
+            result = jitted.eval_shape(*examples)
         # After the trace, since that may fill a cache of the function's own.
-        watch = self._watch = Watch.of(fn)
+        watch = self._watch = Watch.of(fn, tensor_values=bool(reading.captured))
         # With too much state to compare on each call, the function runs op by op.
         return Form(jitted if watch else function, watch, places, result)
 

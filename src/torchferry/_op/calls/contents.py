@@ -143,7 +143,7 @@ class Scope:
 
     def _opened(self, x: Any, path: Path) -> tuple[object, _Parts]:
         """What there is to compare of `x` itself, and its parts."""
-        cls = type(x)
+        cls: Any = type(x)
         # Code fills its private attributes and tables as it runs.
         is_private = any(isinstance(step, str) and step.startswith("_") for step in path)
         if isinstance(x, (list, tuple, collections.deque, np.ndarray)):
