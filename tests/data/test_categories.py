@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 
+from torchferry import collate
 from torchferry.data import Rows, find_categories
 
 
@@ -45,3 +46,12 @@ def test_mistakes():
         find_categories({"x": [1]}, ["y"])
     with pytest.raises(TypeError, match=r'data\["x"\] holds a datetime.date'):
         find_categories({"x": [datetime.date(2020, 1, 1)]}, ["x"])
+
+
+@pytest.mark.parametrize("kind", [list, np.array, pd.Series])
+@pytest.mark.parametrize("name", [int, str])
+def test_a_list_that_is_edited_between_calls_gives_the_new_codes(kind, name):
+    listed, samples = kind([name(i) for i in range(9)]), [{"x": name(4)}, {"x": name(5)}]
+    assert collate(samples, categories={"x": listed})["x"].tolist() == [4, 5]
+    listed[4], listed[5] = name(5), name(4)
+    assert collate(samples, categories={"x": listed})["x"].tolist() == [5, 4]

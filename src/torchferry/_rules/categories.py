@@ -1,5 +1,6 @@
 """Listed categories: the code of a value is its place in a list."""
 
+import copy
 import functools
 import itertools
 import numbers
@@ -31,7 +32,11 @@ class Vocabulary:
         types = {cls for cls in set(map(type, values)) if _kind(cls) not in self._kinds}
         if not (types and self._kinds):
             return None
-        found = (i for i, v in enumerate(values) if type(v) in types and not _is_missing(v))
+        found = (
+            i
+            for i, v in enumerate(values.tolist() if type(values) is np.ndarray else values)
+            if type(v) in types and not _is_missing(v)
+        )
         return next(found, None)
 
     def foreign(self, value: object) -> Refusal:
@@ -81,23 +86,44 @@ def _is_missing(value: Any) -> bool:
 
 def parse(function: str, listed: Any) -> Vocabulary:
     """The list that ``categories=`` of `function` gives for a field."""
-    for method in ("to_pylist", "tolist", "to_list"):
+    is_array = type(listed) is np.ndarray and listed.ndim == 1 and listed.dtype.kind in "biufSU"
+    for method in () if is_array else ("to_pylist", "tolist", "to_list"):
         if hasattr(listed, method):
             listed = getattr(listed, method)()
-    if not isinstance(listed, (list, tuple, range)):
+    if not (is_array or isinstance(listed, (list, tuple, range))):
         raise ValueError(
             f'{function}: categories must be "values", "codes" or a list of values, '
             f"not {listed!r:.60}."
         )
     try:
-        return _vocabulary(tuple(listed))
+        return _vocabulary(_Listed(listed))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{function}: categories has a bad entry: {error}.") from None
 
 
+class _Listed:
+    """A list as a key. Its values are compared, which is many times faster than hashing them."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = values
+
+    def __hash__(self) -> int:
+        return hash((len(self.values), *self.values[:2], *self.values[-2:]))
+
+    def __eq__(self, other: Any) -> bool:
+        a, b = self.values, other.values
+        if a is b or type(a) is not type(b):
+            return a is b
+        return bool(
+            a.dtype == b.dtype and np.array_equal(a, b) if type(a) is np.ndarray else a == b
+        )
+
+
 # collate parses its options for each batch, and a list may have a million values.
 @functools.lru_cache(maxsize=128)
-def _vocabulary(values: tuple[Any, ...]) -> Vocabulary:
+def _vocabulary(listed: _Listed) -> Vocabulary:
+    # The cache keeps this key, and the caller may change the list.
+    values = listed.values = copy.copy(listed.values)
     places: dict[Hashable, int] = {}
     for place, given in enumerate(values):
         is_numpy = isinstance(given, (np.number, np.bool_))
