@@ -345,3 +345,25 @@ def test_the_default_device_plays_no_part():
 def test_pinning_needs_an_accelerator():
     with pytest.raises(RuntimeError, match="pin_memory=False"):
         Collate(pin_memory=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"fill_value": -1}, {"categories": {"a": [3, 2, 1]}}])
+def test_a_batch_does_not_depend_on_the_batches_before_it(options):
+    def outcome(collate, table):
+        try:
+            return {name: (x.dtype, x.tolist()) for name, x in collate(table).items()}
+        except ValueError as error:
+            return str(error)
+
+    tables = [
+        {"a": [1, 2], "b": [[0.5], [1.5, 2.5]]},
+        {"a": [3, 1], "b": [[], [4.5]]},
+        {"a": [None, 2], "b": [None, [1.5, None]]},
+        {"a": [1.0, 2.0], "b": [[1], [2]]},
+        {"b": [[3], [4]], "a": [2.0, 3.0]},
+        {"b": [[5], [6]], "a": [3.0, 3.0], "c": [True, False]},
+    ]
+    options = {"pad": {"b": Pad(0, mask="mask")}, **options}
+    used = Collate(**options)
+    for table in map(pa.table, tables):
+        assert outcome(used, table) == outcome(Collate(**options), table)

@@ -1,6 +1,7 @@
 """The options of a call, checked once. They mean the same in every function that has them."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -348,6 +349,16 @@ def _source(function: str, spec: object) -> DType:
 
 def _canonical(dtype: np.dtype[Any]) -> DType:
     return dtypes.TO_TORCH.get(dtype, dtype)
+
+
+def as_integer(function: str, name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    """An argument of `function` that is a count, a seed or the like."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{function}: {name} must be an integer, not {value!r}.")
+    if not least <= operator.index(value) <= most:
+        bound = f"at least {least}" if value < least else f"at most {most}"
+        raise ValueError(f"{function}: {name} must be {bound}, not {value}.")
+    return operator.index(value)
 
 
 def _flag(function: str, argument: str, value: object) -> bool:

@@ -13,9 +13,10 @@ from torchferry._errors import Refusal
 from torchferry._formats import format1
 from torchferry._rules.options import Options, parse
 from torchferry.data import _prefetch
+from torchferry.data._table.columns import Fields
 from torchferry.data._table.plan import Plan
 from torchferry.ray._blocks import BlockReader, BlockRows
-from torchferry.ray._columns import open_columns
+from torchferry.ray._columns import chunks_like, open_columns
 
 
 class _Planned(NamedTuple):
@@ -24,6 +25,7 @@ class _Planned(NamedTuple):
     columns: object
     size: int
     plan: Plan
+    opened: Fields
 
 
 class Converter:
@@ -85,9 +87,8 @@ class Converter:
         try:
             size = sum(part.stop - part.start for part in parts)
             start = parts[0].start if len(parts) == 1 else 0
-            batch: dict[str, Any] = self._plan_for(parts, size).run(
-                np.arange(start, start + size, dtype=np.int64)
-            )
+            rows = np.arange(start, start + size, dtype=np.int64)
+            batch = self._of_whole_block(parts, rows) or self._plan_for(parts, size).run(rows)
             if not self._has_checked_names:
                 _check_names(self.options, [name for part in parts for name in part.columns])
                 self._has_checked_names = True
@@ -102,6 +103,15 @@ class Converter:
     def close(self) -> None:
         """Let go of the latest block, which its plan keeps in the object store."""
         self._latest = None
+
+    def _of_whole_block(self, parts: list[BlockRows], rows: np.ndarray) -> dict[str, Any] | None:
+        """The batch of a block that is used once, as those that Ray cuts are, if it is quick."""
+        latest, block = self._latest, parts[0].columns
+        if latest is None or latest.columns is None or latest.size != len(rows) or len(parts) > 1:
+            return None
+        is_whole = len(next(iter(block.values()), ())) == len(rows)
+        chunks = chunks_like(latest.opened, block) if is_whole else None
+        return None if chunks is None else latest.plan.run_on(chunks, rows)
 
     def _plan_for(self, parts: list[BlockRows], size: int) -> Plan:
         latest, block = self._latest, parts[0].columns if len(parts) == 1 else None
@@ -118,7 +128,7 @@ class Converter:
         else:
             columns = open_columns([block], [len(next(iter(block.values()), ()))], size)
         plan = latest.plan.on(columns) if latest else Plan(columns, self.options, check_names=False)
-        self._latest = _Planned(block, size, plan)
+        self._latest = _Planned(block, size, plan, columns)
         return plan
 
 

@@ -34,23 +34,30 @@ class BlockReader:
         # None where other processes may read other blocks, and could number categories otherwise.
         self.numbering: Numbering | None = None
         self._schema: pa.Schema | None = None
+        self._names: list[str] = []
+        self._untyped: list[str] = []
+        self._sized = 0, 0  # the rows of the latest chunk, and the bytes of one
 
     def read(self, block: pa.Table | pd.DataFrame) -> list[BlockRows]:
         """All rows of `block`."""
         block = as_table(block)
-        names = block.column_names
         if self._schema is None or block.schema != self._schema:
+            names = block.column_names
             table([(name, None) for name in names])  # refuses a repeated name
             self.types |= {f.name: f.type for f in block.schema if not _is_untyped(f.type)}
-            self._schema = block.schema
+            self._schema, self._names, self._sized = block.schema, names, (0, 0)
+            self._untyped = [f.name for f in block.schema if _is_untyped(f.type)]
         found = []
         for chunk in block.to_batches():
             if count := chunk.num_rows:
-                arrays = map(_with_type, chunk.columns, map(self.types.get, names))
-                columns = dict(zip(names, arrays, strict=True))
+                columns = dict(zip(self._names, chunk.columns, strict=True))
+                for name in self._untyped:
+                    columns[name] = _with_type(columns[name], self.types.get(name))
+                if count != self._sized[0]:  # An estimate will do, and nbytes is slow.
+                    self._sized = count, chunk.nbytes // count
                 if self._options.codes or "categories" in (self._options.by_name or ()):
                     columns = self._with_codes(columns, (), self._options)
-                found.append(BlockRows(columns, 0, count, chunk.nbytes // count))
+                found.append(BlockRows(columns, 0, count, self._sized[1]))
         return found
 
     def _with_codes(

@@ -16,7 +16,7 @@ from torchferry._readers import rows as row_reader
 from torchferry._rules import dtypes, sharing
 from torchferry._rules.options import Options
 from torchferry.data._table import arrow
-from torchferry.data._table.chunks import NumberColumn
+from torchferry.data._table.chunks import Chunk, NumberColumn
 from torchferry.data._table.columns import Column, Fields
 
 # Up to this size a copy costs no more than sharing, and does not hold on to its block.
@@ -42,6 +42,18 @@ def open_columns(
     return fields
 
 
+def chunks_like(columns: Fields, block: dict[str, pa.Array]) -> dict[str, Chunk] | None:
+    """The arrays of `block`, if they are numbers with the names and the forms of `columns`."""
+    if list(block) != list(columns):
+        return None
+    chunks = {}
+    for (name, array), column in zip(block.items(), columns.values(), strict=True):
+        if not isinstance(column, _BlockColumn) or (chunk := column.chunk_like(array)) is None:
+            return None
+        chunks[name] = chunk
+    return chunks
+
+
 def _fields_of(array: pa.Array) -> dict[str, pa.Array]:
     if pa.types.is_null(array.type):
         return {}
@@ -63,6 +75,16 @@ class _BlockColumn(Column):
             if is_view and values[:batch_size].nbytes > _COPY_BYTES:
                 self._view = sharing.read_only(values)
         self.form = self._numbers and self._numbers.form, self._view is None
+
+    def chunk_like(self, array: pa.Array) -> Chunk | None:
+        """`array` as a chunk, if it has the form of this column, and that is one to copy."""
+        numbers = self._numbers
+        if numbers is None or self._view is not None or array.type != self._arrays[0].type:
+            return None
+        chunk = arrow.number_chunk(array)
+        if chunk is None or chunk.values.shape[1:] != numbers.entry_shape:
+            return None
+        return chunk if numbers.is_ragged or chunk.values.nbytes <= _COPY_BYTES else None
 
     def for_core(self, options: Options) -> Column:
         if options.copy is False or self._is_shared(options):

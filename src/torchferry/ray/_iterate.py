@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ from torchferry._api import (
     StackOption,
 )
 from torchferry._errors import a_type
+from torchferry._rules.options import as_integer
 from torchferry.data import _prefetch
 from torchferry.data._categories import Numbering
 from torchferry.ray import _blocks
@@ -100,11 +100,13 @@ def iter_torch_batches(
             f"iter_torch_batches: data is {a_type(data)}. "
             "Pass a ray.data.Dataset or a ray.data.DataIterator."
         )
-    _check_count("prefetch_batches", prefetch_batches, least=0)
+    as_integer("iter_torch_batches", "prefetch_batches", prefetch_batches, least=0)
     if batch_size is not None:
-        _check_count("batch_size", batch_size, least=1)
+        as_integer("iter_torch_batches", "batch_size", batch_size, least=1)
     if local_shuffle_buffer_size is not None:
-        _check_count("local_shuffle_buffer_size", local_shuffle_buffer_size, least=0)
+        as_integer(
+            "iter_torch_batches", "local_shuffle_buffer_size", local_shuffle_buffer_size, least=0
+        )
         if batch_size is None:
             raise ValueError("iter_torch_batches: local_shuffle_buffer_size needs a batch_size.")
     own_device = train_device()
@@ -183,13 +185,6 @@ def _job(converter: Converter, parts: list[_blocks.BlockRows]) -> _prefetch.Job:
     size = sum((part.stop - part.start) * part.row_bytes for part in parts)
     is_costly = converter.moves or size >= _prefetch.THREAD_BYTES
     return _prefetch.Job(functools.partial(converter.convert, parts), is_costly)
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"iter_torch_batches: {name} must be an integer, not {value!r}.")
-    if operator.index(value) < least:
-        raise ValueError(f"iter_torch_batches: {name} must be at least {least}, not {value}.")
 
 
 def _is_checkpointed(data: Dataset | DataIterator) -> bool:

@@ -220,7 +220,8 @@ class _Worker:
             used |= {name: table[name] for name in self.job.inputs if name in table.column_names}
             batch = self.converter.convert_table(pa.table(used))
             args = [batch[name] for name in self.job.inputs]
-        _prefetch.receive(batch)
+        if self.converter.device is not None:
+            _prefetch.receive(batch)
         for result in self._results(args, _describe(batch)):
             try:
                 output = _outputs.to_table(result, kept, table.num_rows)

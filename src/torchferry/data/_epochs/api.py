@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import multiprocessing.context
-import operator
 from collections.abc import Collection, Generator, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,7 +22,7 @@ from torchferry._api import (
     StackOption,
 )
 from torchferry._errors import a_type
-from torchferry._rules.options import Options, parse
+from torchferry._rules.options import Options, as_integer, parse
 from torchferry.data import _prefetch
 from torchferry.data._epochs import ranks
 from torchferry.data._epochs.blocks import open_blocks
@@ -126,9 +125,14 @@ class Batches(IterableDataset[Batch]):
             raise TypeError('Batches: pass either batch_size or a budget=, such as {"ids": 8192}.')
         if budget is not None and not (isinstance(budget, Mapping) and budget):
             raise TypeError(f'Batches: budget must be like {{"ids": 8192}}, not {a_type(budget)}.')
-        limits = {name: _integer("budget", limit, 1) for name, limit in (budget or {}).items()}
-        window = None if window is None else _integer("window", window, 1)
-        self._batch_size = None if batch_size is None else _integer("batch_size", batch_size, 1)
+        limits = {
+            name: as_integer("Batches", "budget", limit, 1)
+            for name, limit in (budget or {}).items()
+        }
+        window = None if window is None else as_integer("Batches", "window", window, 1)
+        self._batch_size = (
+            None if batch_size is None else as_integer("Batches", "batch_size", batch_size, 1)
+        )
         self._shuffle, self._drop_last = _flag("shuffle", shuffle), _flag("drop_last", drop_last)
         ranks.check_shard(shard)
         self._shard, self._limits, self._asked_window = shard, limits, window
@@ -148,7 +152,7 @@ class Batches(IterableDataset[Batch]):
         if parse("Batches", {"device": device}).device not in (None, torch.device("cpu")):
             self._device = torch.device(device)  # type: ignore[arg-type]
         self._counter = Counter()
-        self._counter.seed = 0 if seed is None else _integer("seed", seed, 0)
+        self._counter.seed = 0 if seed is None else as_integer("Batches", "seed", seed, 0)
         with reporting():
             self._blocks = blocks = open_blocks(data, opening.as_names(columns), window)
             self._budgets = [read_budget(blocks, *item, options) for item in limits.items()]
@@ -256,7 +260,7 @@ class Batches(IterableDataset[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop that epoch. Without a call, each loop is the one after the last."""
-        epoch = _integer("epoch", epoch, 0, 2**32 - 1)
+        epoch = as_integer("Batches", "epoch", epoch, 0, 2**32 - 1)
         # A loaded state keeps its place in its own epoch. A worker's epoch is its loader's.
         if get_worker_info() is None:
             upcoming = self._counter.upcoming()
@@ -295,7 +299,7 @@ class Batches(IterableDataset[Batch]):
             )
         numbers = ("seed", "epoch", "skip", "done", "worker", "workers")
         seed, epoch, skip, done, worker, workers = (
-            _integer(f"the state's {key}", state.get(key), 0) for key in numbers
+            as_integer("Batches", f"the state's {key}", state.get(key), 0) for key in numbers
         )
         expected = self._identity() | ({} if self._is_own_seed else {"seed": self._counter.seed})
         for key, value in expected.items():
@@ -379,15 +383,6 @@ def _other_workers() -> ValueError:
         "Batches: the state is that of another worker. Load it through a StatefulDataLoader "
         "with the num_workers that it had."
     )
-
-
-def _integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"Batches: {name} must be an integer, not {value!r}.")
-    if not least <= operator.index(value) <= most:
-        bound = f"at least {least}" if value < least else f"at most {most}"
-        raise ValueError(f"Batches: {name} must be {bound}, not {value}.")
-    return operator.index(value)
 
 
 def _flag(name: str, value: object) -> bool:

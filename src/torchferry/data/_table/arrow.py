@@ -22,6 +22,7 @@ from torchferry.data._table.columns import (
     Encoded,
     Fields,
     IndexedColumn,
+    leaves_text,
     marked_as_text,
 )
 
@@ -81,7 +82,7 @@ def number_column(
     """Arrays of one type as a column of numbers, lists of them or tensors, if they are that."""
     chunks = []
     for array in arrays:
-        if (chunk := _number_chunk(array)) is None:
+        if (chunk := number_chunk(array)) is None:
             return None
         chunks.append(chunk)
     is_even = len(chunks) == 1 or len({chunk.values.shape[1:] for chunk in chunks}) == 1
@@ -117,7 +118,8 @@ def _nulls(array: Any) -> np.ndarray | None:
     return ~arrow_buffers.bits(array, 0) if array.null_count else None
 
 
-def _number_chunk(array: Any) -> Chunk | None:
+def number_chunk(array: Any) -> Chunk | None:
+    """One array of `number_column`."""
     types = pyarrow().types
     if not (types.is_list(array.type) or types.is_large_list(array.type)):
         return _entries(array)
@@ -267,9 +269,7 @@ class ArrowColumn(Column):
         return list(map(marked_as_text, row_reader.values(self.take(rows))))
 
     def batch(self, rows: np.ndarray, options: Options) -> object:
-        kind = self.arrow.type
-        is_plain = options.vocabulary is None and not {"dtypes", "flat"} & set(options.named)
-        if is_plain and _is_text(kind):
+        if leaves_text(options) and _is_text(self.arrow.type):
             return self.values(rows)  # which may all be missing or empty, and not show it
         return super().batch(rows, options)
 

@@ -94,6 +94,10 @@ def no_codes() -> None:
     """The `encode` of a column that cannot change, and has no quick way to codes."""
 
 
+def lent() -> None:
+    """The `encode` of a frame's column. Only a write to an array under the frame can change it."""
+
+
 class ChunkedColumn(Column):
     """One or more chunks, which are only read. `encode` stands for the method `encoded`."""
 
@@ -106,8 +110,8 @@ class ChunkedColumn(Column):
 
     @property
     def is_constant(self) -> bool:
-        """Whether the values cannot change. Only such a column has an `encode`."""
-        return self.encode is not None
+        """Whether the values cannot change."""
+        return self.encode not in (None, lent)
 
     def encoded(self) -> Encoded | None:
         return None if self.encode is None else self.encode()
@@ -199,6 +203,14 @@ class NumberColumn(ChunkedColumn):
         distinct: list[Any] = np.unique(np.concatenate(found).astype(self.dtype)).tolist()
         return distinct
 
+    def encoded(self) -> Encoded | None:
+        return self.as_constant().encoded() if self.encode is lent else super().encoded()
+
+    def as_constant(self) -> "NumberColumn":
+        """A column on the same memory, for a caller who knows that to stay as it is."""
+        encode = functools.partial(_by_distinct_values, self.chunks, self.dtype)
+        return NumberColumn(self.chunks, encode, self.dtype)
+
     def recoded(self, table: np.ndarray) -> "NumberColumn":
         """For a column of codes: ``table[code]`` for each. A negative entry is a missing value."""
         table = np.append(table, -1)
@@ -209,6 +221,15 @@ class NumberColumn(ChunkedColumn):
             missing = codes < 0 if chunk.missing is None else (codes < 0) | chunk.missing
             chunks.append(chunk._replace(values=codes, missing=missing if missing.any() else None))
         return NumberColumn(chunks, no_codes, np.dtype(np.int64))
+
+
+def _by_distinct_values(chunks: Sequence[Chunk], dtype: np.dtype[Any]) -> Encoded:
+    values = np.concatenate([chunk.values.ravel() for chunk in chunks]).astype(dtype, copy=False)
+    distinct, codes = np.unique(values, return_inverse=True)
+    ends = np.cumsum([chunk.values.size for chunk in chunks])
+    parts = zip(chunks, np.split(codes.astype(np.int64, copy=False), ends[:-1]), strict=True)
+    coded = [chunk._replace(values=part.reshape(chunk.values.shape)) for chunk, part in parts]
+    return Encoded(NumberColumn(coded), distinct.tolist())
 
 
 class TextColumn(ChunkedColumn):

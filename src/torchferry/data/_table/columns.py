@@ -50,8 +50,8 @@ class Column:
     def batch(self, rows: np.ndarray, options: Options) -> object:
         """What collate makes of `values`. The plan calls this where the C core does not serve."""
         values = self.values(rows)
-        is_plain = options.vocabulary is None and not {"dtypes", "flat"} & set(options.named)
-        if is_plain and all(v is None for v in values) and (example := self.example()) is not None:
+        are_missing = all(v is None for v in values)
+        if are_missing and leaves_text(options) and (example := self.example()) is not None:
             made: Any = batches.field([example, *values], options, EAGER)
             return made[1:]
         return batches.field(values, options, EAGER)
@@ -69,7 +69,7 @@ class Column:
         return self.stored(options)
 
     def encoded(self) -> Encoded | None:
-        """The column as codes, if it cannot change and has a quick way to them."""
+        """The column as codes, if it is constant or lent, and has a quick way to them."""
         return None
 
     def lengths(self, axis: int = 0) -> np.ndarray:
@@ -152,6 +152,11 @@ def marked_as_text(value: Any) -> Any:
     if is_text and all(item is None or isinstance(item, (str, bytes)) for item in value):
         return TextRow(value)
     return value
+
+
+def leaves_text(options: Options) -> bool:
+    """Whether text and times stay as they are, with no codes, no cast and no joining."""
+    return options.vocabulary is None and not {"dtypes", "flat"} & set(options.named)
 
 
 def _is_plain(options: Options) -> bool:

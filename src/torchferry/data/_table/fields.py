@@ -16,7 +16,7 @@ from torchferry._rules import dtypes, fill, promotion
 from torchferry._rules.layout import flattening, stacking
 from torchferry._rules.options import Options
 from torchferry.data._table.chunks import Field, NumberColumn, Source, TextColumn
-from torchferry.data._table.columns import Column
+from torchferry.data._table.columns import Column, leaves_text
 
 
 def stored(column: Column, options: Options) -> Column:
@@ -35,8 +35,8 @@ def stored(column: Column, options: Options) -> Column:
 def of_column(column: Column, options: Options) -> Field | None:
     """The field for a `stored` column."""
     if isinstance(column, TextColumn):
-        is_plain = not {"dtypes", "flat"} & set(options.named)
-        return Field("text", torch.uint8, (Source(column.chunks),)) if is_plain else None
+        text = Field("text", torch.uint8, (Source(column.chunks),))
+        return text if leaves_text(options) else None
     if not isinstance(column, NumberColumn) or (dtype := _dtype_of(column, options)) is None:
         return None
     pad = _bytes_of(options.pad, dtype)

@@ -13,6 +13,7 @@ from torchferry.data._table.chunks import (
     Chunk,
     NumberColumn,
     TextColumn,
+    lent,
     offsets_of,
     values_by_part,
 )
@@ -123,7 +124,9 @@ def _as_runs(chunk: Chunk) -> Chunk:
 
 
 def _encoder(parts: Sequence[NumberColumn | TextColumn]) -> Callable[[], Encoded | None] | None:
-    return functools.partial(_encoded, parts) if all(part.encode for part in parts) else None
+    if all(part.is_constant for part in parts):
+        return functools.partial(_encoded, parts)
+    return lent if all(part.encode for part in parts) else None
 
 
 def _encoded(parts: Sequence[Column]) -> Any:

@@ -18,7 +18,7 @@ from torchferry._rules import dtypes
 from torchferry._rules.options import Options
 from torchferry._tensordicts import is_tensordict
 from torchferry.data._table import arrow, hugging_face, packing
-from torchferry.data._table.chunks import Chunk, NumberColumn, is_native, offsets_of
+from torchferry.data._table.chunks import Chunk, NumberColumn, is_native, lent, offsets_of
 from torchferry.data._table.columns import (
     ArrayColumn,
     CategoryColumn,
@@ -75,7 +75,7 @@ def _columns_of(x: Any, source: Table) -> Mapping[Hashable, Any]:
         return {name: _entry(x, name) for name in source.columns}
     if arrow.is_table(x):
         return dict(zip(x.column_names, x.columns, strict=True))
-    # Unlike the arrays that a reader gives, these are known not to change.
+    # Unlike the arrays that a reader gives, these show that their library does not change them.
     if is_subclass(type(x), "polars", "DataFrame"):
         return {series.name: series for series in x.get_columns()}
     if is_subclass(type(x), "pandas", "DataFrame"):
@@ -139,15 +139,8 @@ class Opener:
         is_series = is_subclass(type(x), "pandas", "Series")
         if type(column) is NumberColumn and is_series and pandas.copies_on_write():
             # The reader holds a snapshot, so pandas copies the data before it writes to it.
-            return NumberColumn(column.chunks, functools.partial(_by_distinct_values, column))
+            return column.as_constant() if column.is_constant else NumberColumn(column.chunks, lent)
         return column
-
-
-def _by_distinct_values(column: NumberColumn) -> Encoded:
-    (chunk,) = column.chunks
-    distinct, codes = np.unique(chunk.values, return_inverse=True)
-    codes = codes.astype(np.int64, copy=False).reshape(chunk.values.shape)
-    return Encoded(NumberColumn([chunk._replace(values=codes)]), distinct.tolist())
 
 
 def _categorical(plain: Column, x: object) -> CategoryColumn:

@@ -8,7 +8,7 @@ and collate's own code gives the result or the error.
 import copy
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,9 +25,9 @@ from torchferry._native import core as native
 from torchferry._rules import dtypes
 from torchferry._rules.layout import flattening, padding, stacking
 from torchferry._rules.options import Options
-from torchferry.data._table import fields
+from torchferry.data._table import fields, lent
 from torchferry.data._table.chunks import Chunk, ChunkedColumn, Field, Source
-from torchferry.data._table.columns import Column, Fields, Path, leaves, values_of
+from torchferry.data._table.columns import Column, Fields, Path, leaves, map_columns, values_of
 
 # Stacks are copied once this part of the rows has been gathered, which has then cost about as much.
 _COPY_AFTER = 64
@@ -91,38 +91,68 @@ class Plan:
 
     def _bind(self, columns: Fields, stored: dict[Path, Column]) -> bool:
         bound: list[Field] = []
-        self._copied: list[int] = []
+        self._stacks: list[int] = []
+        self._frozen: Plan | None = None
+        coded: list[Any] = []
         for field, places in self._gathered:
             found = [stored.get(path) or _stored(columns, path, own) for path, own in places]
             chunked = [column for column in found if isinstance(column, ChunkedColumn)]
             if len(chunked) < len(found):
                 return False
             pairs = zip(chunked, field.sources, strict=True)
-            sources = tuple(Source(column.chunks, *source[1:]) for column, source in pairs)
-            if self._may_copy and len(chunked) > 1 and all(c.is_constant for c in chunked):
-                self._copied.append(len(bound))
-                self._length = chunked[0].length
-                self._rows_until_copy = self._length // _COPY_AFTER
+            sources = tuple([Source(column.chunks, *source[1:]) for column, source in pairs])
+            coded += [_at(columns, path) for path, own in places if own.vocabulary is not None]
+            if self._may_copy and len(chunked) > 1 and all(c.encode for c in chunked):
+                self._stacks.append(len(bound))
             bound.append(Field(field.layout, field.dtype, sources, *field[3:]))
+        self._rows_until_copy: int | None = None
+        if self._stacks:
+            self._length = next(leaves(columns))[1].length
+            self._rows_until_copy = self._length // _COPY_AFTER
+        coded = list(filter(lent.is_lent, coded))
+        self._witness = lent.Witness(coded) if coded else None
         self._columns, self._fields, self._native = columns, bound, native.plan(tuple(bound))
         return True
 
     def copy_stacks(self) -> None:
         """Make each stack once, if that is allowed. A row then takes one read for all columns."""
-        numbers, self._copied = self._copied, []
-        if not numbers:
-            return
-        bound, rows = list(self._fields), np.arange(self._length, dtype=np.int64)
-        for number in numbers:
+        if self._rows_until_copy is not None:
+            self._rows_until_copy = None
+            if any(lent.is_lent(_at(self._columns, path)) for path in self._stacked()):
+                self._frozen = self._frozen_plan()
+            else:
+                self._copy_stacks()
+
+    def _stacked(self) -> set[Path]:
+        return {path for number in self._stacks for path, _ in self._gathered[number].sources}
+
+    def _copy_stacks(self) -> bool:
+        """Whether all were copied."""
+        bound, count = list(self._fields), 0
+        for number in self._stacks:
             field = bound[number]
             elements = sum(chunk.values.size for s in field.sources for chunk in s.chunks)
             if not _has_room(elements * field.dtype.itemsize):
                 continue
             # The core declines if any row has a mistake, which only that row's batch is to raise.
+            rows = np.arange(self._length, dtype=np.int64)
             if (made := native.take(native.plan((field,)), rows, torch.empty)) is not None:
                 whole = Source((Chunk(dtypes.view_as_array(made[0])),))
-                bound[number] = Field("dense", field.dtype, (whole,))
+                bound[number], count = Field("dense", field.dtype, (whole,)), count + 1
         self._native = native.plan(tuple(bound))
+        return count == len(self._stacks)
+
+    def _frozen_plan(self) -> "Plan | None":
+        """A plan with its own stacks, and its own copies of the other lent columns."""
+        columns, stacked = map_columns(lent.as_constant, self._columns), self._stacked()
+        paths = [p for p, c in leaves(self._columns) if lent.is_lent(c) and p not in stacked]
+        rest = [_at(columns, path) for path in paths]
+        if not _has_room(sum(chunk.values.nbytes for column in rest for chunk in column.chunks)):
+            return None
+        for column in rest:
+            column.chunks = lent.copied(column.chunks)
+        plan = copy.copy(self)
+        return plan if plan._bind(columns, {}) and plan._copy_stacks() else None
 
     @functools.cached_property
     def _by_columns(self) -> _Maker:
@@ -130,21 +160,45 @@ class Plan:
 
     def run(self, rows: np.ndarray) -> Any:
         """The batch of these rows."""
-        if self._copied:
-            self._rows_until_copy -= len(rows)
-            if self._rows_until_copy < 0:
+        if (remaining := self._rows_until_copy) is not None:
+            self._rows_until_copy = remaining - len(rows)
+            if remaining < len(rows):
                 self.copy_stacks()
-        empty = hand_over.allocator()
-        outputs = native.take(self._native, rows, empty)
-        root = self._root if outputs is not None else self._by_columns
+        empty, plan = hand_over.allocator(), self._frozen or self
+        if plan._witness and plan._witness.has_changed(rows):
+            self._bind(self._columns, {})
+        outputs = native.take(plan._native, rows, empty)
+        root, columns = (
+            (plan._root, plan._columns)
+            if outputs is not None
+            else (self._by_columns, self._columns)
+        )
         if type(root) is _Names:  # the usual case, with the least Python
             batch = dict(zip(root, outputs))  # type: ignore[arg-type]  # noqa: B905
         else:
-            batch = root(_Call(self._columns, rows, outputs or [], empty))
+            batch = root(_Call(columns, rows, outputs or [], empty))
         if self._check_names:  # after a batch, since a name may lie within Python objects
             self._options.check_names()
             self._check_names = False
         return batch
+
+    def run_on(self, chunks: Mapping[Any, Chunk], rows: np.ndarray) -> dict[Any, Any] | None:
+        """The batch of other columns of numbers, which have the forms of the plan's own.
+
+        It is None unless the C core makes all of it from them as they are. That saves most of `on`.
+        """
+        if type(self._root) is not _Names or EAGER.collate_functions():
+            return None
+        bound = []
+        for field, places in self._gathered:
+            sources = []
+            for (path, options), source in zip(places, field.sources, strict=True):
+                if options.vocabulary is not None:
+                    return None
+                sources.append(Source((chunks[path[0]],), *source[1:]))
+            bound.append(Field(field.layout, field.dtype, tuple(sources), *field[3:]))
+        outputs = native.take(native.plan(tuple(bound)), rows, hand_over.allocator())
+        return None if outputs is None else dict(zip(self._root, outputs, strict=False))
 
 
 def _has_room(size: int) -> bool:
