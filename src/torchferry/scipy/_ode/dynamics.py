@@ -36,6 +36,7 @@ def jacobian(system: Dynamics, p: Array, floor: Array) -> Rates:
     def at(t: float, y: Array) -> Array:
         state[:size] = y
         state[size :: size + 1] = lengths = abs(y) + floor
-        return np.asarray(np.reshape(rates(t, state), (-1, size))[1:].T / lengths)
+        slopes: Array = np.asarray(rates(t, state)).reshape(-1, size)[1:].T / lengths
+        return slopes
 
     return at

@@ -113,14 +113,15 @@ def _odeint(
     options: dict[str, Any] = {"Dfun": jacobian}
     if jacobian is not None and blocks > 1:
         size = len(start) // blocks
-        rows, columns = np.indices((size, size))
-        diagonals = rows - columns + size - 1
-
-        bands = np.zeros((2 * size - 1, blocks, size))
+        rows, columns, block = np.indices((size, size, blocks))
+        bands = np.zeros((2 * size - 1, blocks * size))
+        places = np.ravel_multi_index(
+            (rows - columns + size - 1, block * size + columns), bands.shape
+        )
 
         def banded(t: float, state: Array) -> Array:
-            bands[diagonals, :, columns] = jacobian(t, state[:size])[..., None]
-            return bands.reshape(len(bands), -1)
+            bands.put(places, jacobian(t, state[:size]).repeat(blocks))
+            return bands
 
         options = {"Dfun": banded, "ml": size - 1, "mu": size - 1}
     with warnings.catch_warnings(action="ignore", category=scipy.integrate.ODEintWarning):

@@ -59,7 +59,7 @@ class NumpyDynamics:
         # Unpacking in a loop would take longer than most functions, and Numba could not type it.
         source = f"lambda t, y, p, c: fun(t, y, {', '.join(spelled)})"
         if self._is_compiled:
-            self._fill, self._fill_with_slopes = _compiled(fun, source)
+            self._code = fun, source, sys.modules["numba"].typeof(self._constants)
         else:
             self._packed = eval(source, {"fun": fun})
 
@@ -70,17 +70,18 @@ class NumpyDynamics:
             return lambda t, y: packed(t, y, p, constants)
         # To return a new array would take Numba longer than most functions do.
         out = np.empty(self._size)
-        fill = _specialised(self._fill, 0.0, out, p, constants, out)
+        fill = _specialised(*self._code, with_slopes=False)
         return lambda t, y: fill(t, y, p, constants, out) or out
 
     def sensitivity_rates(self, p: Array, directions: Array, floor: Array) -> Rates:
         constants, p = self._constants, p.copy()
         if self._is_compiled:
-            out = np.empty((len(directions) + 1) * len(floor))
-            fill = _specialised(
-                self._fill_with_slopes, 0.0, out, p, directions, floor, constants, out
-            )
-            return lambda t, z: fill(t, z, p, directions, floor, constants, out) or out
+            fill = _specialised(*self._code, with_slopes=True)
+            # Numba takes as long to receive an array as to run a small function, so all are in one.
+            size, width, end = len(floor), len(p), (len(directions) + 1) * len(floor)
+            work = np.concatenate([np.empty(end + 3 * size + width), floor, p, directions], None)
+            out = work[:end]
+            return lambda t, z: fill(t, z, work, size, width, constants) or out
         packed, size, count = self._packed, len(floor), len(directions)
         # Rows: the state and the parameters, then each direction in both.
         rows = np.zeros((count + 1, size + len(p)))
@@ -108,16 +109,20 @@ class NumpyDynamics:
         return rates
 
 
-def _specialised(function: Any, *examples: object) -> Any:
-    """The code of a Numba function for arguments like these. It does not look at their types."""
-    return function.compile(tuple(map(sys.modules["numba"].typeof, examples)))
+@functools.lru_cache(maxsize=64)
+def _specialised(fun: Callable[..., Any], source: str, constants: Any, with_slopes: bool) -> Any:
+    """Code of `_compiled`, for `constants` of this Numba type. It does not check its arguments."""
+    types = sys.modules["numba"].types
+    vector = types.float64[::1]
+    if with_slopes:
+        signature = types.float64, vector, vector, types.intp, types.intp, constants
+        return _compiled(fun, source)[1].compile(signature)
+    return _compiled(fun, source)[0].compile((types.float64, vector, vector, constants, vector))
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(
-    fun: Callable[..., Any], source: str
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Two compiled functions that write to `out`: the rates, and the sensitivity rates."""
+def _compiled(fun: Callable[..., Any], source: str) -> tuple[Any, Any]:
+    """Two Numba functions that write to a given array: the rates, and the sensitivity rates."""
     njit = sys.modules["numba"].njit
     packed = njit(eval(source, {"fun": fun}))
 
@@ -130,13 +135,18 @@ def _compiled(
 
     fill = njit(probe)
 
-    def rates(
-        t: float, z: Array, p: Array, directions: Array, floor: Array, constants: Any, out: Array
-    ) -> None:
-        size = len(floor)
-        y, q, sides = z[:size].copy(), p.copy(), np.empty((2, size))
+    def rates(t: float, z: Array, work: Array, size: int, count: int, constants: Any) -> None:
+        """`work` has the result, room for a probe and two values, `floor`, `p` and `directions`."""
+        out, rest = work[: len(z)], work[len(z) :]
+        y, q, rest = rest[:size], rest[size : size + count], rest[size + count :]
+        sides, floor, rest = rest[: 2 * size], rest[2 * size : 3 * size], rest[3 * size :]
+        p, directions = rest[:count], rest[count:]
+        for i in range(size):
+            y[i] = z[i]
+        for i in range(count):
+            q[i] = p[i]
         fill(t, y, q, constants, out[:size])
-        for k in range(len(directions)):
+        for k in range(len(z) // size - 1):
             first, reach = (k + 1) * size, 1.0
             for i in range(size):
                 reach = max(reach, abs(z[first + i]) / (abs(z[i]) + floor[i]))
@@ -145,13 +155,13 @@ def _compiled(
                 move = step * (1 - 2 * side)
                 for i in range(size):
                     y[i] = z[i] + move * z[first + i]
-                for i in range(len(p)):
-                    q[i] = p[i] + move * directions[k, i]
-                fill(t, y, q, constants, sides[side])
+                for i in range(count):
+                    q[i] = p[i] + move * directions[k * count + i]
+                fill(t, y, q, constants, sides[side * size : (side + 1) * size])
             for i in range(size):
-                slope = (sides[0, i] - sides[1, i]) / (2 * step)
+                slope = (sides[i] - sides[size + i]) / (2 * step)
                 if np.isnan(slope):  # One side is beyond the edge of the domain.
-                    slope = np.fmax(sides[0, i] - out[i], out[i] - sides[1, i]) / step
+                    slope = np.fmax(sides[i] - out[i], out[i] - sides[size + i]) / step
                 out[first + i] = slope
 
     return fill, njit(rates)
