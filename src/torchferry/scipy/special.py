@@ -62,11 +62,12 @@ def _special(
     summary: str = "",
     slope: _Slope | None = None,
     compute: Callable[..., np.ndarray] | None = None,
+    takes_value: bool = False,
 ) -> _Special:
     """The function that `form`, such as ``"jv(v, x)"``, names in `scipy.special`, or `compute`.
 
-    ``slope(*arguments, value)`` is the derivative by the last argument, in double precision. The
-    others have no closed form, and come from finite differences.
+    ``slope(*arguments)`` is the derivative by the last argument, in double precision. If it
+    `takes_value`, that comes last. The other derivatives come from finite differences.
     """
     name, *parameters = form.replace("(", " ").replace(",", "").rstrip(")").split()
     function = compute or getattr(sc, name)
@@ -83,8 +84,9 @@ def _special(
         if slope:
             # A narrower dtype would round an order plus one, and a value near the end of its range.
             wide = [_in_double(x) for x in inputs]
-            is_wide = value.real.dtype == torch.float64
-            last = slope(*wide, value if is_wide else op(*wide, **options))
+            if takes_value:
+                wide.append(value if value.real.dtype == torch.float64 else op(*wide, **options))
+            last = slope(*wide)
         if last is not None:
             last = (_in_double(grad) * last.conj()).to(grad.dtype).to(grad.device)
         return *[None] * (len(inputs) - 1), last
@@ -138,13 +140,13 @@ def _bessel(name: str, summary: str, slope: _Slope) -> _Special:
     return _special(f"{name}(v, x)", summary, slope, functools.partial(values.bessel, name))
 
 
-def _hyp1f1_slope(a: torch.Tensor, b: torch.Tensor, x: torch.Tensor, _: object) -> torch.Tensor:
+def _hyp1f1_slope(a: torch.Tensor, b: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     b = torch.where((a == 0) & _is_pole(b), 1, b)  # The series is 1, and never reaches the pole.
     return a / b * hyp1f1(a + 1, b + 1, x)
 
 
 def _hyp2f1_slope(
-    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, x: torch.Tensor, _: object
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, x: torch.Tensor
 ) -> torch.Tensor:
     # The series is 1 if a or b is 0, even where the next one has a pole or diverges.
     diverges = (x.real > 1) & (not x.is_complex()) | ((x == 1) & (c - a - b <= 1))
@@ -172,51 +174,51 @@ _ellipe_slope = _special("ellipe_slope(m)", compute=lambda m: -sc.elliprd(0, 1 -
 jv: _Special = _bessel(
     "jv",
     "the Bessel function of the first kind",
-    lambda v, x, y: (jv(v - 1, x) - jv(v + 1, x)) / 2,
+    lambda v, x: (jv(v - 1, x) - jv(v + 1, x)) / 2,
 )
 yv: _Special = _bessel(
     "yv",
     "the Bessel function of the second kind",
-    lambda v, x, y: (yv(v - 1, x) - yv(v + 1, x)) / 2,
+    lambda v, x: (yv(v - 1, x) - yv(v + 1, x)) / 2,
 )
 iv: _Special = _bessel(
     "iv",
     "the modified Bessel function of the first kind",
-    lambda v, x, y: (iv(v - 1, x) + iv(v + 1, x)) / 2,
+    lambda v, x: (iv(v - 1, x) + iv(v + 1, x)) / 2,
 )
 kv: _Special = _bessel(
     "kv",
     "the modified Bessel function of the second kind",
-    lambda v, x, y: -(kv(v - 1, x) + kv(v + 1, x)) / 2,
+    lambda v, x: -(kv(v - 1, x) + kv(v + 1, x)) / 2,
 )
 ive: _Special = _bessel(
     "ive",
     "``iv(v, x) * exp(-abs(x.real))``",
     # The scaling is not holomorphic, so a complex x has no single slope.
-    lambda v, x, y: None if x.is_complex() else _ive_slope(v, x),
+    lambda v, x: None if x.is_complex() else _ive_slope(v, x),
 )
-kve: _Special = _bessel("kve", "``kv(v, x) * exp(x)``", lambda v, x, y: _kve_slope(v, x))
+kve: _Special = _bessel("kve", "``kv(v, x) * exp(x)``", lambda v, x: _kve_slope(v, x))
 betainc = _special(
     "betainc(a, b, x)",
     "the regularized incomplete beta function",
-    lambda a, b, x, y: _beta_pdf(a, b, x),
+    lambda a, b, x: _beta_pdf(a, b, x),
 )
 betaincc = _special(
-    "betaincc(a, b, x)", "``1 - betainc(a, b, x)``", lambda a, b, x, y: -_beta_pdf(a, b, x)
+    "betaincc(a, b, x)", "``1 - betainc(a, b, x)``", lambda a, b, x: -_beta_pdf(a, b, x)
 )
 betaincinv = _special(
-    "betaincinv(a, b, p)", "the inverse of `betainc`", lambda a, b, p, y: _betaincinv_slope(a, b, p)
+    "betaincinv(a, b, p)", "the inverse of `betainc`", lambda a, b, p: _betaincinv_slope(a, b, p)
 )
 gammainc = _special(
     "gammainc(a, x)",
     "the regularized lower incomplete gamma function",
-    lambda a, x, y: _gamma_pdf(a, x),
+    lambda a, x: _gamma_pdf(a, x),
     functools.partial(values.incomplete_gamma, "gammainc"),
 )
 gammaincc = _special(
     "gammaincc(a, x)",
     "``1 - gammainc(a, x)``",
-    lambda a, x, y: -_gamma_pdf(a, x),
+    lambda a, x: -_gamma_pdf(a, x),
     functools.partial(values.incomplete_gamma, "gammaincc"),
 )
 gammaincinv = _special(
@@ -224,9 +226,10 @@ gammaincinv = _special(
     "the inverse of `gammainc`",
     lambda a, p, y: 1 / _gamma_pdf(a, y),
     values.gammaincinv,
+    takes_value=True,
 )
 stdtr = _special(
-    "stdtr(df, t)", "Student's t distribution function", lambda df, t, y: _student_pdf(df, t)
+    "stdtr(df, t)", "Student's t distribution function", lambda df, t: _student_pdf(df, t)
 )
 hyp1f1: _Special = _special(
     "hyp1f1(a, b, x)",
@@ -245,16 +248,17 @@ lambertw = _special(
     "branch `k`, by default 0, of the Lambert W function, which is real or NaN for a real `x`",
     lambda x, y: torch.exp(-y) / (1 + y),
     values.lambertw,
+    takes_value=True,
 )
 ellipk = _special(
-    "ellipk(m)", "the complete elliptic integral of the first kind", lambda m, y: _ellipk_slope(m)
+    "ellipk(m)", "the complete elliptic integral of the first kind", lambda m: _ellipk_slope(m)
 )
 ellipe = _special(
-    "ellipe(m)", "the complete elliptic integral of the second kind", lambda m, y: _ellipe_slope(m)
+    "ellipe(m)", "the complete elliptic integral of the second kind", lambda m: _ellipe_slope(m)
 )
 expi = _special(
     "expi(x)",
     "the exponential integral",
-    lambda x, y: torch.exp(x / 2) / x * torch.exp(x / 2),  # exp(x) would overflow first
+    lambda x: torch.exp(x / 2) / x * torch.exp(x / 2),  # exp(x) would overflow first
     values.expi,
 )

@@ -160,6 +160,24 @@ def test_a_write_that_leaves_the_root_where_it_is_is_refused_too():
         x.sum().backward()
 
 
+def test_a_graph_is_built_without_a_solve_on_made_up_values():
+    pytensor = pytest.importorskip("pytensor")
+    from torchferry.pytensor import wrap_torch
+
+    steps = []
+
+    def solved(a):
+        return root(lambda x: x**2 - a, double(9.0), method="broyden1", callback=note, tol=1e-12)
+
+    def note(x, values):
+        steps.append(x)
+
+    a = pytensor.tensor.dscalar()
+    x = wrap_torch(solved)(a)
+    assert not steps
+    assert pytensor.function([a], x, mode="FAST_COMPILE")(4.0) == pytest.approx(2)
+
+
 def test_a_function_that_changed_is_refused():
     a, target = double(2.0, True), double(8.0)
     x = root(lambda x: a * x**2 - target, double(1.0))

@@ -153,7 +153,7 @@ def _solve(
     hess: Hess = None,
     hessp: Callable[..., object] | None = None,
     bounds: object = None,
-    constraints: object = (),
+    constraints: list[object],
     callback: Callable[..., Any] | None = None,
     tol: float | None = None,
     options: dict[str, object] | None = None,
@@ -164,13 +164,12 @@ def _solve(
             f"minimize got the unexpected keyword {next(iter(unknown))!r}. "
             'Options of a method go in options=, such as options={"maxiter": 100}.'
         )
-    given = as_list(constraints)
-    method, takes = methods.choose(method, bounds is not None, bool(given))
+    method, takes = methods.choose(method, bounds is not None, bool(constraints))
     box = flat_bounds(bounds, variables)
     start = np.clip(variables.start, box.lb, box.ub)
     loss = Loss(fn, x0, variables, args, start, jac)
     callables = loss.callables(takes, hess, hessp)
-    flat, objectives = flat_constraints(given, x0, variables, start, takes)
+    flat, objectives = flat_constraints(constraints, x0, variables, start, takes)
     watcher = None if callback is None else _Callback(callback, variables, box, loss.fun)
     try:
         result = scipy.optimize.minimize(

@@ -9,6 +9,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from torchferry.scipy._implicit.solution import solved
+
 Array = np.ndarray
 # Gives the values of the equations at x, and a function that gives their Jacobians there.
 Equations = Callable[[Array], tuple[Array, Callable[[], Array]]]
@@ -66,9 +68,8 @@ def _solved(matrices: Array, vectors: Array) -> Array:
     """Not finite for a singular matrix."""
     if vectors.shape[1] == 1:
         return np.asarray(vectors / matrices[:, 0])
-    sizes = abs(matrices).max(2, keepdims=True)
-    a, b = torch.from_numpy(matrices / sizes), torch.from_numpy(vectors[..., None] / sizes)
-    return np.asarray(torch.linalg.solve_ex(a, b)[0][..., 0].numpy())  # NumPy's raises for all.
+    # NumPy's solve would raise for all, if one is singular.
+    return np.asarray(solved(torch.from_numpy(matrices), torch.from_numpy(vectors)).numpy())
 
 
 def iterate(equations: Equations, point: Iterate, dtype: type[np.floating]) -> Iterate:

@@ -11,7 +11,7 @@ import torch
 
 from torchferry import _tree
 from torchferry._api import to_torch
-from torchferry._rules import vmap
+from torchferry._rules import rehearsal, vmap
 from torchferry.scipy._implicit.problem import Problem
 from torchferry.scipy._implicit.unknowns import Unknowns, join
 from torchferry.scipy._optimize import checks, derivatives
@@ -68,6 +68,8 @@ class System(Problem):
         return self._joined(self.call(self.fn, x, parameters)).to(x)
 
     def solve(self, start: Array, parameters: Sequence[Array]) -> Array:
+        if rehearsal.is_on():
+            return start
         loop = start.shape[: start.ndim - self.unknowns.start.ndim]
         with np.errstate(all="ignore"):
             return self._solve(start, parameters, loop)
