@@ -18,11 +18,31 @@ from torchferry.pytensor._inductor.compiled import verify
 RecordedCall: TypeAlias = tuple[Callable[..., object], tuple[object, ...]]
 
 # Given an op's arguments, its binder allocates the results and gives the call that fills them.
-BINDERS: dict[object, Callable[..., tuple[list[torch.Tensor], Callable[[], None]]]] = {}
+_Binder: TypeAlias = Callable[..., tuple[list[torch.Tensor], Callable[[], None]]]
+_BINDERS: dict[object, _Binder] = {}
+_LIBRARY = torch.library.Library("torchferry", "FRAGMENT")
 
 # Work on more data than this takes far longer than Python does, and its buffers should be freed.
 _MOST_BYTES = 2**22
 _TORCH_NAMESPACES = ("aten", "prims", "inductor", "inductor_prims")
+
+
+def define_operator(
+    schema: str, bind: _Binder, new_outputs: Callable[..., list[torch.Tensor]]
+) -> Callable[..., list[torch.Tensor]]:
+    """An operator that compiled code calls, and that a replay binds to its buffers."""
+
+    def run(*arguments: object) -> list[torch.Tensor]:
+        outputs, fill = bind(*arguments)
+        fill()
+        return outputs
+
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    operator: Callable[..., list[torch.Tensor]] = getattr(torch.ops.torchferry, name).default
+    torch.library.register_fake(f"torchferry::{name}", new_outputs, lib=_LIBRARY)
+    _BINDERS[operator] = bind
+    return operator
 
 
 class Unsuitable(Exception):
@@ -124,8 +144,8 @@ class _Recorder(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if func in BINDERS:
-            outputs, fill = BINDERS[func](*args, **kwargs)
+        if func in _BINDERS:
+            outputs, fill = _BINDERS[func](*args, **kwargs)
             self._add((fill, ()), outputs)
             return outputs
         if self._made_up and getattr(func, "namespace", "aten") not in _TORCH_NAMESPACES:

@@ -51,15 +51,6 @@ def _bind(
     return outputs, fill
 
 
-def _run(name: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    outputs, fill = _bind(name, inputs)
-    fill()
-    return outputs
-
-
-_LIBRARY = torch.library.Library("torchferry", "FRAGMENT")
-_LIBRARY.define("pytensor_ufunc(str name, Tensor[] inputs) -> Tensor[]")
-_LIBRARY.impl("pytensor_ufunc", _run, "CompositeExplicitAutograd")
-_OP = torch.ops.torchferry.pytensor_ufunc.default
-torch.library.register_fake(_OP, _new_outputs, lib=_LIBRARY)
-replay.BINDERS[_OP] = _bind
+_OP = replay.define_operator(
+    "pytensor_ufunc(str name, Tensor[] inputs) -> Tensor[]", _bind, _new_outputs
+)

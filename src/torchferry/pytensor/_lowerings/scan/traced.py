@@ -92,15 +92,8 @@ class _CallSite:
         return True
 
 
-def _run(key: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    outputs, fill = _SITES[key].bind(tensors)
-    fill()
-    return outputs
-
-
-_LIBRARY = torch.library.Library("torchferry", "FRAGMENT")
-_LIBRARY.define("pytensor_loop(str key, Tensor[] tensors) -> Tensor[]")
-_LIBRARY.impl("pytensor_loop", _run, "CompositeExplicitAutograd")
-_OP = torch.ops.torchferry.pytensor_loop.default
-torch.library.register_fake(_OP, lambda key, tensors: _SITES[key].new_outputs(), lib=_LIBRARY)
-replay.BINDERS[_OP] = lambda key, tensors: _SITES[key].bind(tensors)
+_OP = replay.define_operator(
+    "pytensor_loop(str key, Tensor[] tensors) -> Tensor[]",
+    lambda key, tensors: _SITES[key].bind(tensors),
+    lambda key, tensors: _SITES[key].new_outputs(),
+)
