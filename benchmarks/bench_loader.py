@@ -140,14 +140,20 @@ def ready_made() -> None:
     measure_hand_over("uint8 images", ReadyMade(columns, BATCH, 60))
 
 
+def small_samples(rng: np.random.Generator) -> list[dict[str, np.ndarray]]:
+    fields = [f"field{k}" for k in range(8)]
+    return [{name: rng.standard_normal(16, np.float32) for name in fields} for _ in range(DISTINCT)]
+
+
+def image_samples(rng: np.random.Generator) -> list[tuple[np.ndarray, int]]:
+    return [(rng.integers(256, size=(3, 224, 224), dtype=np.uint8), i) for i in range(DISTINCT)]
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
-    arrays = [
-        {f"field{k}": rng.standard_normal(16, np.float32) for k in range(8)}
-        for _ in range(DISTINCT)
-    ]
+    arrays = small_samples(rng)
     tensors = [{key: torch.tensor(value) for key, value in row.items()} for row in arrays]
-    images = [(rng.integers(256, size=(3, 224, 224), dtype=np.uint8), i) for i in range(DISTINCT)]
+    images = image_samples(rng)
     jpegs = [(jpeg(rng), i) for i in range(DISTINCT)]
 
     measure_loader("8 small arrays", Repeated(arrays, 200), 6)

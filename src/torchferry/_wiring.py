@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from torchferry import _memory, _tree
-from torchferry._compat import libtorch, modes, wrappers
+from torchferry._compat import exchange, libtorch, modes, wrappers
 from torchferry._compat import tensors as compat_tensors
 from torchferry._containers import open_node
 from torchferry._convert import to_numpy, to_torch
@@ -45,7 +45,8 @@ def configure() -> None:
         shared=_memory.ACTIVE,
         shared_view=_memory.shared_view,
         check_source=_memory.check_source,
-        libtorch=libtorch.find([dtypes.name(dtype) for dtype in native.DTYPES]),
+        libtorch=(functions := libtorch.find([dtypes.name(dtype) for dtype in native.DTYPES])),
+        exchange=None if functions else exchange.find(),
         storage_layout=holds.storage_layout,
         watch_if_shared=holds.watch_if_shared,
         dtype_names={name: dtypes.torch_dtype(name) for name in names},

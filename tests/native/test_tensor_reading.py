@@ -194,16 +194,28 @@ def test_a_device_tensor_among_others_is_not_read_as_host_memory():
     assert made.tolist() == [[0, 0], [1, 1]]
 
 
-def test_without_the_functions_of_libtorch_results_are_the_same():
-    program = """
-import ctypes, random, sys
+needs_exchange = pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch's structs")
+WITHOUT_LIBTORCH = """
+import ctypes, random, sys, pytest, torch
 look_up = ctypes.CDLL.__getitem__
 ctypes.CDLL.__getitem__ = lambda self, name: look_up(self, name.replace("get_strides", "absent"))
-from fuzz.cases import check
+if sys.argv[1] == "Python":
+    torch.Tensor.__dlpack_c_exchange_api__ = None
+import torchferry
 from torchferry._compat import libtorch
+from torchferry._native import core
 assert libtorch.find([]) is None
+assert (core.build([torch.ones(3)]) is None) == (sys.argv[1] == "Python")
+chosen = "not the_functions and not reading_a_lazy_clone"  # To DLPack, reading is writing.
+assert pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[2], "-k", chosen]) == 0
+from fuzz.cases import check
 for seed in range(400):
     check(random.Random(seed).randbytes(300))
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("reader", [pytest.param("DLPack", marks=needs_exchange), "Python"])
+def test_without_the_functions_of_libtorch_results_are_the_same(reader):
+    command = [sys.executable, "-c", WITHOUT_LIBTORCH, reader, __file__]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,9 +1,7 @@
 """The functions of libtorch through which the C core reads a tensor.
 
-Each takes a few nanoseconds, where a call through Python takes fifty. DLPack's C exchange table
-would need most of those calls: it shows neither the size of the storage nor the lazy bits, and it
-counts as a write, which sets off copy on write. If anything here is missing, Python reads
-tensors.
+Each takes a few nanoseconds, where a call through Python takes fifty. If one is missing, the core
+reads tensors through `exchange`, and without that too, Python reads them.
 """
 
 import ctypes
@@ -60,6 +58,7 @@ _EXPORTED = {
 
 _extension_path: str | None = optional("torch._C:__file__", None)
 _impl_address = optional("torch:Tensor._cdata", None)
+WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 class Libtorch(NamedTuple):
@@ -76,13 +75,18 @@ class Libtorch(NamedTuple):
 
 def find(dtype_names: Sequence[str]) -> Libtorch | None:
     """The functions of the running torch, or None if it lacks any."""
-    offset, functions = _handle_offset(), addresses(*_FUNCTIONS)
+    offset, functions = handle_offset(), addresses(*_FUNCTIONS)
     constants = ["device_type_cpu", "layout_strided", *(f"dtype_{name}" for name in dtype_names)]
     getters = addresses(*(f"aoti_torch_{name}" for name in constants))
     if offset is None or functions is None or getters is None:
         return None
     cpu, strided, *codes = (ctypes.CFUNCTYPE(ctypes.c_int32)(getter)() for getter in getters)
     return Libtorch(functions, offset, cpu, strided, tuple(codes))
+
+
+def words_at(address: int, count: int) -> list[int]:
+    """The first `count` pointers or sizes of a struct."""
+    return list((ctypes.c_size_t * count).from_address(address))
 
 
 def addresses(*names: str) -> tuple[int, ...] | None:
@@ -106,12 +110,12 @@ def _address(name: str, extension_path: str) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _handle_offset() -> int | None:
+def handle_offset() -> int | None:
     """An at::Tensor is one pointer, first in a Python tensor, or after a flag in torch 2.9."""
     if _impl_address is None:
         return None
     tensor, start = torch.empty(0, device="cpu"), object.__basicsize__
-    for offset in (start, start + ctypes.sizeof(ctypes.c_void_p)):
+    for offset in (start, start + WORD):
         if ctypes.c_void_p.from_address(id(tensor) + offset).value == _impl_address.__get__(tensor):
             return offset
     return None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from torchferry._compat import libtorch
+from torchferry._compat.libtorch import WORD, words_at
 from torchferry._compat.names import PrivateNames, optional
 
 _sharing = PrivateNames(
@@ -26,7 +27,6 @@ new_shared_storage: Callable[[int], torch.UntypedStorage] = optional(
 _impl_address = optional("torch:UntypedStorage._cdata", None)
 _shared_descriptor = optional("torch:UntypedStorage._get_shared_fd", None)
 _lazy_clone = optional("torch:_lazy_clone", None)
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 class Layout(NamedTuple):
@@ -52,7 +52,10 @@ def find_layout() -> Layout | None:
     for storage in [torch.UntypedStorage(64, device="cpu") for _ in range(2)]:
         impl, data = _impl_address.__get__(storage), storage.data_ptr()
         # A StorageImpl has at least 11 words, and its DataPtr comes after 2 or 3 of them.
-        outer, inner = _words(id(storage), object.__basicsize__ // _WORD + 2), _words(impl, 8)
+        outer, inner = (
+            words_at(id(storage), object.__basicsize__ // WORD + 2),
+            words_at(impl, 8),
+        )
         if impl not in outer or inner.count(data) != 2:
             return None
         first = inner.index(data)
@@ -60,7 +63,7 @@ def find_layout() -> Layout | None:
         deleter = {first + 1: first + 2, first + 2: first + 1}.get(context, len(inner))
         if deleter >= len(inner):
             return None
-        offsets = (_WORD * word for word in (outer.index(impl), first, context, deleter))
+        offsets = (WORD * word for word in (outer.index(impl), first, context, deleter))
         found.add((*offsets, inner[deleter]))
     return Layout._make((*found.pop(), storage)) if len(found) == 1 else None
 
@@ -88,20 +91,16 @@ def find_hook_layout(layout: Layout) -> HookLayout | None:
     tensor = torch.empty(1, device="cpu")
     impl = _impl_address.__get__(tensor.untyped_storage())
     # After three words of the DataPtr come its device, the size, the flags and the materializer.
-    start, size = layout.data + 3 * _WORD, 4 * _WORD
+    start, size = layout.data + 3 * WORD, 4 * WORD
     before = ctypes.string_at(impl + start, size)
     _lazy_clone(tensor)
     after = ctypes.string_at(impl + start, size)
-    changed = [i for i in range(size - _WORD) if before[i] != after[i]]
+    changed = [i for i in range(size - WORD) if before[i] != after[i]]
     if len(changed) != 1 or (before[changed[0]], after[changed[0]]) != (0, 1):
         return None
-    if any(before[-_WORD:]) or int.from_bytes(after[-_WORD:], sys.byteorder) != materializer:
+    if any(before[-WORD:]) or int.from_bytes(after[-WORD:], sys.byteorder) != materializer:
         return None
-    return HookLayout(start + changed[0], start + size - _WORD, allocate, release)
-
-
-def _words(address: int, count: int) -> list[int]:
-    return list((ctypes.c_size_t * count).from_address(address))
+    return HookLayout(start + changed[0], start + size - WORD, allocate, release)
 
 
 def method_that_moves(storage: torch.UntypedStorage) -> str:

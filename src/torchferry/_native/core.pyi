@@ -5,6 +5,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchferry._compat.exchange import Exchange
 from torchferry._compat.libtorch import Libtorch
 from torchferry._compat.storage import HookLayout, Layout
 from torchferry._rules.layout.padding import Pad
@@ -25,6 +26,7 @@ def configure(
     shared_view: Callable[[torch.Tensor], Any],
     check_source: Callable[[NDArray[Any]], None],
     libtorch: Libtorch | None,
+    exchange: Exchange | None,
     storage_layout: Callable[[], Layout | None],
     watch_if_shared: Callable[[torch.UntypedStorage], bool],
     dtype_names: dict[Any, torch.dtype],
@@ -42,7 +44,7 @@ def configure(
 
     If any of `probes` is true, a transform, a tracer or a mode is on, and the core declines.
     `shared_view` is asked about each tensor while `shared` is not empty.
-    Without `libtorch`, the core reads no tensor.
+    Without `libtorch`, the core reads tensors through `exchange`, and shares none.
     `storage_layout` is called before the first hold, and `watch_if_shared` for a storage whose
     memory is not from torch's CPU allocator.
     `promotion` is a square table of indices into DTYPES, with 255 for "none".

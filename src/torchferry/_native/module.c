@@ -64,7 +64,7 @@ static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs
 {
 #define TAKE_AS(name, type) take(kwargs, #name, &type, &rt.name)
 #define TAKE(name) TAKE_AS(name, PyBaseObject_Type)
-    PyObject *promotion, *libtorch, *pooled_bytes;
+    PyObject *promotion, *libtorch, *exchange, *pooled_bytes;
     configured = TAKE_AS(probes, PyTuple_Type) && TAKE_AS(shared, PyDict_Type) &&
                  TAKE_AS(dtype_names, PyDict_Type) && TAKE(forward_level) && TAKE(open_node) &&
                  TAKE(refusal_type) && TAKE(refuse_nesting) && TAKE(shared_view) &&
@@ -73,9 +73,10 @@ static PyObject *py_configure(PyObject *module, PyObject *args, PyObject *kwargs
                  TAKE(empty_on_cpu) && TAKE(pixels_of) && TAKE(numpy_fallback) &&
                  TAKE(torch_fallback) && take(kwargs, "promotion", &PyBytes_Type, &promotion) &&
                  take(kwargs, "libtorch", &PyBaseObject_Type, &libtorch) &&
+                 take(kwargs, "exchange", &PyBaseObject_Type, &exchange) &&
                  take(kwargs, "pooled_bytes", &PyLong_Type, &pooled_bytes) &&
                  (rt.pooled_bytes = PyLong_AsSsize_t(pooled_bytes)) != -1 &&
-                 load_promotion(promotion) && load_libtorch(libtorch);
+                 load_promotion(promotion) && load_libtorch(libtorch) && load_exchange(exchange);
     return configured ? Py_NewRef(Py_None) : NULL;
 }
 

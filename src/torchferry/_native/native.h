@@ -206,7 +206,13 @@ Status view_tensor(PyObject *tensor, View *view, bool *requires_grad);
 Status hold_memory(const View *view, PyObject **holder);
 Status share_tensor(PyObject *tensor, PyObject **array);
 Status view_element(Job *job, PyObject *tensor, View *view);
+Status lay_out(View *view, int64_t ndim, const int64_t *sizes, const int64_t *strides);
 bool load_libtorch(PyObject *found);
+
+/* tensors_by_dlpack.c */
+bool load_exchange(PyObject *found);
+Status view_by_dlpack(PyObject *tensor, View *view, bool *requires_grad);
+void storage_by_offsets(PyObject *tensor, uintptr_t *start, int64_t *size);
 
 /* holds.c */
 typedef void (*Deleter)(void *context);

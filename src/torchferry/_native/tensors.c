@@ -141,23 +141,21 @@ static Status check_storage(PyObject *tensor, const View *view)
     }
     int64_t offset, held;
     Handle *handle = handle_of(tensor);
+    if (handle_offset == 0) {
+        uintptr_t start;
+        storage_by_offsets(tensor, &start, &held);
+        if (start == 0) return DECLINED;
+        return (double)held < (double)((uintptr_t)view->data - start) + reach ? DECLINED : DONE;
+    }
     if (lib.storage_offset(handle, &offset) || lib.storage_size(handle, &held)) return DECLINED;
     bool is_null = (uintptr_t)view->data == (uintptr_t)offset * kind_size(view->kind);
     return is_null || (double)held < (double)offset * size + reach ? DECLINED : DONE;
 }
 
-/* The kind, shape and strides of a plain tensor. No Python code runs. */
-static Status describe(PyObject *tensor, View *view, bool *requires_grad)
+/* Gives a view of a known kind its shape, and its strides, which torch counts in elements. */
+Status lay_out(View *view, int64_t ndim, const int64_t *sizes, const int64_t *strides)
 {
-    if (handle_offset == 0 || inspect_tensor(tensor, &view->kind, requires_grad) != DONE) {
-        return DECLINED;
-    }
-    Handle *handle = handle_of(tensor);
-    int64_t ndim, *sizes, *strides;
-    if (lib.dim(handle, &ndim) || ndim > NPY_MAXDIMS || lib.sizes(handle, &sizes) ||
-        lib.strides(handle, &strides)) {
-        return DECLINED;
-    }
+    if (ndim > NPY_MAXDIMS) return DECLINED;
     view->ndim = (int)ndim;
     view->shape = view->own_shape;
     view->strides = view->own_strides;
@@ -169,16 +167,27 @@ static Status describe(PyObject *tensor, View *view, bool *requires_grad)
     return DONE;
 }
 
-/* A view of a plain tensor, which borrows it. No Python code runs. */
-Status view_tensor(PyObject *tensor, View *view, bool *requires_grad)
+static Status view_by_libtorch(PyObject *tensor, View *view, bool *requires_grad)
 {
+    Handle *handle = handle_of(tensor);
+    int64_t ndim, *sizes, *strides;
     const void *data;
-    if (describe(tensor, view, requires_grad) != DONE || lib.const_data(handle_of(tensor), &data)) {
+    if (inspect_tensor(tensor, &view->kind, requires_grad) != DONE || lib.dim(handle, &ndim) ||
+        lib.sizes(handle, &sizes) || lib.strides(handle, &strides) ||
+        lay_out(view, ndim, sizes, strides) != DONE || lib.const_data(handle, &data)) {
         return DECLINED;
     }
     view->owner = tensor;
     view->data = data;
-    return check_storage(tensor, view);
+    return DONE;
+}
+
+/* A view of a plain tensor, which borrows it. No Python code runs. */
+Status view_tensor(PyObject *tensor, View *view, bool *requires_grad)
+{
+    Status status = handle_offset ? view_by_libtorch(tensor, view, requires_grad)
+                                  : view_by_dlpack(tensor, view, requires_grad);
+    return status == DONE ? check_storage(tensor, view) : DECLINED;
 }
 
 /* A view for build(). Autograd must see the copy of a tensor with a gradient or a tangent. */
@@ -204,9 +213,10 @@ Status hold_memory(const View *view, PyObject **holder)
     if (*holder == Py_None)
         Py_SETREF(*holder, PyObject_CallMethodNoArgs(tensor, rt.s_untyped_storage));
     /* Those calls ran Python code, so the view is checked again. */
-    const void *data;
+    View now;
+    bool tracked;
     Status status = *holder == NULL ? FAILED
-                    : lib.const_data(handle_of(tensor), &data) || data != view->data
+                    : view_tensor(tensor, &now, &tracked) != DONE || now.data != view->data
                         ? DECLINED
                         : check_storage(tensor, view);
     Py_DECREF(tensor);
@@ -223,7 +233,7 @@ Status share_tensor(PyObject *tensor, PyObject **array)
     int64_t offset;
     Handle *handle = handle_of(tensor);
     PyObject *hold = NULL;
-    Status status = view_tensor(tensor, &view, &tracked);
+    Status status = handle_offset ? view_tensor(tensor, &view, &tracked) : DECLINED;
     /* Asking to write gives a lazy clone memory of its own now, and not under the array. */
     if (status == DONE && lib.mutable_data(handle, &data)) status = DECLINED;
     if (status == DONE) status = hold_tensor(tensor, &hold);
