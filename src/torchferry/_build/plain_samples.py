@@ -1,7 +1,7 @@
 """The commonest calls of collate, with as little Python as they can have.
 
-The samples are dicts, tuples or lists. The C core writes each field of numbers, arrays or tensors,
-and any other field goes the way of `batches`.
+The samples are dicts, tuples, lists or single values. The C core writes each field of numbers,
+arrays or tensors, and any other field goes the way of `batches`.
 """
 
 from collections.abc import Callable
@@ -31,17 +31,20 @@ _MAX_LAYOUTS = 64
 
 
 def collate(samples: Any, options: Options) -> Any:
-    """The batch of `samples`, or None if they are not containers of one type and one shape.
+    """The batch of `samples`, or None if they are not all alike.
 
     `options` has no option but ``dtype=``.
     """
     columns = native.columns(samples)
-    if columns is None:
+    if columns is None and not (type(samples) is list and samples and type(samples[0]) in _LEAVES):
         return None
     custom = _custom_types()
     if custom and isinstance(samples[0], custom):
         return None
     empty, dtype = hand_over.allocator(), options.dtype or options.casts or None
+    if columns is None:
+        batch = native.build(samples, dtype=dtype, empty=empty, real=options.real)
+        return None if batch is NotImplemented else batch
     for key, column in columns.items() if type(columns) is dict else enumerate(columns):
         made: object = NotImplemented
         if type(column[0]) in _LEAVES and not (custom and isinstance(column[0], custom)):
