@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.convert.support import objects
-from tests.platforms import needs_linux
+from tests.platforms import needs_memory_limit
 from torchferry import collate, debug_callback, numpy_op, tensor, to_numpy, to_torch
 from torchferry.scipy import Objective
 
@@ -140,7 +140,7 @@ def test_shared_parts_are_converted_once(function):
     assert result.sum() in (1, 2)
 
 
-@needs_linux
+@needs_memory_limit
 def test_memory_caps_and_peaks():
     run("""
         import resource, numpy as np, pytest, torch, torchferry

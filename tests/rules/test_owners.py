@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
 
 from tests.modules import Calls
-from tests.platforms import needs_linux
+from tests.platforms import needs_memory_limit
 from torchferry import allow_numpy, collate, numpy_op, tensor, to_numpy, to_torch
 
 negative = numpy_op(np.negative, signature="()->()", vectorized=True, name="owners_negative")
@@ -119,7 +119,7 @@ def test_a_source_is_read_once():
     assert to_numpy([ReadOnce(), torch.ones(1).conj()])[0]["a"].tolist() == [1, 2]
 
 
-@needs_linux
+@needs_memory_limit
 def test_a_result_that_does_not_fit_in_memory_is_a_memory_error():
     program = """
 import resource, numpy as np, pytest, torch
