@@ -11,12 +11,21 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.epochs.support import TABLE, has_each_row_once, ids, write_files
+from tests.platforms import HAS_FORK
 from tests.snippets import ROOT
 from torchferry.data import Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 
+# A spawned worker takes seconds to start, and these tests start dozens.
+each_kind_of_data = pytest.mark.parametrize(
+    "data",
+    [pytest.param("memory", marks=[] if HAS_FORK else pytest.mark.slow), "files"],
+    indirect=True,
+)
 
+
+@each_kind_of_data
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_give_the_batches_of_each_epoch(make, persistent):
     alone = make(seed=0)
@@ -42,6 +51,7 @@ def test_a_spawned_worker_counts_epochs_for_its_parent(tmp_path):
     assert ids(ours) == ids(alone)
 
 
+@each_kind_of_data
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_a_stateful_loader_resumes_exactly(data, workers, persistent):
     def make():
