@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.platforms import HAS_COMPILER
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -16,10 +18,14 @@ settings.load_profile("seeded")
 # Programs. Importing them for doctests would load torch's OpInfo database, or need PyTensor.
 collect_ignore = ["memory/readonly/sweep.py", "released/write.py"]
 
+NO_COMPILER = "ignore:torchferry.pytensor could not compile.*InvalidCxxCompiler"
+
 
 def pytest_collection_modifyitems(items):
     is_simulated = getattr(sys.modules.get("tests.simulated_cuda"), "IS_ACTIVE", False)
     for item in items:
+        if not HAS_COMPILER:  # The linker then says so, and must give the same values eagerly.
+            item.add_marker(pytest.mark.filterwarnings(NO_COMPILER))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs CUDA, real or simulated"))
         elif item.get_closest_marker("real_gpu") and is_simulated:

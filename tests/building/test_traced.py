@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.building.strategies import assert_identical
 from tests.modules import Calls
+from tests.platforms import needs_compiler
 from tests.versions import HAS_OLD_DYNAMO, needs_lazy_inputs
 from torchferry import collate, tensor
 
@@ -87,6 +88,7 @@ def test_one_graph_serves_all_sizes(tracer, name):
     assert len(graphs) == 1
 
 
+@needs_compiler
 def test_inductor_gives_the_eager_result():
     # The Inductor of torch 2.9 writes C++ that does not compile for a float from item().
     unbacked = "unbacked bool" if HAS_OLD_DYNAMO else "unbacked"

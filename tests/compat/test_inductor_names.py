@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.platforms import needs_compiler
 from torchferry._compat import inductor as compat_inductor
 from torchferry._compat import modes
 
@@ -38,6 +39,7 @@ def test_reading_a_value_stops_a_trace(read):
         trace(lambda x: (x * float(read(x)),), torch.ones(()))
 
 
+@needs_compiler
 def test_compiled_code_takes_a_list_and_calls_kernels_of_known_names():
     module = trace(lambda x: (torch.cat([x.sin(), x * 2]),), torch.zeros(3))
     code = compat_inductor.inductor_compile(module, {"compile_threads": 1})

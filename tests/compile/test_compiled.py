@@ -11,6 +11,7 @@ import scipy.special
 import torch
 from torch.func import grad, vmap
 
+from tests.platforms import needs_compiler
 from tests.versions import HAS_OLD_DYNAMO, needs_lazy_inputs
 from torchferry import to_numpy, to_torch
 
@@ -32,7 +33,9 @@ def compiled(fn, backend="eager", **options):
     return torch.compile(fn, backend=backend, **options)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[needs_compiler, pytest.mark.slow])]
+)
 def test_round_trip_through_scipy_sees_each_input_and_each_write(backend):
     def f(x):
         y = x * 2

@@ -11,6 +11,8 @@ from torchferry.pytensor import TorchLinker
 
 # With next to no rewrites, the Op under test is the Op that runs.
 PYTHON = Mode("py", None)
+# PyTensor refuses a sorter that is wider than a C long.
+SORTER = np.dtype("l").name
 TOLERANCE = {"float16": 2e-3, "float32": 2e-5, "complex64": 2e-5}
 
 

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from tests.op.subjects import assignment, expm, jv, sample, solve
+from tests.platforms import needs_compiler
 from tests.versions import needs_torch_2_12
 from torchferry import numpy_op
 
@@ -178,6 +179,7 @@ def test_outputs_alias_nothing():
     assert (x.tolist(), table.tolist()) == ([1, 1], [0, 0])
 
 
+@needs_compiler
 def test_inductor_gets_numpy_values_in_the_declared_dtype_and_strides():
     cbrt = numpy_op(np.cbrt)
     cumsum = numpy_op(np.cumsum, signature="(n)->(n)", dtype="int64")

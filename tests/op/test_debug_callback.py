@@ -7,6 +7,7 @@ from torch.func import functionalize, grad, jacfwd, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.modules import Calls
+from tests.platforms import needs_compiler
 from torchferry import debug_callback
 
 
@@ -37,7 +38,10 @@ TRANSFORMS = {
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(
+    "transform",
+    [pytest.param(name, marks=[needs_compiler] * (name == "inductor")) for name in TRANSFORMS],
+)
 def test_every_call_happens_once_and_in_order(transform):
     seen = []
 

@@ -23,6 +23,8 @@ def device(request):
 
 
 def counter(state, backend, amount=1.0):
+    if backend == "FAST_RUN" and not pytensor.config.cxx:
+        backend = pytensor.Mode("vm", "fast_run")  # PyTensor 2.38 resolves the name to a tuple
     return pytensor.function([], state.sum(), updates={state: state + amount}, mode=backend)
 
 

@@ -10,6 +10,7 @@ from pytensor.raise_op import Assert
 
 from tests.linker.ops import Cbrt, SmoothCbrt
 from tests.linker.oracle import table
+from tests.platforms import needs_compiler
 from tests.versions import needs_torch_2_12
 from torchferry.pytensor import mode, register_lowering, wrap_torch
 
@@ -63,7 +64,9 @@ def test_value_and_gradient(case):
         assert_same_value_and_gradient(fn, lambda x: plain(x + 1) * 2, x)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["eager", pytest.param("inductor", marks=[needs_compiler, pytest.mark.slow])]
+)
 @needs_torch_2_12
 def test_one_caller_tells_two_functions_apart(backend):
     fn = compiled(lambda f, x: f(x=x) + 1, backend=backend)

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.linker.lowerings.test_control_flow import SCANS, recurrence, scan
 from tests.linker.oracle import check, function, normal, plain, reference, table
+from tests.platforms import needs_compiler
 from torchferry import numpy_op
 from torchferry._native import core
 from torchferry.pytensor import mode
@@ -54,6 +55,7 @@ def test_values_and_gradients_for_any_length(differentiated, x):
             np.testing.assert_allclose(result, want, rtol=1e-11, strict=True)
 
 
+@needs_compiler
 def test_no_python_runs_for_each_step(differentiated):
     f = differentiated[2]
     f(normal(10), 0.7)
@@ -99,6 +101,7 @@ def whole():
     return [x, links], path[-3:] * 2, function([x, links], path[-3:] * 2, COMPILED)
 
 
+@needs_compiler
 def test_a_scan_does_not_split_the_compiled_code_around_it(whole):
     inputs, output, f = whole
     f(np.ones(4), [0] * 7)  # compiles on equal initial values, which hide a mix-up of rows
@@ -169,5 +172,6 @@ def test_an_error_in_a_call_ends_the_c_loop():
     "backend", [plain(compile=True), mode(compile=True)], ids=["plain", "rewritten"]
 )
 @pytest.mark.parametrize("case", **table(SCANS))
+@needs_compiler
 def test_every_kind_of_scan_compiles(case, backend):
     check(*case, mode=backend)

@@ -14,6 +14,7 @@ from pytensor.tensor.xlogx import xlogx, xlogy0
 
 from tests.linker.lowerings import test_special
 from tests.linker.oracle import check, function, normal, plain, table
+from tests.platforms import needs_compiler
 from torchferry.pytensor import mode
 
 EDGES = [0, 1e-12, 1e-3, 0.3, 0.5, 1, 1.5, 2, 2.5, 7.3, 21, 40, 800, np.inf]
@@ -176,6 +177,7 @@ def test_rewrites_for_stability_apply():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@needs_compiler
 def test_compiled_ops_on_edge_values(dtype):
     names = [name for name in UNARY if name not in test_special.UNARY]
     compiled = Mode(plain(compile=True).linker, None)

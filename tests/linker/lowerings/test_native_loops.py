@@ -17,6 +17,7 @@ from pytensor.tensor.elemwise import Elemwise
 from tests.linker.lowerings.test_compiled_scan import COMPILED, python_calls
 from tests.linker.lowerings.test_control_flow import scan
 from tests.linker.oracle import function, normal
+from tests.platforms import needs_compiler
 from torchferry.pytensor import fallbacks, mode
 
 pytestmark = pytest.mark.filterwarnings("ignore:The `mode` argument")
@@ -49,6 +50,7 @@ def test_each_element_of_a_compiled_scalar_loop_stops_by_itself(count_tensors, s
             np.testing.assert_array_equal(result.numpy(), expected, strict=True)
 
 
+@needs_compiler
 def test_a_scalar_loop_does_not_split_the_compiled_code_around_it():
     f, steps = counting(COMPILED), np.full(3, 10**6)
     # The first call takes no step, so the loop is compiled after the code around it.
@@ -59,6 +61,7 @@ def test_a_scalar_loop_does_not_split_the_compiled_code_around_it():
     assert fallbacks(f) == []
 
 
+@needs_compiler
 def test_a_scalar_loop_under_vmap_and_autograd(count_tensors):
     steps, starts, limits = np.full(2, 10**6), np.array([0.0, 2.0]), torch.tensor([1.5, 7, 900])
     batched = torch.vmap(lambda limit: count_tensors(steps, starts, limit)[0])
@@ -92,6 +95,7 @@ def filter_tensors():
 
 
 @pytest.mark.parametrize("axes", [(None, None, 0), (0, 0, None)], ids=str)
+@needs_compiler
 def test_a_batch_of_scans_is_one_loop_in_c(filter_tensors, axes):
     def values(length):
         batches = normal(4, length, 3), normal(4, 2, 3, seed=1), normal(4, seed=2)
@@ -107,6 +111,7 @@ def test_a_batch_of_scans_is_one_loop_in_c(filter_tensors, axes):
     assert fallbacks(filter_tensors) == []
 
 
+@needs_compiler
 def test_each_thread_gets_a_loop_in_c(filter_tensors):
     x, start = normal(2000, 3), normal(2, 3)
 
@@ -119,6 +124,7 @@ def test_each_thread_gets_a_loop_in_c(filter_tensors):
     assert calls(filter_tensors) < 1000
 
 
+@needs_compiler
 def test_a_vectorised_scan_is_one_loop_in_c():
     x, start, rate, rates = pt.dmatrix(), pt.dmatrix(), pt.dscalar(), pt.dvector()
     output = vectorize_graph(filtered(x, start, rate)[1], {rate: rates})

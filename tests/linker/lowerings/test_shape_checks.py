@@ -10,7 +10,7 @@ import pytest
 from pytensor.compile.mode import Mode
 from pytensor.tensor import fft, linalg, signal
 
-from tests.linker.oracle import PYTHON, function, plain, table
+from tests.linker.oracle import PYTHON, SORTER, function, plain, table
 from torchferry.pytensor import mode
 
 C = Mode("cvm", None)
@@ -51,7 +51,7 @@ OPS = {
     "repeat": (lambda x, r: pt.repeat(x, r, 0), "f1 i1"),
     "choose": (pt.choose, "i1 f2"),
     "permute": (lambda x, p: pt.permute_row_elements(x, p.argsort()), "f2 f2"),
-    "searchsorted": (lambda x, s: pt.searchsorted(x * 0, x, sorter=s), "f1 i1"),
+    "searchsorted": (lambda x, s: pt.searchsorted(x * 0, x, sorter=s.astype(SORTER)), "f1 i1"),
     "ravel_multi_index": (lambda i, j: pt.ravel_multi_index((i, j), (2, 2)), "i1 i1"),
     "fill_diagonal": (lambda x: pt.fill_diagonal(x, 1.0), "f3"),
     "convolve1d": (lambda x, k: signal.convolve1d(x, k, "valid"), "f1 f1"),

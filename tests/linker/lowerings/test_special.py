@@ -1,5 +1,7 @@
 """Elementary and special functions against SciPy, at poles, infinities and near overflow."""
 
+import sys
+
 import numpy as np
 import pytensor.tensor as pt
 import pytest
@@ -7,6 +9,7 @@ import torch
 from scipy import special
 
 from tests.linker.oracle import check, function, plain, versions
+from tests.platforms import needs_compiler
 from torchferry.pytensor import mode
 
 # Around where exp, cosh, erfc, erfcx, gamma and i0 leave the range of float32 and of float64.
@@ -45,7 +48,10 @@ def errors(name, x, result):
     with np.errstate(all="ignore"):
         expected = UNARY[name](x.astype("float64")).astype(result.dtype)
         tolerance = 1e-12 if x.dtype == "float64" else 1e-5
-        right = np.isclose(result, expected, tolerance, limits.tiny, equal_nan=True)
+        # Left of zero, terms near 8 cancel. SciPy and torch round them alike only with one pow.
+        cancels = sys.platform == "win32" and name == "polygamma 2"
+        floor = np.where(cancels & (x < 0), 1e-15, limits.tiny)
+        right = np.isclose(result, expected, tolerance, floor, equal_nan=True)
     return sorted({repr(case) for case in np.stack([x, result, expected], 1)[~right].tolist()})
 
 
@@ -79,6 +85,7 @@ def test_compiled_functions_of_one_argument(dtype, length):
 
 
 @pytest.mark.parametrize("name", ["gammainc", "gammaincc"])
+@needs_compiler
 def test_compiled_incomplete_gamma_has_the_eager_tail_of_a_large_shape(name):
     a, x = pt.dvectors("a", "x")
     eager, compiled = (
@@ -91,6 +98,7 @@ def test_compiled_incomplete_gamma_has_the_eager_tail_of_a_large_shape(name):
     assert versions(compiled) == 1
 
 
+@needs_compiler
 def test_compiled_inverse_hyperbolic_functions_of_huge_values():
     x, values, names = pt.dvector(), long_vector("float64"), ["arccosh", "arcsinh"]
     f = function([x], [build(name, x) for name in names], plain(compile=True))

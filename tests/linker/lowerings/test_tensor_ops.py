@@ -11,7 +11,17 @@ from pytensor.tensor import extra_ops, fft, signal
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import ProdWithoutZeros
 
-from tests.linker.oracle import PYTHON, check, function, normal, plain, reference, symbols, table
+from tests.linker.oracle import (
+    PYTHON,
+    SORTER,
+    check,
+    function,
+    normal,
+    plain,
+    reference,
+    symbols,
+    table,
+)
 from torchferry.pytensor import mode
 
 V, M, T = normal(6), normal(4, 5), normal(3, 4, 5)
@@ -123,7 +133,11 @@ CASES = {
         WITH_NAN,
         [2.0, np.nan, np.inf, -5],
     ),
-    "searchsorted with sorter": (lambda x, v: pt.searchsorted(x, v, sorter=x.argsort()), V, INTS),
+    "searchsorted with sorter": (
+        lambda x, v: pt.searchsorted(x, v, sorter=x.argsort().astype(SORTER)),
+        V,
+        INTS,
+    ),
     "unique": (lambda x: pt.unique(x, True, True, True), WITH_NAN),
     "unique rows": (
         lambda x: [*pt.unique(x, True, True, True, axis=1), pt.unique(x)],

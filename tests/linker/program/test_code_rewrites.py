@@ -8,6 +8,7 @@ import scipy.special
 import torch
 
 from tests.linker.oracle import function, normal, reference
+from tests.platforms import needs_compiler
 from torchferry.pytensor import mode
 from torchferry.pytensor._inductor import series
 from torchferry.pytensor._inductor.decompositions import decompositions
@@ -62,6 +63,7 @@ def test_tiny_factorisations_and_solves_match_lapack(size, upper):
         torch.testing.assert_close(result, torch.linalg.solve_triangular(a, b, **options))
 
 
+@needs_compiler
 def test_tall_tensors_known_indices_and_near_duplicates():
     x, w = pt.dmatrix(), pt.dvector()
     design, group = normal(41, 3, seed=5), np.arange(41) ** 2 % 7 - 2

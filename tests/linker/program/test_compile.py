@@ -14,6 +14,7 @@ from pytensor.raise_op import Assert
 from tests.linker.lowerings import test_linalg, test_tensor_ops
 from tests.linker.ops import Cbrt
 from tests.linker.oracle import check, normal, plain, table, versions
+from tests.platforms import needs_compiler
 from torchferry.pytensor import mode, register_lowering
 from torchferry.pytensor._program import code_cache
 
@@ -36,6 +37,7 @@ def linked():
     return f, total
 
 
+@needs_compiler
 def test_compiled_code_follows_its_inputs(linked):
     f, total = linked
     total.set_value(10.0)
@@ -48,6 +50,7 @@ def test_compiled_code_follows_its_inputs(linked):
     assert (versions(f), total.get_value()) == (1, 14)
 
 
+@needs_compiler
 def test_other_layouts_never_reach_code_made_for_one(linked, monkeypatch):
     f, _ = linked
     monkeypatch.setattr(code_cache, "MOST_VERSIONS", 1)
@@ -67,6 +70,7 @@ def test_other_layouts_never_reach_code_made_for_one(linked, monkeypatch):
 @pytest.mark.parametrize(
     ("x", "index", "error"), [(200.0, 1, AssertionError), (1.0, 20, IndexError)]
 )
+@needs_compiler
 def test_compiled_checks_raise_and_leave_state(linked, x, index, error):
     f, total = linked
     for _ in range(2):
@@ -77,6 +81,7 @@ def test_compiled_checks_raise_and_leave_state(linked, x, index, error):
     assert total.get_value() == before
 
 
+@needs_compiler
 def test_a_compiled_function_pickles(linked):
     f, _ = linked
     np.testing.assert_allclose(
@@ -84,6 +89,7 @@ def test_a_compiled_function_pickles(linked):
     )
 
 
+@needs_compiler
 def test_a_fallback_is_not_frozen_and_gradients_still_flow():
     y = pt.dvector()
     outputs = (pt.sin(Cbrt()(X)) * y + y.size).sum()
@@ -97,6 +103,7 @@ def test_a_fallback_is_not_frozen_and_gradients_still_flow():
     np.testing.assert_allclose(gradient, np.sin(np.cbrt(x)))
 
 
+@needs_compiler
 def test_autograd_and_vmap_run_compiled_code():
     data = normal(3)
     cost = (pt.switch(X > 0, pt.sqrt(X), X) * zero_grad(X) * data).sum()
@@ -129,6 +136,7 @@ def test_autograd_and_vmap_run_compiled_code():
     torch.testing.assert_close(jacobian, torch.func.grad(plain)(x[0]))
 
 
+@needs_compiler
 def test_auto_compiles_once_that_pays(monkeypatch):
     data = np.arange(50_000.0)
     f = pytensor.function([X], (X * data)[[0, 2]].set(1).sum(), mode=mode())
@@ -158,11 +166,13 @@ def test_a_failed_compile_warns_once_and_runs_eagerly():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", **table(test_tensor_ops.CASES | test_linalg.CASES))
+@needs_compiler
 def test_every_lowering_compiles(case):
     check(*case, mode=plain(compile=True), rtol=2e-5)
 
 
 @pytest.mark.slow
+@needs_compiler
 def test_every_kind_of_index_compiles():
     def build(x, *parts):
         views = [x[index(*parts)] for index in tables.INDICES.values()]

@@ -5,6 +5,7 @@ import pytensor
 import pytest
 from pytensor.compile.mode import Mode
 
+from tests.platforms import needs_compiler
 from torchferry.pytensor import fallbacks, mode
 
 pm = pytest.importorskip("pymc")
@@ -45,6 +46,7 @@ def test_the_value_matches_the_python_backend_and_the_gradient_its_differences(n
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", GALLERY)
+@needs_compiler
 def test_compiled_code_matches_the_c_backend(name):
     model = GALLERY[name]()
     f, g = linked(model, mode(compile=True)), linked(model, Mode("cvm", "fast_run"))

@@ -62,6 +62,7 @@ def test_logp_and_gradient_match_the_python_backend(name):
         for name in pymc_models.MODELS
     ],
 )
+@needs_compiler
 def test_compiled_logp_and_gradient_match_the_c_backend(name):
     compare(name, mode(compile=True, fallback="raise"), C)
 

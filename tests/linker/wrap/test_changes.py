@@ -16,6 +16,7 @@ from torch import nn
 
 from tests.linker.ops import Cbrt
 from tests.linker.oracle import normal, table, versions
+from tests.platforms import needs_compiler
 from torchferry.pytensor import mode, register_lowering, wrap_torch
 
 X, V = pt.tensor("x", shape=(3,)), normal(3)
@@ -114,6 +115,7 @@ def test_a_change_ends_the_plan_that_compiled_code_rests_on(change):
     assert (f.vm.graph.latest is link) == keeps_tensors
 
 
+@needs_compiler
 def test_compiled_code_follows_a_new_weight_and_an_attribute():
     layer, scale = nn.Linear(3, 3).double(), [2.0]
     f = pytensor.function(
@@ -186,6 +188,7 @@ def test_an_equal_number_is_no_change():
     assert f.vm.graph.current() is link
 
 
+@needs_compiler
 def test_a_lowering_follows_what_it_closes_over():
     class Scaled(Cbrt):
         pass

@@ -12,6 +12,7 @@ from pytensor.graph.replace import vectorize_graph
 from torch import nn
 
 from tests.linker.oracle import normal, table, versions
+from tests.platforms import needs_compiler
 from torchferry.pytensor import fallbacks, mode, wrap_torch
 
 EAGER = mode(compile=False, fallback="raise")
@@ -175,6 +176,7 @@ def test_integers_are_connected_as_in_pytensors_own_ops(backend):
     assert gradients(*wrapped) == gradients(pt.argmax, pt.mul, lambda x, i: x[i])
 
 
+@needs_compiler
 def test_compiled_code_follows_the_weights():
     net = network(torch.float32)
     y = wrap_torch(lambda x: net(x.float()))(X).sum()

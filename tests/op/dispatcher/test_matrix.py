@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.modules import Calls
 from tests.op.subjects import SUBJECTS, sample
+from tests.platforms import needs_compiler
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:There is a performance drop"),
@@ -145,13 +146,16 @@ TRACERS = {
     ),
     "`export`, save, load, `hessian`": (lambda f: hessian(loss(reloaded(f))), "`hessian`"),
 }
-SLOW = {("Inductor, dynamic shapes", name) for name in SUBJECTS if name != "jv"}
+
+
+def marks(row, name):
+    return [needs_compiler, *[pytest.mark.slow] * (name != "jv")] if "Inductor" in row else []
 
 
 @pytest.mark.parametrize(
     ("row", "name"),
     [
-        pytest.param(row, name, marks=[pytest.mark.slow] * ((row, name) in SLOW))
+        pytest.param(row, name, marks=marks(row, name))
         for row in [*TRANSFORMS, *TRACERS]
         for name in SUBJECTS
     ],
