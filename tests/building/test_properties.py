@@ -107,7 +107,8 @@ def test_every_16_bit_float_and_its_neighbours_round_as_in_torch(dtype):
 def test_every_float16_is_read_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     made = torchferry.tensor([halves], dtype=torch.float32)
-    np.testing.assert_array_equal(made[0].numpy(), halves.astype(np.float32))
+    with np.errstate(invalid="ignore"):  # Arm flags the cast of a signalling NaN
+        np.testing.assert_array_equal(made[0].numpy(), halves.astype(np.float32))
 
 
 @st.composite
