@@ -78,7 +78,7 @@ class _Collator:
             if first is None and not is_named and options.vocabulary is None:
                 return None
         is_sample = len(ancestors) == 0
-        if options.takes_ragged and not is_sample and isinstance(first, (list, np.ndarray)):
+        if options.takes_ragged() and not is_sample and isinstance(first, (list, np.ndarray)):
             node = fields.split_lists_of_dicts(column)
             if node is not None:
                 return self._lists_of_dicts(column, node, options, ancestors)
@@ -94,7 +94,7 @@ class _Collator:
             if "flat" in options.named:
                 raise padding.no_rows("flat")
             return column
-        if options.takes_ragged and (
+        if options.takes_ragged() and (
             fields.holds_rows(column, is_sample) or ("flat" in options.named and cls is list)
         ):
             return self._numbers(column, first, options)

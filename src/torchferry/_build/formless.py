@@ -20,7 +20,7 @@ from torchferry._rules.options import Options
 
 def stack(column: Sequence[Any], options: Options) -> object:
     """The batch of a column of descriptions. None if it is for a dense tensor."""
-    if all(isinstance(source, Sparse) for source in column) and not options.takes_ragged:
+    if all(isinstance(source, Sparse) for source in column) and not options.takes_ragged():
         return _stack_sparse([source.matrix for source in column], options)
     return _stack_arrays(column, options)
 

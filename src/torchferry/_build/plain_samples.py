@@ -113,7 +113,7 @@ def collate_laid_out(
 def _by_core(column: list[Any], options: Options, empty: Any) -> object:
     dtype, pad, cls = options.dtype or options.casts or None, options.arrangement, type(column[0])
     # A list that starts with a number is a row, and no record.
-    is_row = cls is list and options.takes_ragged and _starts_with_number(column[0])
+    is_row = cls is list and options.takes_ragged() and _starts_with_number(column[0])
     if (flat := options.flat) is not None:
         if not (is_row and flat.axis in (0, -1)):
             joined = native.join_rows(column, axis=flat.axis, dtype=dtype, empty=empty)

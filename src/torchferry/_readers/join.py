@@ -127,7 +127,7 @@ def _join_numbers(sources: list[Numbers], options: Options) -> Numbers:
         typed = [source for source in sources if source.is_typed]
         typed = [source for source in typed if _has_elements(source)] or typed
         joined = _end_to_end(sources, _common_dtype(typed, options), bool(typed), options)
-    return joined if options.takes_ragged else rectangular(joined, options)
+    return joined if options.takes_ragged() else rectangular(joined, options)
 
 
 def _has_elements(source: Numbers) -> bool:
@@ -202,7 +202,7 @@ def _as_ragged(source: Numbers, options: Options) -> Ragged:
         return source
     length, *inner = source.shape
     # A piece with only missing rows does not know their shape.
-    if (not options.takes_ragged or not inner) and _is_all_missing(source):
+    if (not options.takes_ragged() or not inner) and _is_all_missing(source):
         none = _filling((0,), source.dtype, [], False)
         return Ragged(source.dtype, lambda: [None] * length, none, np.full(length, -1))
     if not inner:

@@ -195,7 +195,7 @@ def _read_rows(
     dtype, is_typed = _common_dtype(list(seen.values()))
     shapes = {row.shape if isinstance(row, Dense) else None for row in seen.values()}
     shape = shapes.pop()
-    if shapes or shape is None or (null_types and options.takes_ragged):
+    if shapes or shape is None or (null_types and options.takes_ragged()):
         cast = {key: _as_dtype(row, dtype) for key, row in seen.items()}
         return _nest([cast.get(id(item)) for item in array.flat], array.shape, dtype, is_typed)
     if array.ndim + len(shape) > _MAX_DIMS:

@@ -59,7 +59,7 @@ class Options(NamedTuple):
     named: tuple[str, ...] = ()
     matched: dict[tuple[str, Hashable], bool] | None = None
 
-    @property
+    # Not a property, which the Dynamo of torch 2.9 cannot read from a NamedTuple.
     def takes_ragged(self) -> bool:
         """Whether rows may differ in length. A missing row is then not a row of missing values."""
         return self.pad is not None or self.jagged or self.flat is not None

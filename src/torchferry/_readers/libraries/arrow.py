@@ -57,14 +57,14 @@ def read(x: Any, options: Options) -> Source | None:
         names, columns = x.column_names, x.columns
     elif pa.types.is_struct(x.type):
         names, columns = [field.name for field in x.type], x.flatten()
-    elif options.takes_ragged and not options.jagged and _is_list_of_structs(x.type):
+    elif options.takes_ragged() and not options.jagged and _is_list_of_structs(x.type):
         names = [field.name for field in x.type.value_type]
         columns = [_lists_of_field(x, index) for index in range(len(names))]
     elif options.codes and arrow_codes.has_dictionary(x.type):
         codes, categories = arrow_codes.encode(x)
-        return as_codes(read_column(codes, options.takes_ragged), categories.to_pylist)
+        return as_codes(read_column(codes, options.takes_ragged()), categories.to_pylist)
     else:
-        return read_column(x, keeps_null_rows=options.takes_ragged)
+        return read_column(x, keeps_null_rows=options.takes_ragged())
     return table([(name, _plain_view(c) or c) for name, c in zip(names, columns, strict=True)])
 
 

@@ -43,8 +43,8 @@ def read(x: Any, options: Options) -> Source:
     if options.codes and ak.is_categorical(ak.Array(_innermost(x.layout))):
         categories = ak.categories(x)
         codes = ak.transform(_to_codes, x)
-        return as_codes(_read_array(codes, options.takes_ragged), categories.to_list)
-    return _read_array(x, options.takes_ragged)
+        return as_codes(_read_array(codes, options.takes_ragged()), categories.to_list)
+    return _read_array(x, options.takes_ragged())
 
 
 def _with_all_fields(x: Any) -> Any:
