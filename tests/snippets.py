@@ -24,7 +24,11 @@ def run_page(path):
     blocks = [block for block in _BLOCK.finditer(text) if HAS_RAY or "import ray" not in block[2]]
     module = types.ModuleType("snippets_" + path.stem.replace("-", "_"))
     sys.modules[module.__name__] = module  # dataclasses and pickle look their module up
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    # Windows cannot delete a file that the page still has mapped.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        contextlib.chdir(scratch),
+    ):
         for block in blocks:
             line = text.count("\n", 0, block.start(2))
             if block[1] == "python":

@@ -113,7 +113,8 @@ def test_every_float16_is_read_exactly():
 
 @st.composite
 def array_makers(draw):
-    dtype = draw(st.sampled_from([d for d in NUMPY_DTYPES if d != np.uint64]))
+    # By name, since default_collate knows only one of the C types of each layout.
+    dtype = draw(st.sampled_from([np.dtype(d.name) for d in NUMPY_DTYPES if d != np.uint64]))
     arrays = hnp.arrays(dtype, draw(hnp.array_shapes(min_dims=0, max_dims=2, max_side=3)))
     return draw(st.sampled_from([arrays, arrays.map(torch.from_numpy), hnp.from_dtype(dtype)]))
 

@@ -97,6 +97,8 @@ def test_many_kinds_of_input_do_not_exhaust_the_compiler():
     def run(x):
         return to_torch([to_numpy(x), pd.Series([1])])[0]
 
+    # On Windows, `disable` alone lets `run` compile: torch 2.13 looks for a path with slashes.
+    torch._dynamo.eval_frame.skip_code(run.__code__)
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for ndim in range(12):
             caller = eval("lambda x: run(x + 1)", {"run": torch.compiler.disable(run, False)})

@@ -171,6 +171,16 @@ def test_memory_caps_and_peaks():
     """)
 
 
+def test_elements_past_2_to_the_31_are_read():
+    array = np.zeros((2**11 + 1, 2**20), np.uint8)  # Pages that are never touched take no memory.
+    array[-1] = 7
+    shared = to_torch(to_numpy(to_torch(array)).reshape(-1))
+    assert (shared[2**31 - 1], shared[2**31]) == (0, 7)
+    for rows in (array[:: 2**11, :2], shared.view(array.shape)[:: 2**11, :2]):
+        assert tensor([rows]).tolist() == [[[0, 0], [7, 7]]]
+
+
+@pytest.mark.slow  # It has to write 2 GiB.
 def test_more_than_2_to_the_31_elements():
     row = np.zeros(2**20, np.uint8)
     last = row + 7

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from tests.data.epochs.support import ids
+from tests.platforms import HAS_FORK
 from torchferry.data import Batches
 
 
@@ -38,7 +39,7 @@ def main(folder):
     loaders = {
         "made early": early,
         "budget": make(budget={"tokens": 40}, shard=True),
-        "workers": DataLoader(make(8, shard=True), None, num_workers=2),
+        "workers": DataLoader(make(8, shard=True), None, num_workers=2 if HAS_FORK else 1),
     }
     report = {name: [ids(loader), ids(loader)] for name, loader in loaders.items()}
 

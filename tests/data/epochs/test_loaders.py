@@ -65,6 +65,7 @@ def test_a_stateful_loader_resumes_exactly(data, workers, persistent):
         rest += ids([batch])
         states.append(loader.state_dict())
     finished, following = loader.state_dict(), ids(loader)
+    del loader  # and with it any persistent workers
     for done in (1, len(rest) - 1):
         resumed = make()
         resumed.load_state_dict(states[done - 1])
