@@ -154,6 +154,13 @@ def test_zero_derivatives_are_not_reported(function, x, order):
 
 
 @pytest.mark.parametrize("order", [1, 2])
+def test_values_that_are_only_rounding_have_no_derivative_at_any_point(order):
+    x = np.linspace(-3, 3, 1201)
+    value, _, _ = derive(lambda x: np.sin(x) ** 2 + np.cos(x) ** 2 - 1, x, wrt=[X] * order, loop=1)
+    np.testing.assert_allclose(value, 0, atol=1e-7)
+
+
+@pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize(("offset", "period"), [(1e6, 1e3), (1e10, 1.0), (1e8, 1e6)])
 def test_a_bounded_function_on_a_large_offset_is_not_taken_for_rounding(offset, period, order):
     value, _, _ = derive(lambda x: offset + np.sin(x / period + 1), 1.0, wrt=[X] * order)

@@ -191,8 +191,9 @@ class _Estimator:
             found = self._search_mixed(axes, wanted)
         best, unmoved = found.best, np.where(weight == 0, 0, np.nan)
         # Values that are nothing but rounding, as in sin(x)**2 + cos(x)**2 - 1, have no slope.
-        is_rounding = (best.magnitude < _FAR_ABOVE * best.level) & (best.level < CANCELLED)
-        value = np.where(is_rounding & (abs(best.value) <= best.error), 0, best.value)
+        # By chance, a residual can be a hundredth of that rounding, and a value a few errors.
+        is_rounding = (best.magnitude < 10 * _FAR_ABOVE * best.level) & (best.level < CANCELLED)
+        value = np.where(is_rounding & (abs(best.value) <= 4 * best.error), 0, best.value)
         estimate = (
             np.where(wanted, value * weight, unmoved),
             np.where(wanted, best.error * weight, unmoved),
