@@ -177,6 +177,11 @@ def test_hidden_functions_hide_what_they_call():
     def hidden(x):
         return inner(x)
 
+    def caller(x):
+        return hidden(x)
+
     dispatcher.hide_from_dynamo(hidden)
-    skipped = torch.compiler.disable(lambda x: hidden(x), recursive=False)
+    # On Windows, `disable` alone lets `caller` compile: torch 2.13 looks for a path with slashes.
+    torch._dynamo.eval_frame.skip_code(caller.__code__)
+    skipped = torch.compiler.disable(caller, recursive=False)
     assert torch.compile(lambda x: skipped(x), backend="eager")(X).tolist() == [1, 2]
