@@ -22,7 +22,7 @@ def _has_compiler():
     return target.startswith(platform.machine())
 
 
-def _can_limit_memory():
+def _is_qemu():
     """qemu accepts a limit on the address space, and does not set it."""
     if sys.platform != "linux":
         return False
@@ -30,15 +30,16 @@ def _can_limit_memory():
 
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     if soft != resource.RLIM_INFINITY:
-        return True
+        return False
     resource.setrlimit(resource.RLIMIT_AS, (2**60, hard))
     is_set = resource.getrlimit(resource.RLIMIT_AS)[0] == 2**60
     resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
-    return is_set
+    return not is_set
 
 
 HAS_FORK = "fork" in multiprocessing.get_all_start_methods()
 HAS_COMPILER = _has_compiler()
+IS_QEMU = _is_qemu()
 HAS_RAY = find_spec("ray") is not None
 
 needs_fork = pytest.mark.skipif(not HAS_FORK, reason="needs fork")
@@ -46,7 +47,12 @@ needs_linux = pytest.mark.skipif(
     sys.platform != "linux", reason="needs Linux's /proc, resource limits or system calls"
 )
 needs_memory_limit = pytest.mark.skipif(
-    not _can_limit_memory(), reason="needs Linux's limit on the address space, which qemu ignores"
+    sys.platform != "linux" or IS_QEMU,
+    reason="needs Linux's limit on the address space, which qemu ignores",
+)
+needs_kernel_mappings = pytest.mark.skipif(
+    sys.platform != "linux" or IS_QEMU,
+    reason="needs Linux's own mmap and /proc/self/maps, which qemu imitates",
 )
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
 needs_ray = pytest.mark.skipif(not HAS_RAY, reason="needs Ray")
