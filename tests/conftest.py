@@ -1,10 +1,11 @@
+import asyncio
 import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.platforms import HAS_COMPILER
+from tests.platforms import HAS_COMPILER, IS_WINE
 
 settings.register_profile(
     "seeded",
@@ -14,6 +15,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if IS_WINE:
+    # Under Wine 8.0, the default event loop can miss a call from another thread, and Zarr hangs.
+    asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
 
 # Programs. Importing them for doctests would load torch's OpInfo database, or need PyTensor.
 collect_ignore = ["memory/readonly/sweep.py", "released/write.py"]

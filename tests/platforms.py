@@ -37,6 +37,7 @@ def _is_qemu():
     return not is_set
 
 
+IS_WINE = sys.platform == "win32" and "WINEPREFIX" in os.environ
 HAS_FORK = "fork" in multiprocessing.get_all_start_methods()
 HAS_COMPILER = _has_compiler()
 IS_QEMU = _is_qemu()
