@@ -32,11 +32,7 @@ class Vocabulary:
         types = {cls for cls in set(map(type, values)) if _kind(cls) not in self._kinds}
         if not (types and self._kinds):
             return None
-        found = (
-            i
-            for i, v in enumerate(values.tolist() if type(values) is np.ndarray else values)
-            if type(v) in types and not _is_missing(v)
-        )
+        found = (i for i, v in enumerate(values) if type(v) in types and not _is_missing(v))
         return next(found, None)
 
     def foreign(self, value: object) -> Refusal:
