@@ -84,7 +84,8 @@ static bool read_piece(Field *field, PyObject *chunk, Piece *piece, Py_ssize_t *
         !check_entries(field, values)) {
         return false;
     }
-    bool is_bfloat16 = strcmp(PyArray_DESCR(values)->typeobj->tp_name, "ml_dtypes.bfloat16") == 0;
+    const char *name = PyArray_DESCR(values)->typeobj->tp_name; /* ml_dtypes 0.5.0 has no prefix */
+    bool is_bfloat16 = strcmp(name, "ml_dtypes.bfloat16") == 0 || strcmp(name, "bfloat16") == 0;
     piece->kind = is_bfloat16 && PyArray_ITEMSIZE(values) == 2 ? K_BF16 : kind_of_array(values);
     piece->data = PyArray_BYTES(values);
     piece->stride = PyArray_STRIDE(values, 0);
