@@ -20,13 +20,13 @@ def as_lists(batch):
 
 
 def by_numpy(rows, axis):
-    lengths = np.array([row.shape[axis] for row in rows])
+    lengths = np.array([row.shape[axis] for row in rows], np.int64)
     made = {
         "x": np.concatenate(rows, axis),
         "offsets": np.append(0, lengths.cumsum()),
         "n": lengths,
-        "at": np.concatenate([np.arange(n) for n in lengths]),
-        "of": np.repeat(np.arange(len(rows)), lengths),
+        "at": np.concatenate([np.arange(n, dtype=np.int64) for n in lengths]),
+        "of": np.repeat(np.arange(len(rows), dtype=np.int64), lengths),
     }
     return {name: torch.from_numpy(value) for name, value in made.items()}
 

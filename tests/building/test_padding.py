@@ -39,7 +39,7 @@ def by_numpy(rows, pad):
         return np.pad(row, widths, constant_values=value)
 
     others = tuple(axis for axis in range(len(shape)) if axis not in axes)
-    lengths = np.array([[row.shape[axis] for axis in axes] for row in rows])
+    lengths = np.array([[row.shape[axis] for axis in axes] for row in rows], np.int64)
     made = {
         "x": np.stack([padded(row, pad.value) for row in rows]),
         "mask": np.stack([padded(np.ones(row.shape, bool), False).any(others) for row in rows]),

@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from tests.platforms import START_METHODS
+from tests.platforms import START_METHODS, needs_truncation
 from torchferry import Pad, collate, to_torch
 from torchferry.data import Batches, Rows
 
@@ -362,11 +362,17 @@ def test_workers(mapped, start):
         assert torch.cat([pick(batch) for batch in batches]).tolist() == order
 
 
-def test_a_pickle_holds_what_its_file_no_longer_does(tmp_path):
+def test_a_pickle_holds_the_changes_to_a_private_map(tmp_path):
     np.save(tmp_path / "x.npy", np.zeros(4))
-    private, shared = (np.load(tmp_path / "x.npy", mmap_mode=mode) for mode in "cr")
+    private = np.load(tmp_path / "x.npy", mmap_mode="c")
     private[1] = 5
     assert pickle.loads(pickle.dumps(Rows({"x": private})))[1] == {"x": 5}
+
+
+@needs_truncation
+def test_a_pickle_holds_what_its_file_no_longer_does(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(4))
+    shared = np.load(tmp_path / "x.npy", mmap_mode="r")
     by_reference = pickle.dumps(Rows({"x": shared}))
     np.save(tmp_path / "y.npy", np.ones(4))
     (tmp_path / "y.npy").replace(tmp_path / "x.npy")
@@ -375,11 +381,17 @@ def test_a_pickle_holds_what_its_file_no_longer_does(tmp_path):
         pickle.loads(by_reference)
 
 
-def test_a_map_cannot_be_closed_or_cut_under_the_rows(tmp_path):
+def test_a_map_cannot_be_closed_under_the_rows(tmp_path):
     array = np.memmap(tmp_path / "x", "f8", "w+", shape=(4096, 4))
     rows = Rows({"x": array})
     with pytest.raises(BufferError):
         array.base.close()
+    assert rows[4000]["x"].tolist() == [0] * 4
+
+
+@needs_truncation
+def test_a_map_that_is_cut_under_the_rows_is_refused(tmp_path):
+    rows = Rows({"x": np.memmap(tmp_path / "x", "f8", "w+", shape=(4096, 4))})
     (tmp_path / "x").write_bytes(b"short")
     for read in (lambda: rows[4000], lambda: collate(rows.__getitems__([4000]))):
         with pytest.raises(ValueError, match="has been cut"):

@@ -204,7 +204,7 @@ def _as_ragged(source: Numbers, options: Options) -> Ragged:
     # A piece with only missing rows does not know their shape.
     if (not options.takes_ragged() or not inner) and _is_all_missing(source):
         none = _filling((0,), source.dtype, [], False)
-        return Ragged(source.dtype, lambda: [None] * length, none, np.full(length, -1))
+        return Ragged(source.dtype, lambda: [None] * length, none, np.full(length, -1, np.int64))
     if not inner:
         raise Refusal(
             ValueError,
@@ -212,7 +212,9 @@ def _as_ragged(source: Numbers, options: Options) -> Ragged:
             "Give the column one type.",
         )
     flat = _filling((length * inner[0], *inner[1:]), source.dtype, [source], source.is_typed)
-    return Ragged(source.dtype, lambda: rows.describe(source), flat, np.full(length, inner[0]))
+    return Ragged(
+        source.dtype, lambda: rows.describe(source), flat, np.full(length, inner[0], np.int64)
+    )
 
 
 def _is_all_missing(source: Dense) -> bool:

@@ -78,7 +78,7 @@ class InMemory(Blocks):
 
     def __init__(self, rows: Rows) -> None:
         self.data = rows
-        self.sizes, self.row_bytes = np.array([len(rows)]), 0
+        self.sizes, self.row_bytes = np.array([len(rows)], np.int64), 0
         self.names = list(table_of(rows).columns)
 
     def reader(self, names: list[Hashable] | None = None) -> Reader:
@@ -117,7 +117,7 @@ class LazyArrays(Blocks):
 
     def _read(self, names: list[Hashable], pieces: Sequence[Piece]) -> ColumnSet:
         runs = [slice(self._step * block + a, self._step * block + b) for block, a, b in pieces]
-        rows = np.concatenate([np.arange(run.start, run.stop) for run in runs])
+        rows = np.concatenate([np.arange(run.start, run.stop, dtype=np.int64) for run in runs])
 
         def column(name: Hashable) -> Any:
             if name in self._arrays:

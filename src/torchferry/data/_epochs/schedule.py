@@ -97,7 +97,8 @@ class Schedule:
 
     def _rows(self, pieces: list[Piece]) -> np.ndarray:
         """The number of each row of `pieces` among all rows."""
-        return np.concatenate([self._first_rows[k] + np.arange(a, b) for k, a, b in pieces])
+        runs = [self._first_rows[k] + np.arange(a, b, dtype=np.int64) for k, a, b in pieces]
+        return np.concatenate(runs)
 
     def _by_length(self, rows: np.ndarray) -> np.ndarray:
         return rows.take(self._sorting(rows))
@@ -149,7 +150,7 @@ def _even_sizes(total: int, size: int, ranks: int, drop_last: bool) -> np.ndarra
     if full < 0 or left < short * ranks:
         raise _cannot_share(total, ranks)
     ends = left // (short * ranks) + (np.arange(short * ranks) < left % (short * ranks))
-    return np.hstack([np.full((ranks, full), size), ends.reshape(short, ranks).T]).ravel()
+    return np.hstack([np.full((ranks, full), size, np.int64), ends.reshape(short, ranks).T]).ravel()
 
 
 def _split_up(sizes: list[np.ndarray], more: int, ranks: int) -> list[np.ndarray]:

@@ -66,7 +66,8 @@ class Writer:
     def ragged(self, items: list[Any]) -> pa.Array:
         """A column whose rows are arrays, lists or None."""
         present = [item for item in items if item is not None]
-        offsets = np.cumsum([0, *(0 if item is None else len(item) for item in items)])
+        lengths = (0 if item is None else len(item) for item in items)
+        offsets = np.cumsum([0, *lengths], dtype=np.int64)
         if all(type(item) is np.ndarray for item in present) and _are_alike(present):
             values = self.array(np.concatenate(present))
         else:

@@ -187,7 +187,9 @@ class NumberColumn(ChunkedColumn):
         for chunk in self.chunks:
             is_even = size >= 0 or chunk.offsets is None
             sizes = (
-                np.full(chunk.row_count(), size) if is_even else np.diff(np.asarray(chunk.offsets))
+                np.full(chunk.row_count(), size, np.int64)
+                if is_even
+                else np.diff(np.asarray(chunk.offsets))
             )
             parts.append(sizes if chunk.absent is None else np.where(chunk.absent, -1, sizes))
         return np.concatenate(parts)
@@ -226,7 +228,7 @@ class NumberColumn(ChunkedColumn):
 def _by_distinct_values(chunks: Sequence[Chunk], dtype: np.dtype[Any]) -> Encoded:
     values = np.concatenate([chunk.values.ravel() for chunk in chunks]).astype(dtype, copy=False)
     distinct, codes = np.unique(values, return_inverse=True)
-    ends = np.cumsum([chunk.values.size for chunk in chunks])
+    ends = np.cumsum([chunk.values.size for chunk in chunks], dtype=np.int64)
     parts = zip(chunks, np.split(codes.astype(np.int64, copy=False), ends[:-1]), strict=True)
     coded = [chunk._replace(values=part.reshape(chunk.values.shape)) for chunk, part in parts]
     return Encoded(NumberColumn(coded), distinct.tolist())
@@ -242,7 +244,7 @@ class TextColumn(ChunkedColumn):
         return native.plan((Field("text", torch.uint8, (Source(self.chunks),)),))
 
     def values(self, rows: np.ndarray) -> list[Any]:
-        taken = native.take(self._plan, np.ascontiguousarray(rows), None)
+        taken = native.take(self._plan, np.ascontiguousarray(rows, np.int64), None)
         assert taken is not None
         texts: list[Any] = taken[0]
         return texts

@@ -51,8 +51,8 @@ class ColumnSet:
         columns = joining.join([part.columns for part in parts])
         if all(part.order is None for part in parts):
             return cls(columns)
-        starts = np.cumsum([0, *(part._stored_length for part in parts)])
-        orders = [part.locate(np.arange(part.length)) for part in parts]
+        starts = np.cumsum([0, *(part._stored_length for part in parts)], dtype=np.int64)
+        orders = [part.locate(np.arange(part.length, dtype=np.int64)) for part in parts]
         return cls(columns, np.concatenate(list(map(np.add, orders, starts))))
 
     def select(self, names: list[Hashable] | None) -> "ColumnSet":

@@ -80,7 +80,7 @@ class Column:
     def all_values(self) -> Iterator[Any]:
         """The value of each row, of which only a few exist at a time."""
         for span in spans(self.length, BLOCK // 100):
-            yield from self.values(np.arange(span.start, span.stop))
+            yield from self.values(np.arange(span.start, span.stop, dtype=np.int64))
 
     def views(self) -> Sequence[np.ndarray]:
         """Arrays that show whether the column's files are still whole."""
@@ -191,7 +191,7 @@ class ArrayColumn(Column):
     def lengths(self, axis: int = 0) -> np.ndarray:
         if self._array.ndim == 1 and self._array.dtype.kind in "SU":
             return super().lengths(axis)
-        return np.full(self.length, size_along(self._array.shape[1:], axis))
+        return np.full(self.length, size_along(self._array.shape[1:], axis), np.int64)
 
 
 class TensorColumn(Column):
@@ -222,7 +222,7 @@ class TensorColumn(Column):
         return taken
 
     def lengths(self, axis: int = 0) -> np.ndarray:
-        return np.full(self.length, size_along(self._tensor.shape[1:], axis))
+        return np.full(self.length, size_along(self._tensor.shape[1:], axis), np.int64)
 
 
 class SparseColumn(Column):
