@@ -65,13 +65,18 @@ def test_what_is_kept_never_changes(start, workers, persistent):
     assert all(is_batch(values, number) for values, number in kept)
 
 
+class ReadyMade:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, n):
+        return {"small": torch.full((3,), n), "large": torch.full((100_000,), n), "name": str(n)}
+
+
 def test_ready_made_batches_are_handed_over_whole():
-    batches = [
-        {"small": torch.full((3,), n), "large": torch.full((100_000,), n), "name": str(n)}
-        for n in range(20)
-    ]
+    batches = [ReadyMade()[n] for n in range(20)]
     assert hand_over(batches) is batches
-    loader = DataLoader(batches, None, collate_fn=hand_over, num_workers=1)
+    loader = DataLoader(ReadyMade(), None, collate_fn=hand_over, num_workers=1)
     arrived = list(loader)
     assert mapped_count() == 20 and not arrived[0]["small"].is_shared()
     for ours, theirs in zip(arrived, batches, strict=True):
