@@ -154,6 +154,17 @@ def test_files_that_store_the_same_column_differently(tmp_path, tables, step):
     assert list(batches) == list(pickle.loads(pickle.dumps(batches))) == [{"x": ["a", "b"][::step]}]
 
 
+@pytest.mark.parametrize("path", [".", "0.parquet", ["./0.parquet"]], ids=str)
+def test_a_relative_path_keeps_its_meaning_after_chdir(tmp_path, monkeypatch, path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write(tmp_path / name, {"x": [name]})
+    monkeypatch.chdir(tmp_path / "a")
+    batches = Batches(path, 2)
+    monkeypatch.chdir(tmp_path / "b")
+    assert list(batches) == list(pickle.loads(pickle.dumps(batches))) == [{"x": ["a"]}]
+
+
 def test_the_fields_of_structs_are_matched_by_name(tmp_path):
     write(tmp_path, {"s": [{"a": 1, "b": 2}]}, {"s": [{"b": 4, "a": 3}]})
     (batch,) = Batches(tmp_path, 2)

@@ -118,7 +118,7 @@ class Files(Blocks):
 
 def _discover(paths: Any) -> Any:
     listed = isinstance(paths, (list, tuple))
-    source = list(map(os.fspath, paths)) if listed else os.fspath(paths)
+    source = list(map(_anchored, paths)) if listed else _anchored(paths)
     try:
         dataset = ds.dataset(source)
         # Some writers store the keys in the files too, with types that folder names do not tell.
@@ -129,6 +129,12 @@ def _discover(paths: Any) -> Any:
         raise Refusal(FileNotFoundError, f"names {error}, which does not exist.") from None
     except (OSError, pa.ArrowException) as error:  # pyarrow names the file
         raise Refusal(OSError, f"cannot be read: {error}") from None
+
+
+def _anchored(path: str | os.PathLike[str]) -> str:
+    """A path or URI that names the same files after the working directory has changed."""
+    text = os.fspath(path)
+    return text if not text or ":/" in text else os.path.join(os.getcwd(), text)
 
 
 def _folder_keys(root: str, dataset: Any) -> set[str]:
