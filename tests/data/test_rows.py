@@ -4,6 +4,7 @@ import copy
 import datetime
 import decimal
 import functools
+import gc
 import itertools
 import pickle
 import tracemalloc
@@ -379,6 +380,19 @@ def test_a_pickle_holds_what_its_file_no_longer_does(tmp_path):
     assert pickle.loads(pickle.dumps(Rows({"x": shared})))[1] == {"x": 0}
     with pytest.raises(OSError, match="was replaced"):
         pickle.loads(by_reference)
+
+
+@pytest.mark.parametrize("other", [np.arange(4), np.ones(5), np.ones((2, 2))], ids=str)
+def test_a_pickle_of_a_writable_map_follows_its_writes_and_refuses_another_array(tmp_path, other):
+    array = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f8", (4,))
+    pickled = pickle.dumps(Rows({"x": array}))
+    array[1] = 5
+    assert pickle.loads(pickled)[1] == {"x": 5}
+    del array
+    gc.collect()
+    np.save(tmp_path / "x.npy", other)
+    with pytest.raises(OSError, match="was replaced or changed"):
+        pickle.loads(pickled)
 
 
 def test_a_map_cannot_be_closed_under_the_rows(tmp_path):

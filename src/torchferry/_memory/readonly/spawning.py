@@ -5,6 +5,7 @@ torch would copy a storage to shared memory, and pickle would copy an array into
 
 import contextlib
 import copy
+import ctypes
 import functools
 import mmap
 import os
@@ -23,7 +24,13 @@ from torchferry._memory.readonly import leases
 from torchferry._memory.readonly.loans import Loan, data_address
 from torchferry._memory.sources import Bytes, Span
 from torchferry._memory.system.mappings import Mapping
-from torchferry._memory.system.regions import Region, differs_from_file, region_at, status_of
+from torchferry._memory.system.regions import (
+    Region,
+    differs_from_file,
+    read_would_fault,
+    region_at,
+    status_of,
+)
 
 _Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -61,12 +68,15 @@ class MappedFiles:
             region = self._region_of(array)
             if (path := self._path_of(region)) is not None:
                 status, offset = status_of(path), region.file_position(array.ctypes.data)[2]
-                # A process that starts now is to see what this one sees. A stored pickle must
-                # notice that its file was saved over, which keeps the inode and may keep the size.
-                is_stored = context.get_spawning_popen() is None and not region.writable
                 file = path, status.st_ino, status.st_size
                 layout = offset, array.dtype, array.shape, array.strides
-                return map_array, (*file, *layout, status.st_mtime_ns if is_stored else None)
+                # A process that starts now is to see what this one sees. A stored pickle must
+                # notice that its file was saved over, which keeps the inode and may keep the size.
+                if context.get_spawning_popen() is not None:
+                    return map_array, (*file, *layout)
+                # Writes through a writable map change the time too, and are to be seen.
+                stamp = _header_at(region) if region.writable else status.st_mtime_ns
+                return map_array, (*file, *layout, stamp)
         return None
 
 
@@ -81,15 +91,26 @@ def _path_of(region: Region, start: int, end: int) -> str | None:
     return None
 
 
+def _header_at(region: Region) -> bytes:
+    """The header of the .npy file whose start `region` shows. Any other file has none."""
+    if region.offset != 0 or read_would_fault(region.start):
+        return b""
+    start = ctypes.string_at(region.start, mmap.PAGESIZE)
+    return start.partition(b"}")[0] if start.startswith(np.lib.format.MAGIC_PREFIX) else b""
+
+
 @contextlib.contextmanager
 def _open_unchanged(
-    path: str, mode: str, inode: int, size: int, modified: int | None = None
+    path: str, mode: str, inode: int, size: int, stamp: int | bytes | None = None
 ) -> Iterator[BinaryIO]:
     with open(path, mode, buffering=0) as file:
         status = os.fstat(file.fileno())
-        is_same = status.st_ino == inode and modified in (None, status.st_mtime_ns)
-        if not is_same or status.st_size < size:
-            raise OSError(f"{path} was replaced or cut after it was mapped. Load it again.")
+        if isinstance(stamp, bytes):
+            is_same = status.st_size == size and file.read(len(stamp)) == stamp
+        else:
+            is_same = status.st_size >= size and stamp in (None, status.st_mtime_ns)
+        if status.st_ino != inode or not is_same:
+            raise OSError(f"{path} was replaced or changed after it was mapped. Load it again.")
         yield file  # type: ignore[misc]
 
 
@@ -101,10 +122,13 @@ def map_array(
     dtype: np.dtype[Any],
     shape: tuple[int, ...],
     strides: tuple[int, ...],
-    modified: int | None = None,
+    stamp: int | bytes | None = None,
 ) -> np.ndarray:
-    """A read-only array in the file that had this inode, size and time of its last change."""
-    with _open_unchanged(path, "rb", inode, size, modified) as file:
+    """A read-only array in the file that had this inode, size and `stamp`.
+
+    That is the time of its last change, or the header of a file that may be written in place.
+    """
+    with _open_unchanged(path, "rb", inode, size, stamp) as file:
         memory = _maps.get((path, inode, size))
         if memory is None:
             memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
