@@ -1,7 +1,7 @@
 """The dtypes that torch and NumPy share, and views across the two."""
 
 import functools
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torchferry._errors import Refusal
 
 DType: TypeAlias = torch.dtype | np.dtype[Any]
-_Values = TypeVar("_Values", np.ndarray, np.generic)
+_Values = TypeVar("_Values", bound=np.ndarray | np.generic)
 
 _BUILT_IN = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
@@ -117,7 +117,9 @@ def canonical(values: _Values) -> _Values:
 
     A longdouble of 8 bytes, for one, has no Arrow type, and its ``item()`` is no float.
     """
-    return values.view(values.dtype.str) if type(values.dtype) in _TWINS else values
+    if type(values.dtype) not in _TWINS:
+        return values
+    return cast("_Values", values.view(values.dtype.str))
 
 
 def name(dtype: DType) -> str:

@@ -110,7 +110,7 @@ class Opener:
             return x
         if isinstance(x, range):
             x = (
-                np.arange(x.start, x.stop, x.step, np.int64)
+                np.arange(x.start, x.stop, x.step, dtype=np.int64)
                 if abs(x.start) + abs(x.stop) < 2**52
                 else list(x)
             )
