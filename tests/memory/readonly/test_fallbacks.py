@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.memory.readonly.conftest import frozen
-from tests.platforms import needs_linux
+from tests.platforms import needs_memory_limit
 from torchferry import __main__, to_torch
 
 
@@ -40,7 +40,7 @@ def test_sharing_starts_no_program_and_writes_no_file(hook, tmp_path):
     subprocess.run([sys.executable, "-B", "-c", script], env=os.environ | {"PATH": ""}, check=True)
 
 
-@needs_linux
+@needs_memory_limit
 def test_a_first_write_that_finds_no_memory_raises_and_can_be_tried_again(hook):
     import resource
 

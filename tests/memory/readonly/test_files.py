@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.memory.readonly.conftest import SIZE, frozen, is_mapped
-from tests.platforms import needs_linux, needs_truncation
+from tests.platforms import needs_kernel_mappings, needs_linux, needs_truncation
 from torchferry import _memory, to_torch
 from torchferry._errors import Refusal
 from torchferry._memory.system import linux, mappings, regions
@@ -67,7 +67,7 @@ def test_only_the_pages_written_are_copied(path):
     assert anonymous_kilobytes(tensor.data_ptr()) == 2 * mmap.PAGESIZE // 1024
 
 
-@needs_linux
+@needs_kernel_mappings
 def test_a_file_larger_than_memory_can_be_written_to(kernel, tmp_path):
     if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
         pytest.skip("strict overcommit counts every private mapping in full")
@@ -254,7 +254,7 @@ def test_old_and_new_kernels_find_a_written_page(raw, is_written):
     assert linux.lists_private_pages(pages) is is_written
 
 
-@needs_linux
+@needs_kernel_mappings
 @pytest.mark.parametrize("order", ["as opened", "afterwards", "shuffled"])
 def test_work_is_linear_in_the_number_of_live_maps(kernel, tmp_path, order):
     import resource

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.memory.readonly.conftest import SIZE, is_mapped
-from tests.platforms import needs_linux, needs_truncation
+from tests.platforms import needs_kernel_mappings, needs_linux, needs_truncation
 from torchferry import to_numpy, to_torch
 
 
@@ -153,7 +153,7 @@ def test_without_a_lease_copy_false_still_shares(path):
         assert is_mapped(to_torch(source, copy=False).data_ptr(), path)
 
 
-@needs_linux
+@needs_kernel_mappings
 @pytest.mark.parametrize("disable", ["", "lease"])
 def test_a_file_larger_than_memory_is_never_copied(tmp_path, monkeypatch, disable):
     monkeypatch.setenv("TORCHFERRY_DISABLE", disable)

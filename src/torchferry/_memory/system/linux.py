@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import struct
@@ -135,8 +136,14 @@ def lists_private_pages(pages: range) -> bool:
 def read_would_fault(address: int) -> bool | None:
     """Whether reading `address` would end in SIGBUS or SIGSEGV. None before Linux 5.14."""
     if libc.library().madvise(address - address % mmap.PAGESIZE, 1, _MADV_POPULATE_READ) == 0:
-        return False
+        return False if _heeds_advice() else None
     return True if ctypes.get_errno() in (errno.EFAULT, errno.ENOMEM) else None
+
+
+@functools.cache
+def _heeds_advice() -> bool:
+    """qemu reports success for advice that it does not know, even at an address with no memory."""
+    return bool(libc.library().madvise(0, 1, _MADV_POPULATE_READ) != 0)
 
 
 def shows_descriptors() -> bool:
