@@ -55,6 +55,10 @@ needs_kernel_mappings = pytest.mark.skipif(
     sys.platform != "linux" or IS_QEMU,
     reason="needs Linux's own mmap and /proc/self/maps, which qemu imitates",
 )
+needs_thread_clocks = pytest.mark.skipif(
+    IS_WINE and "PYTEST_XDIST_WORKER" in os.environ,
+    reason="Wine has no clock for a thread, so that of xdist seems busy; run without -n",
+)
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
 needs_ray = pytest.mark.skipif(not HAS_RAY, reason="needs Ray")
 needs_truncation = pytest.mark.skipif(

@@ -15,7 +15,7 @@ import torch
 
 import torchferry
 from tests.memory.readonly.conftest import frozen
-from tests.platforms import needs_linux
+from tests.platforms import needs_linux, needs_thread_clocks
 from torchferry import to_numpy, to_torch
 
 pytestmark = pytest.mark.usefixtures("hook")
@@ -27,6 +27,7 @@ def shared_with_watch(sharers=1):
     return *(to_torch(frozen(owner)) for _ in range(sharers)), weakref.ref(owner)
 
 
+@needs_thread_clocks
 def test_the_last_sharer_to_copy_releases_the_source():
     def is_released():
         first, second, alive = shared_with_watch(2)
@@ -70,6 +71,7 @@ def thread_in_one_call():
         thread.join()
 
 
+@needs_thread_clocks
 def test_a_source_is_kept_while_a_thread_may_be_reading_it():
     def is_released():
         with thread_in_one_call() as wake:

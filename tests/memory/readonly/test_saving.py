@@ -12,7 +12,12 @@ import pytest
 import torch
 
 from tests.memory.readonly.conftest import SIZE, is_mapped
-from tests.platforms import needs_kernel_mappings, needs_linux, needs_truncation
+from tests.platforms import (
+    needs_kernel_mappings,
+    needs_linux,
+    needs_thread_clocks,
+    needs_truncation,
+)
 from torchferry import to_numpy, to_torch
 
 
@@ -167,6 +172,7 @@ def test_a_file_larger_than_memory_is_never_copied(tmp_path, monkeypatch, disabl
     path.unlink()
 
 
+@needs_thread_clocks
 @pytest.mark.parametrize("save", [save_array, save_tensor])
 @pytest.mark.parametrize("load", ["read-only", "Arrow", "through a tensor"])
 def test_every_system_can_load_edit_and_save(hook, path, values, load, save):
