@@ -51,9 +51,11 @@ def map_tensors(
         return NoGraph()
     converted = []
     for key, child in zip(keys, children):  # noqa: B905 (strict= makes Dynamo read the children)
-        converted.append(map_tensors(convert, child, options.field(key), levels - 1))
-        if isinstance(converted[-1], NoGraph):
+        # Inside the call of append, a graph break would make torch 2.9 warn.
+        tensors = map_tensors(convert, child, options.field(key), levels - 1)
+        if isinstance(tensors, NoGraph):
             return NoGraph()
+        converted.append(tensors)
     return _rebuilt(x, keys, converted, context)
 
 
