@@ -1,5 +1,5 @@
-"""Leaves out the tests and doctests that cannot be imported without Ray."""
+"""Leaves out the doctests that cannot be imported without Ray."""
 
 from importlib.util import find_spec
 
-collect_ignore = [] if find_spec("ray") else ["src/torchferry/ray", "tests/ray_data"]
+collect_ignore = [] if find_spec("ray") else ["src/torchferry/ray"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.platforms import HAS_COMPILER, IS_WINE
+from tests.platforms import HAS_COMPILER, HAS_RAY, IS_WINE
 
 settings.register_profile(
     "seeded",
@@ -22,6 +22,7 @@ if IS_WINE:
 
 # Programs. Importing them for doctests would load torch's OpInfo database, or need PyTensor.
 collect_ignore = ["memory/readonly/sweep.py", "released/write.py"]
+collect_ignore += [] if HAS_RAY else ["ray_data"]
 
 NO_COMPILER = "ignore:torchferry.pytensor could not compile.*InvalidCxxCompiler"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from examples import digits
-from tests.platforms import HAS_RAY
+from tests.platforms import HAS_RAY, needs_thread_clocks
 from tests.snippets import ROOT, run_page
 
 # The pages that use Ray run in tests/ray_data, under the fixture that keeps Ray on loopback.
@@ -27,6 +27,7 @@ WARNINGS = {
 
 def case(page):
     marks = [pytest.mark.filterwarnings(f"ignore:{text}") for text in WARNINGS.get(page.name, [])]
+    marks += [needs_thread_clocks] if page.name == "read-only.md" else []  # It saves over a file.
     return pytest.param(page, marks=marks, id=page.name)
 
 
