@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing.queues
 import os
 import queue
@@ -52,7 +53,14 @@ class Sendable:
         return cloudpickle.loads, (cloudpickle.dumps(self.function),)
 
 
+def turn_off(names, worker):
+    os.environ["TORCHFERRY_DISABLE"] = names
+
+
 def load(dataset, collate_fn=collate, start=QUICKEST_START, workers=1, **options):
+    # A fork server keeps the environment with which it started.
+    disable = functools.partial(turn_off, os.environ.get("TORCHFERRY_DISABLE", ""))
+    options.setdefault("worker_init_fn", disable)
     options = {"num_workers": workers, "multiprocessing_context": start, "timeout": 120} | options
     return DataLoader(dataset, BATCH, collate_fn=Sendable(collate_fn), **options)
 

@@ -156,16 +156,14 @@ def test_600_batches_can_be_kept_with_256_open_files():
     assert all(is_batch(batch[name], n) for n, batch in enumerate(batches) for name in SIZES)
 
 
-def turn_off(worker):
-    os.environ.update(TORCHFERRY_DISABLE="hand-over")
+def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory(monkeypatch):
+    monkeypatch.setenv("TORCHFERRY_DISABLE", "hand-over")
 
-
-def test_without_the_mechanism_a_worker_builds_in_torchs_shared_memory():
     def sharing(samples):
         batch = collate(samples)
         return batch, [values.is_shared() for values in batch.values()]
 
-    for number, (batch, shared) in enumerate(load(Numbered(3), sharing, worker_init_fn=turn_off)):
+    for number, (batch, shared) in enumerate(load(Numbered(3), sharing)):
         assert all(is_batch(batch[name], number) for name in SIZES)
         assert all(shared)
         assert mapped_count() == 0
