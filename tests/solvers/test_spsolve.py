@@ -238,6 +238,8 @@ def test_the_solution_scales_with_its_units(seed):
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
 def test_a_leaf_accumulates_its_gradient(layout):
+    if layout is torch.sparse_csr and not torch.backends.mkl.is_available():
+        pytest.skip("torch adds two CSR gradients only with MKL, which Arm lacks")
     dense = torch.tensor([[2.0, 0.0], [1.0, 4.0]], requires_grad=True)
     a = dense.detach().to_sparse(layout=layout).requires_grad_()
     for _ in range(2):
