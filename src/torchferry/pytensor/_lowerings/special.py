@@ -68,7 +68,6 @@ def _polygamma(n: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 _FROM_TORCH: dict[str, TensorFunction] = {
-    "scalar.Erf": torch.erf,
     "scalar.Erfc": torch.erfc,
     "scalar.Erfcx": special.erfcx,
     "scalar.Erfinv": torch.erfinv,
@@ -85,6 +84,7 @@ _FROM_TORCH: dict[str, TensorFunction] = {
 }
 # In float32 these overflow or lose digits on the way to a result that float32 can hold.
 _FROM_TORCH_IN_FLOAT64: dict[str, TensorFunction] = {
+    "scalar.Erf": torch.erf,  # near zero, on Arm
     "scalar.Gamma": _gamma,
     "scalar.TriGamma": _trigamma,
     "scalar.PolyGamma": _polygamma,
