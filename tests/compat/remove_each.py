@@ -67,7 +67,11 @@ if __name__ == "__main__":
         importlib.import_module(module)
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     for path, feature in json.loads(sys.argv[1]):
-        pkgutil.resolve_name(path.partition(":")[0])
+        try:
+            pkgutil.resolve_name(path.partition(":")[0])
+        except AttributeError:
+            assert feature is None, path
+            continue  # This torch lacks the optional module, so every test runs without it.
         if os.fork() == 0:
             try:
                 check(path, feature)

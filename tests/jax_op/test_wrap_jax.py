@@ -77,6 +77,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.9's export.load
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_each_transform_agrees_with_torch(transform):
     assert_close(transform(ours)(X), transform(theirs)(X), rtol=1e-4, atol=1e-5)
