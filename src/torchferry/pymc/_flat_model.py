@@ -11,6 +11,7 @@ from pytensor.gradient import grad
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, applys_between
+from pytensor.scalar.basic import Cast
 
 from torchferry.pytensor._graph import own_gradients
 
@@ -66,7 +67,7 @@ class FlatModel:
 
     def log_density(self) -> Var:
         """The log-density, which is minus infinity wherever the model is not defined."""
-        (logp,) = self._on_x([self._logp])
+        (logp,) = self._on_x([_with_nan_cast_to_least(self._logp, self._given[1:])])
         # A NaN that the caller passed is not hidden, nor is it by a comparison or a cast.
         passed_nan = pt.any([pt.isnan(variable).any() for variable in self._given])
         undefined = pt.switch(passed_nan, *np.array([np.nan, -np.inf], logp.type.dtype))
@@ -92,6 +93,24 @@ class FlatModel:
 
     def _on_x(self, outputs: list[Var]) -> list[Var]:
         return list(graph_replace(outputs, self._parts, strict=False))
+
+
+def _with_nan_cast_to_least(logp: Var, data: Sequence[Var]) -> Var:
+    """`logp`, in which a NaN in `data` becomes the least integer, as it does on x86.
+
+    No distribution takes that for an observation. Arm casts a NaN to 0, which most of them do.
+    """
+    casts: dict[Var, Var] = {}
+    for node in applys_between([], [logp]) if data else ():
+        if isinstance(getattr(node.op, "scalar_op", None), Cast):
+            (source,), (cast,) = node.inputs, node.outputs
+            kinds = np.dtype(source.type.dtype).kind + np.dtype(cast.type.dtype).kind
+            if kinds == "fi" and not set(data).isdisjoint(ancestors([source])):
+                least = np.array(np.iinfo(cast.type.dtype).min, cast.type.dtype)
+                values = _as_tensor(source)
+                casts[cast] = pt.switch(pt.isnan(values), least, values.astype(least.dtype))
+    replaced: Var = graph_replace(logp, casts, strict=False) if casts else logp
+    return replaced
 
 
 def _require_continuous(model: pm.Model) -> None:
