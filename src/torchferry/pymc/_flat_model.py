@@ -108,7 +108,7 @@ def _with_nan_cast_to_least(logp: Var, data: Sequence[Var]) -> Var:
             if kinds == "fi" and not set(data).isdisjoint(ancestors([source])):
                 least = np.array(np.iinfo(cast.type.dtype).min, cast.type.dtype)
                 values = _as_tensor(source)
-                casts[cast] = pt.switch(pt.isnan(values), least, values.astype(least.dtype))
+                casts[cast] = pt.switch(pt.isnan(values), least, pt.cast(values, least.dtype.name))
     replaced: Var = graph_replace(logp, casts, strict=False) if casts else logp
     return replaced
 
