@@ -24,6 +24,9 @@ new_shared_storage: Callable[[int], torch.UntypedStorage] = optional(
     "torch:UntypedStorage._new_shared", lambda size: torch.UntypedStorage(size).share_memory_()
 )
 
+# Where there is a write hook, data_ptr() sets it off.
+data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+
 _impl_address = optional("torch:UntypedStorage._cdata", None)
 _shared_descriptor = optional("torch:UntypedStorage._get_shared_fd", None)
 _lazy_clone = optional("torch:_lazy_clone", None)

@@ -79,6 +79,12 @@ def is_in_python_map(array: np.ndarray) -> bool:
     return isinstance(_root(array), mmap.mmap)
 
 
+def is_in_copied_file(array: np.ndarray) -> bool:
+    """Whether `array` lies in a map of a file that was opened with ``ACCESS_COPY``, or mode "c"."""
+    root = _root(array)
+    return isinstance(root, mmap.mmap) and "ACCESS_COPY" in repr(root) and _file_length(root) > 0
+
+
 def region_of(array: np.ndarray) -> regions.Region:
     """The region that holds the first element of `array`. Raises OSError."""
     if isinstance(root := _root(array), mmap.mmap):

@@ -7,13 +7,11 @@ import torch
 
 from torchferry import _memory
 from torchferry._compat import wrappers
+from torchferry._compat.storage import data_address
 from torchferry._errors import Refusal
 from torchferry._memory import holds
 from torchferry._memory.switches import Unavailable
 from torchferry._rules import dtypes, sizes, transforms
-
-# Where there is a write hook, data_ptr() sets it off.
-_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 def check_memory(tensor: torch.Tensor) -> None:
@@ -68,7 +66,7 @@ def obstacle_to_view(tensor: torch.Tensor) -> str | None:
         return "is conjugated lazily"
     if tensor.is_neg():
         return "is negated lazily"
-    if tensor.numel() and _address(tensor) == tensor.storage_offset() * tensor.itemsize:
+    if tensor.numel() and data_address(tensor) == tensor.storage_offset() * tensor.itemsize:
         return "is a tensor of zeros with no memory"
     if tensor.dtype not in dtypes.TO_NUMPY:
         return f"is {tensor.dtype}, which NumPy lacks"

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -208,3 +209,25 @@ def test_a_writer_that_comes_after_the_tensor_is_gone_goes_ahead(path, values):
     gc.collect()
     np.save(path, -values)
     assert np.array_equal(to_torch(np.load(path, mmap_mode="r")), -values)
+
+
+@needs_kernel_mappings
+def test_a_save_loses_nothing_where_proc_is_missing(path):
+    in_a_container = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*in_a_container, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace")
+    script = """if True:
+        import numpy as np, subprocess, sys
+        from torchferry import to_numpy, to_torch
+        subprocess.run(["mount", "-t", "tmpfs", "none", "/proc"], check=True)
+        path = sys.argv[1]
+        values = np.load(path)
+        for mode in "r", "c":
+            t = to_torch(np.load(path, mmap_mode=mode))
+            t[0] = values[0] = float(-values[0])
+            np.save(path, to_numpy(t))
+            assert np.array_equal(np.load(path), values), mode
+        to_torch(np.load(path, mmap_mode="r+"))[1] = 7
+        assert np.load(path)[1] == 7
+    """
+    subprocess.run([*in_a_container, sys.executable, "-c", script, path], check=True)

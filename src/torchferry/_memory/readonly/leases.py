@@ -81,30 +81,32 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_take_all_again)
 
 
-def protected(span: Span, *, may_copy: bool) -> Span:
+def protected(span: Span, *, may_copy: bool, may_be_shared: bool = False) -> Span:
     """A writable `span`, with a lease if a save over its file would discard its pages.
 
     If no lease can be had, it raises Unavailable where the caller may copy and has the room.
+    A shared mapping is the file itself, and is left alone so that writes go on reaching that.
     """
     try:
         region = _exposed_region(span.address)
-    except OSError:
+        if region is not None and not region.shared:
+            return span._replace(owner=Lease(span, region))
         return span
-    # A shared, writable mapping is the file itself. Writes must go on reaching that.
-    if region is None or region.shared:
-        return span
-    try:
-        return span._replace(owner=Lease(span, region))
-    except Unavailable:
-        if may_copy and room.can_spare(span.size):
-            raise
+    except OSError as error:
+        if may_be_shared:
+            return span
+        reason = f"the mapping cannot be examined ({error})"
+    except Unavailable as error:
+        reason = str(error)
+    if may_copy and room.can_spare(span.size):
+        raise Unavailable(reason)
     return span
 
 
-def protect_array(array: np.ndarray, *, may_copy: bool) -> np.ndarray:
+def protect_array(array: np.ndarray, *, may_copy: bool, may_be_shared: bool) -> np.ndarray:
     """As `protected`, for a non-empty array without negative strides."""
     span = sources.span_of(array)
-    leased = protected(span, may_copy=may_copy)
+    leased = protected(span, may_copy=may_copy, may_be_shared=may_be_shared)
     if leased is span:
         return array
     memory = np.asarray(Bytes(leased, readonly=False))

@@ -8,6 +8,7 @@ import torch
 
 from torchferry._compat import modes
 from torchferry._compat import storage as compat_storage
+from torchferry._compat.storage import data_address
 from torchferry._memory.sources import Bytes, Span
 from torchferry._memory.switches import Unavailable
 from torchferry._memory.system.mappings import list_while_alive
@@ -78,9 +79,6 @@ class Loan(Bytes):
 # Set by the first loan; until then there is nothing to find. Calling torch's function
 # directly halves the time of a miss, which every to_numpy pays.
 _storage_of: Callable[[torch.Tensor], int] = id
-
-# Where there is a write hook, data_ptr() triggers the copy.
-data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 def shared_view(tensor: torch.Tensor) -> np.ndarray | None:

@@ -18,6 +18,8 @@ _SMALL = 64 << 10
 # The hook copies the gaps between elements too. It may copy this many times the data.
 _MAX_SPREAD = 16
 
+_Attempt = tuple[str, Callable[[np.ndarray], torch.Tensor]]
+
 
 def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     """A writable tensor that shares a read-only array, or the reason why there is none.
@@ -28,29 +30,31 @@ def share(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
     if array.size == 0:
         return dtypes.view_as_tensor(array.copy())
     check_source(array)
-    attempts: dict[str, Callable[[np.ndarray], torch.Tensor]] = {
-        write_hook.NAME: write_hook.share,
-        file_map.NAME: functools.partial(file_map.share, may_copy=optional),
-    }
-    order = list(attempts)
-    could_be_lost = leases.could_be_lost(array)
-    if could_be_lost or file_map.is_stored_file(array):
-        attempts[write_hook.NAME] = lambda array: spawning.marked(write_hook.share(array))
-        # Windows refuses to save over a file while it is mapped. The hook lets go of the file at
-        # the first write, so a tensor can be loaded, edited and saved as on other systems.
-        if not (IS_WINDOWS and optional and _is_dense(array) and room.can_spare(array.nbytes)):
-            order.reverse()
-    # Only a mapping of our own can be protected, so the hook would leave such a file exposed.
-    if could_be_lost and optional and room.can_spare(array.nbytes):
-        order.remove(write_hook.NAME)
     reasons = {}
-    for name in order:
+    for name, attempt in _attempts(array, optional):
         try:
-            return attempts[name](array)
+            return attempt(array)
         except Unavailable as error:
             reasons[name] = str(error)
     listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     return f"no copy-on-write mechanism can share it ({listed})"
+
+
+def _attempts(array: np.ndarray, optional: bool) -> list[_Attempt]:
+    """The mechanisms that may share `array`, best first."""
+    by_map = file_map.NAME, functools.partial(file_map.share, may_copy=optional)
+    could_be_lost = leases.could_be_lost(array)
+    if not (could_be_lost or file_map.is_stored_file(array)):
+        return [(write_hook.NAME, write_hook.share), by_map]
+    by_hook: _Attempt = write_hook.NAME, lambda array: spawning.marked(write_hook.share(array))
+    # Only a mapping of our own can be protected, so the hook would leave such a file exposed.
+    if could_be_lost and optional and room.can_spare(array.nbytes):
+        return [by_map]
+    # Windows refuses to save over a file while it is mapped. The hook lets go of the file at
+    # the first write, so a tensor can be loaded, edited and saved as on other systems.
+    if IS_WINDOWS and optional and _is_dense(array) and room.can_spare(array.nbytes):
+        return [by_hook, by_map]
+    return [by_map, by_hook]
 
 
 def share_writable(array: np.ndarray, *, optional: bool = False) -> torch.Tensor | str:
@@ -61,8 +65,9 @@ def share_writable(array: np.ndarray, *, optional: bool = False) -> torch.Tensor
     kept = sources.keep_mapped(array)
     if kept is array:
         return dtypes.view_as_tensor(array)
+    may_be_shared = not sources.is_in_copied_file(array)
     try:
-        protected = leases.protect_array(kept, may_copy=optional)
+        protected = leases.protect_array(kept, may_copy=optional, may_be_shared=may_be_shared)
     except Unavailable as error:
         return str(error)
     return spawning.marked(dtypes.view_as_tensor(protected), writes_in_place=True)

@@ -19,9 +19,10 @@ import torch
 from torch.multiprocessing.reductions import reduce_storage
 
 from torchferry._compat import modes
+from torchferry._compat.storage import data_address
 from torchferry._memory import sources
 from torchferry._memory.readonly import leases
-from torchferry._memory.readonly.loans import Loan, data_address
+from torchferry._memory.readonly.loans import Loan
 from torchferry._memory.sources import Bytes, Span
 from torchferry._memory.system.mappings import Mapping
 from torchferry._memory.system.regions import (
