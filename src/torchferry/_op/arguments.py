@@ -31,7 +31,8 @@ def split_positional(definition: Definition, splitter: Splitter, args: Sequence[
                 splitter.tensors.clear()
                 splitter.objects.clear()
                 layout = splitter.split(read, arrays_as_tensors=True)
-                splitter.borrowed = [x for x in splitter.tensors if id(x) not in given]
+                found = enumerate(splitter.tensors)
+                splitter.borrowed = {index for index, x in found if id(x) not in given}
         return layout
     count = len(definition.signature.inputs)
     if len(args) != count:
@@ -71,28 +72,30 @@ def _as_operand(splitter: Splitter, name: str, position: int, arg: object) -> to
             f"{name}: argument {position} is {a_type(arg)}, but the signature calls for a "
             "tensor, an array or a number. Pass static options by keyword, or use out=."
         )
-    splitter.borrowed.append(converted)
+    splitter.borrow_next()
     return converted
 
 
-def to_save(splitter: Splitter) -> list[torch.Tensor]:
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of `tensor`, broadcast along the same dimensions."""
+    if tensor.layout is not torch.strided or tensor.is_nested or 0 not in tensor.stride():
+        return tensor.clone()
+    stored = tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
+    return stored.clone().expand(tensor.shape)
+
+
+def to_save(
+    splitter: Splitter, copy: Callable[[torch.Tensor], torch.Tensor] = copied
+) -> list[torch.Tensor]:
     """The tensors, with copies of those from arrays if a backward pass may read them.
 
     Autograd refuses a tensor that was changed in place, but cannot see a write to an array.
     """
     tensors = splitter.tensors
-    is_tracked = modes.has_transforms() or any(tensor.requires_grad for tensor in tensors)
+    is_tracked = modes.has_transforms() or True in [tensor.requires_grad for tensor in tensors]
     if not (is_tracked and torch.is_grad_enabled()):
         return tensors
-    borrowed = set(map(id, splitter.borrowed))
-    return [_copied(tensor) if id(tensor) in borrowed else tensor for tensor in tensors]
-
-
-def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout is not torch.strided or tensor.is_nested or 0 not in tensor.stride():
-        return tensor.clone()
-    stored = tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
-    return stored.clone().expand(tensor.shape)
+    return [copy(x) if index in splitter.borrowed else x for index, x in enumerate(tensors)]
 
 
 def split_keywords(name: str, splitter: Splitter, kwargs: Mapping[str, object]) -> Layout:

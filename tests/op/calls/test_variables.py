@@ -15,6 +15,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 import torch
 
+from tests.platforms import needs_compiler
 from torchferry import numpy_op, to_numpy
 
 GAIN = 1.0
@@ -253,6 +254,26 @@ def test_an_array_argument_keeps_the_values_that_it_had(signature, view):
     op, array = numpy_op(lambda x, k: k * x, signature=signature), np.ones(1)
     op.register_vjp(lambda x, y, g: (g * x[1], None))
     assert gradient(lambda x: op(x, view(array)).sum(), array.fill, [1.0, 2.0]) == 3
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
+@pytest.mark.parametrize(
+    ("signature", "view", "transform"),
+    [
+        (None, np.asarray, lambda f: f),
+        ("(),()->()", lambda a: np.broadcast_to(a, 2), lambda f: f),
+        ("(),()->()", np.asarray, torch.vmap),
+    ],
+    ids=["writable", "broadcast", "under vmap"],
+)
+def test_so_does_one_in_a_compiled_graph(backend, signature, view, transform):
+    op, array = numpy_op(lambda x, k: k * x, signature=signature), np.ones(1)
+    op.register_vjp(lambda x, y, g: (g * x[1], None))
+    k = view(array)
+    torch.compiler.reset()
+    scaled = transform(lambda x: op(x, k).mean())
+    f = torch.compile(lambda x: scaled(x[None]).sum(), backend=backend, fullgraph=True)
+    assert gradient(f, array.fill, [1.0, 2.0]) == 3
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

@@ -50,8 +50,12 @@ class Splitter:
         self.objects: list[object] = []
         self.has_array_subclass = False  # such as one with a unit
         self.has_foreign_array = False
-        self.borrowed: list[torch.Tensor] = []  # on the memory of arrays that may be written to
+        self.borrowed: set[int] = set()  # which of `tensors` lie on arrays that may be written to
         self._repeats = None if self.is_traced else _tree.Repeats()
+
+    def borrow_next(self) -> None:
+        """Note that the next tensor to be collected lies on an array that may be written to."""
+        self.borrowed.add(len(self.tensors))
 
     def split(self, x: object, arrays_as_tensors: bool, depth: int = 0) -> Layout:
         if arrays_as_tensors and (tensor := self.array_as_tensor(x)) is not None:
@@ -87,7 +91,7 @@ class Splitter:
         self.has_array_subclass |= isinstance(x, np.ndarray) and type(x) is not np.ndarray
         tensor: torch.Tensor = to_torch(x)
         if isinstance(x, np.ndarray) and not is_constant(x):
-            self.borrowed.append(tensor)
+            self.borrow_next()
         return tensor
 
     def rows_as_tensor(self, rows: object, place: dict[str, str]) -> torch.Tensor:
