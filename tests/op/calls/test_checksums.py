@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from torchferry._op.calls.checksums import of_array
+from torchferry._op.calls.checksums import of, of_array
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 2047, 2048, 2061])
@@ -35,3 +35,11 @@ def test_the_same_memory_in_another_order_is_another_array():
     row = np.broadcast_to(square[0], (3, 3))
     assert len({of_array(a) for a in (square, square.T, square[::-1], row, row.T)}) == 5
     assert of_array(square[:, ::2]) == of_array(square[:, ::2].copy())
+
+
+def test_numbers_that_python_hashes_alike_differ():
+    assert of({"sign": -1}) != of({"sign": -2})
+    assert of([1.0]) != of([2.0**61])
+    assert of([np.float64(1)]) != of([np.ones(2)])
+    state = [float("nan"), np.ones(2)]
+    assert of(state) == of(state)

@@ -14,7 +14,7 @@ _SCALARS = (int, float, complex, str, bytes, np.number, np.bool_)
 _SHARED = (type, types.ModuleType, types.CodeType, types.FrameType, np.ufunc)
 
 
-def of(x: object) -> int:
+def of(x: object) -> list[object]:
     """Covers the arrays and numbers in containers, attributes and closures, but not in C memory."""
     parts: list[object] = []
     seen: dict[int, object] = {}
@@ -22,7 +22,7 @@ def of(x: object) -> int:
     while pending:
         item = pending.popleft()
         if isinstance(item, _SCALARS):
-            parts.append(item)
+            parts.append((type(item), item))
         elif not (id(item) in seen or isinstance(item, _SHARED)):
             seen[id(item)] = item
             if isinstance(item, torch.Tensor):
@@ -32,7 +32,7 @@ def of(x: object) -> int:
                 parts.append(of_array(np.asarray(item)))
             else:
                 pending.extend(_children(item))
-    return hash(tuple(parts))
+    return parts
 
 
 def _children(x: object) -> list[object]:

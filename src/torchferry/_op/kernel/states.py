@@ -24,7 +24,7 @@ class _Kept(NamedTuple):
     # Holding these keeps the ids in the key from being used again.
     objects: Sequence[object]
     # By the checksums of the inputs: a state, and its own checksum.
-    states: dict[tuple[object, ...], tuple[object, int]]
+    states: dict[tuple[object, ...], tuple[object, list[object]]]
 
 
 States = dict[tuple[object, ...], _Kept]
