@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -60,6 +61,10 @@ needs_thread_clocks = pytest.mark.skipif(
     reason="Wine has no clock for a thread, so that of xdist seems busy; run without -n",
 )
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
+needs_pandas_3 = pytest.mark.skipif(
+    int(version("pandas").split(".")[0]) < 3,
+    reason="needs pandas 3, which copies on write and counts time in microseconds",
+)
 needs_ray = pytest.mark.skipif(not HAS_RAY, reason="needs Ray")
 needs_truncation = pytest.mark.skipif(
     sys.platform == "win32", reason="Windows cannot truncate, replace or delete a mapped file"

@@ -52,8 +52,8 @@ def objects(*items):
         ([torch.ones(1), torch.ones(1).to_sparse()], [[1], [1]], f32),
         ([torch.tensor([1j]).conj()], [[-1j]], torch.complex64),
         ([torch.eye(2).to_sparse()], [[[1, 0], [0, 1]]], f32),
-        ([np.arange(3)[::-1]], [[2, 1, 0]], i64),
-        (np.arange(6).reshape(2, 3).T, [[0, 3], [1, 4], [2, 5]], i64),
+        ([np.arange(3, dtype="i8")[::-1]], [[2, 1, 0]], i64),
+        (np.arange(6, dtype="i8").reshape(2, 3).T, [[0, 3], [1, 4], [2, 5]], i64),
         (np.array([1, 2], ">f4"), [1, 2], f32),
         ([np.ones(1, ml_dtypes.bfloat16)], [[1]], torch.bfloat16),
         ([ml_dtypes.bfloat16(1.5), ml_dtypes.bfloat16(2)], [1.5, 2], torch.bfloat16),
@@ -156,7 +156,7 @@ def test_missing_values_become_fill_value():
     [
         ([[], [1, 2]], [[9, 9], [1, 2]]),
         ([[], [[1], [2, 3]]], [[[9, 9], [9, 9]], [[1, 9], [2, 3]]]),
-        ([np.ones((1, 2), int), np.ones((2, 1), int)], [[[1, 1], [9, 9]], [[1, 9], [1, 9]]]),
+        ([np.ones((1, 2), "i8"), np.ones((2, 1), "i8")], [[[1, 1], [9, 9]], [[1, 9], [1, 9]]]),
         ([torch.tensor([[1, 2]]), [[3], [4]]], [[[1, 2], [9, 9]], [[3, 9], [4, 9]]]),
         (pa.array([[1], [2, 3]]), [[1, 9], [2, 3]]),
         (pd.Series([[1], [2, 3]]), [[1, 9], [2, 3]]),
@@ -166,7 +166,7 @@ def test_pad_fills_every_dimension(data, expected):
     assert_identical(tensor(data, pad=9), torch.tensor(expected))
 
 
-@pytest.mark.parametrize("row", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("row", [list, np.int64, torch.tensor])
 def test_jagged_rows_keep_their_lengths(row):
     made = tensor([row([[1, 2]]), [], row([[3, 4], [5, 6]])], layout=torch.jagged)
     assert (made.layout, made.dtype) == (torch.jagged, i64)

@@ -9,7 +9,7 @@ from torchferry import collate, to_torch
 
 @pytest.mark.parametrize("empty", [[], np.array([]), torch.tensor([])], ids=type)
 def test_an_empty_vector_is_padded_among_rows_with_further_axes(empty):
-    rows = np.ones((2, 1), int)
+    rows = np.ones((2, 1), np.int64)
     assert collate([empty, rows], pad=0).tolist() == [[[0], [0]], [[1], [1]]]
     assert collate([rows, empty], pad=0).dtype == torch.int64
 

@@ -20,7 +20,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from tests.platforms import START_METHODS, needs_truncation
+from tests.platforms import START_METHODS, needs_pandas_3, needs_truncation
 from torchferry import Pad, collate, to_torch
 from torchferry.data import Batches, Rows
 
@@ -185,7 +185,7 @@ def test_numpy_and_pandas_columns_that_are_not_plain_numbers():
             "text": ["a", None],
             "category": pd.Categorical([None, "x"]),
             "lists": [[1, 2], [3]],
-            "date": [day, day],
+            "date": np.array([day, day], "M8[us]"),
         },
         index=[7, 3],
     )
@@ -228,6 +228,7 @@ def test_codes_are_those_of_the_whole_column(column):
         assert collate(rows.__getitems__(indices))["c"] == ["bacab"[i] for i in indices]
 
 
+@needs_pandas_3
 def test_stacks_are_the_same_before_and_after_they_are_copied():
     values = np.random.default_rng(0).random((5000, 20))
     values[4999, 3] = np.nan

@@ -15,6 +15,7 @@ from torchferry.data import to_arrow
 
 X = torch.tensor([[1, 2], [3, 4]])
 PAIRS, LISTS = pa.list_(pa.int64(), 2), pa.list_(pa.int64())
+TEXT = pd.Series(["a", None])
 CASES = {
     "vector": (X[:, 1], pa.int64(), [2, 4]),
     "bool": (X[0] > 1, pa.bool_(), [False, True]),
@@ -43,7 +44,7 @@ CASES = {
     "nested": ({"a": X, "b": None}, pa.struct({"a": PAIRS}), [{"a": [1, 2]}, {"a": [3, 4]}]),
     "dicts": ([{"a": X[0]}, None], pa.struct({"a": LISTS}), [{"a": [1, 2]}, None]),
     "pandas": (pd.Series([1, None], dtype="Int64"), pa.int64(), [1, None]),
-    "pandas text": (pd.Series(["a", None]), pa.large_string(), ["a", None]),
+    "pandas text": (TEXT, pa.array(TEXT).type, ["a", None]),
     "pandas NaN": (pd.Series([1, np.inf], dtype="f4"), pa.float32(), [1, np.inf]),
     "polars": (pl.Series([[1], None]), pa.large_list(pa.int64()), [[1], None]),
 }

@@ -62,7 +62,7 @@ def test_huge_integers_are_range_checked():
 
 
 def test_a_mask_inside_an_object_array_is_kept():
-    array = objects(np.ma.array([1, 2], mask=[0, 1]), np.array([3, 4]))
+    array = objects(np.ma.array([1, 2], mask=[0, 1]), np.array([3, 4], np.int64))
     with pytest.raises(ValueError, match="1 missing value"):
         to_torch(array)
     assert_tensor(to_torch(array, fill_value=0), [[1, 0], [3, 4]], torch.int64)

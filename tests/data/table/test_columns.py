@@ -21,6 +21,7 @@ from PIL import Image
 from tensordict import TensorDict
 from torch.utils.data import ConcatDataset, DataLoader
 
+from tests.platforms import needs_pandas_3
 from torchferry import Flat, Pad, collate
 from torchferry.data import Rows
 
@@ -137,7 +138,7 @@ def test_a_tensordict_as_the_table_or_as_the_dataset():
         assert batch["x"].tolist() == [2, 0] and batch["inner"]["y"].argmax(1).tolist() == [2, 0]
 
 
-@pytest.mark.parametrize("make", [list, pa.array, pd.Series])
+@pytest.mark.parametrize("make", [list, pa.array, pytest.param(pd.Series, marks=needs_pandas_3)])
 def test_dates_and_times(make):
     for found in both_ways(make([datetime.date(2020, 1, 2), None])):
         assert (found.dtype, found.tolist()) == ("M8[D]", [datetime.date(2020, 1, 2), None])

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from torch.overrides import TorchFunctionMode
@@ -40,9 +41,11 @@ def batches_by_path(table, options, folder):
         loader = DataLoader(wrapped, count, collate_fn=lambda found: collate(found, **options))
         yield type(wrapped).__name__, next(iter(loader))
     yield "Batches", next(iter(Batches(table, count, **options)))
-    pq.write_table(table[:1], folder / "0.parquet")
-    pq.write_table(table[1:], folder / "1.parquet", row_group_size=3)
-    yield "files", next(iter(Batches(folder, count, **options)))
+    # Older releases of pyarrow cannot read back a missing list of a fixed size.
+    if int(pa.__version__.split(".")[0]) >= 27 or "fixed_size_list" not in str(table.schema):
+        pq.write_table(table[:1], folder / "0.parquet")
+        pq.write_table(table[1:], folder / "1.parquet", row_group_size=3)
+        yield "files", next(iter(Batches(folder, count, **options)))
     if HAS_RAY:
         yield "Ray, in blocks", torchferry.ray.Collate(**options)(table)
         yield "Ray", torchferry.ray.Collate(**options)(table.combine_chunks())

@@ -157,7 +157,9 @@ LISTS = {
     "polars": pl.Series,
     "pandas": pd.Series,
     "pandas arrow": lambda rows: pd.arrays.ArrowExtensionArray(pa.array(rows)),
-    "object arrays": lambda rows: objects(*(row and np.array(row) for row in rows)),
+    "object arrays": lambda rows: objects(
+        *(row and np.array(row, object if None in row else np.int64) for row in rows)
+    ),
 }
 lists = pytest.mark.parametrize("make", LISTS.values(), ids=LISTS)
 
