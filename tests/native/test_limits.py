@@ -155,6 +155,12 @@ def test_memory_caps_and_peaks():
             made = torchferry.tensor(data, **options)
             assert (kilobytes("VmHWM") - before) * 1024 < 1.1 * made.nbytes, options
 
+        cycle, reserved = [[1.0]], kilobytes("VmPeak")
+        cycle.append(cycle)
+        with pytest.raises(ValueError, match="contains itself"):
+            torchferry.tensor(cycle, pad=0)
+        assert kilobytes("VmPeak") - reserved < 200_000
+
         check_peak([0.5] * 20_000_000)
         check_peak([1] + [0.5] * 20_000_000)
         check_peak([[1] * 1000, [2] * 10] * 5000, pad=0)

@@ -236,6 +236,7 @@ bool may_be_mapped(PyArrayObject *array);
 Status check_map(CheckedMaps *maps, PyArrayObject *array);
 
 /* allocate.c */
+bool fits_machine(double bytes);
 bool can_allocate(double bytes);
 void prefer_huge_pages(char *start, Py_ssize_t bytes);
 bool has_room(double bytes, double limit);

@@ -7,7 +7,7 @@
 /* More jagged rows than any machine can hold. Their sum stops here, so it cannot overflow. */
 #define MAX_ROWS (PY_SSIZE_T_MAX / 4)
 
-static bool is_feasible(const Job *job)
+static bool is_feasible(const Job *job, bool (*fits)(double bytes))
 {
     double count = 1;
     for (int d = 0; d < job->ndim; d++) {
@@ -15,7 +15,7 @@ static bool is_feasible(const Job *job)
         /* Until its rows are summed, a jagged output is known to hold only the longest. */
         if (d > 0 || job->mode != JAGGED) count *= (double)job->shape[d];
     }
-    return can_allocate(count * (double)kind_size(job->out.kind));
+    return fits(count * (double)kind_size(job->out.kind));
 }
 
 static Status note_length(Job *job, int depth, Py_ssize_t length)
@@ -25,13 +25,14 @@ static Status note_length(Job *job, int depth, Py_ssize_t length)
     if (depth < job->ndim && length <= job->shape[depth]) return DONE;
     if (depth >= job->ndim) job->ndim = depth + 1;
     job->shape[depth] = length;
-    return is_feasible(job) ? DONE : DECLINED;
+    /* No trial allocation yet: a short list that holds itself would reserve all the memory. */
+    return is_feasible(job, fits_machine) ? DONE : DECLINED;
 }
 
 /* The outcome of admitting an element. With a wider kind, the output may be too large. */
 static Status after_admitting(const Job *job, Status status)
 {
-    return status != WIDENED ? status : is_feasible(job) ? DONE : DECLINED;
+    return status != WIDENED ? status : is_feasible(job, can_allocate) ? DONE : DECLINED;
 }
 
 static Status visit(Job *job, PyObject *x, int depth);
@@ -87,10 +88,12 @@ Status measure(Job *job, PyObject *data)
     job->ndim = 0;
     job->all_rows = 0;
     Status status = visit(job, data, 0);
-    if (status != DONE || job->mode != JAGGED) return status;
-    if (!is_row(data) || job->ndim < 2 || job->all_rows == MAX_ROWS) return DECLINED;
-    job->shape[1] = job->all_rows;
-    return is_feasible(job) ? DONE : DECLINED;
+    if (status != DONE) return status;
+    if (job->mode == JAGGED) {
+        if (!is_row(data) || job->ndim < 2 || job->all_rows == MAX_ROWS) return DECLINED;
+        job->shape[1] = job->all_rows;
+    }
+    return is_feasible(job, can_allocate) ? DONE : DECLINED;
 }
 
 /* Returns the size of the output in bytes, or -1 if it is too large. */

@@ -27,12 +27,15 @@ PyObject *py_physical_memory(PyObject *module, PyObject *unused)
     return PyFloat_FromDouble(physical_memory());
 }
 
+#define SMALL_BYTES (1 << 26)
+
+/* Where memory is overcommitted, a huge allocation succeeds and filling it kills the process. */
+bool fits_machine(double bytes) { return bytes < SMALL_BYTES || bytes <= physical_memory(); }
+
 bool can_allocate(double bytes)
 {
-    if (bytes < (1 << 26)) return true;
-    /* Where memory is overcommitted, a huge allocation succeeds and filling it kills the process.
-     */
-    if (bytes > physical_memory()) return false;
+    if (bytes < SMALL_BYTES) return true;
+    if (!fits_machine(bytes)) return false;
     /* Untouched pages cost nothing, and this honours any limit set on the process. */
     void *volatile trial = malloc((size_t)bytes);
     bool possible = trial != NULL;
