@@ -93,6 +93,36 @@ def test_vmap_over_one_argument_calls_jax_on_the_whole_batch():
     assert shapes == [W.shape]
 
 
+@jax.tree_util.register_pytree_node_class
+class Weights:
+    def __init__(self, array):
+        self.array = array
+
+    def tree_flatten(self):
+        return [self.array], None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+@pytest.mark.parametrize("batch", [(3,), (2,), (3, 3), (0,)])
+@pytest.mark.parametrize("way", ["keyword", "pytree"])
+def test_vmap_does_not_map_over_a_static_array(way, batch):
+    weights = np.array([1, 2, 3], np.float32)
+    dot = wrap_jax(lambda x, w: (x * x * getattr(w, "array", w)).sum())
+
+    def f(x):
+        return dot(x, w=weights) if way == "keyword" else dot(x, Weights(weights))
+
+    value, gradient = f, grad(f)
+    for _ in batch:
+        value, gradient = vmap(value), vmap(gradient)
+    xs = torch.rand(*batch, 3, generator=torch.Generator().manual_seed(0))
+    assert_close(value(xs), xs**2 @ torch.tensor(weights))
+    assert_close(gradient(xs), 2 * xs * torch.tensor(weights))
+
+
 def test_complex_gradients_follow_torchs_convention():
     z = torch.tensor([0.3 + 0.4j, -1j], dtype=torch.complex128, requires_grad=True)
     with jax.enable_x64():

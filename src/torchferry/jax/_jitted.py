@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import torch
 
+from torchferry import _tree
 from torchferry._op.calls.readings import Reading
 from torchferry._rules import captured, dtypes
 from torchferry._rules.watch import Watch
@@ -97,6 +98,8 @@ class Jitted:
     def __call__(self, marker: np.ndarray, /, *args: Any, **kwargs: Any) -> Any:
         """The result as arrays. `marker` has the dimensions that vmap has put before each."""
         leaves, tree = jax.tree.flatten((args, kwargs))
+        if marker.ndim:
+            leaves = _all_batched(leaves, args, marker.shape)
         form, values = self.form(leaves, tree, marker.ndim), self.values(leaves)
         result = form.run_batch(marker.shape, values) if marker.ndim else form.function(*values)
         return jax.tree.map(np.asarray, result)
@@ -154,6 +157,20 @@ class Jitted:
                 f"{self._name}: an argument has integers beyond {kept}, to which JAX would narrow "
                 'it. Call jax.config.update("jax_enable_x64", True).'
             )
+
+
+def _all_batched(leaves: list[Any], args: tuple[Any, ...], batch: tuple[int, ...]) -> list[Any]:
+    """`leaves`, with the dimensions `batch` before the arrays that vmap has not seen.
+
+    Those are passed by keyword, or lie in a pytree that only JAX can open.
+    """
+    seen = set(map(id, _tree.flatten(args).leaves))
+    return [
+        np.broadcast_to(x, (*batch, *x.shape))
+        if isinstance(x, np.ndarray) and id(x) not in seen
+        else x
+        for x in leaves
+    ]
 
 
 def traced(leaves: Sequence[Any]) -> list[Any]:
