@@ -89,6 +89,13 @@ def test_a_malformed_matrix_is_refused(name, index, value):
         to_torch(matrix)
 
 
+@pytest.mark.parametrize("name", ["csr", "csc", "bsr", "coo"])
+def test_a_matrix_converts_under_torch_func(name):
+    matrix, found = sp.csr_array([[1.0, 0], [2, 3]]).asformat(name), []
+    torch.func.grad(lambda x: found.append(to_torch(matrix)) or x)(torch.ones(()))
+    assert found[0].to_dense().tolist() == [[1, 0], [2, 3]]
+
+
 def test_a_value_that_does_not_fit_is_named_by_row_and_column():
     with pytest.raises(OverflowError, match=r"x\[0\]\[3\] is 200"):
         to_torch(sp.csr_array(DENSE * 100), dtype="int8")

@@ -10,7 +10,7 @@ import torch
 
 from torchferry._convert import arrays, write
 from torchferry._errors import Refusal
-from torchferry._rules import casts, dtypes
+from torchferry._rules import casts, dtypes, transforms
 from torchferry._rules.dtypes import native
 from torchferry._rules.options import Options
 
@@ -43,7 +43,8 @@ def scipy_to_torch(matrix: Any, options: Options) -> Any:
         options = options.copied()  # that was the one copy
     try:
         # Torch warns that its compressed layouts are in beta, which our caller cannot help.
-        with warnings.catch_warnings():
+        # torch.func cannot wrap them.
+        with warnings.catch_warnings(), transforms.suspended():
             warnings.filterwarnings("ignore", "Sparse .* (is in beta|implicitly disabled)")
             return _sparse_tensor(summed, target, options)
     except RuntimeError as error:
