@@ -69,7 +69,12 @@ CALLS = {
     "numpy_op": lambda t: sine(t)(_one()),
     "numpy_op of a Python function": lambda t: t.numpy_op(lambda x: abs(x))(_one()),
     "numpy_op with out=": lambda t: t.numpy_op(np.sin, out=torch.empty_like)(_one()),
-    "numpy_op under transforms and tracers": lambda t: make_fx(sine(t))(_one().requires_grad_()),
+    "numpy_op under transforms and tracers, and arrays under torch.compile": (
+        lambda t: make_fx(sine(t))(_one().requires_grad_())
+    ),
+    "derivatives of a numpy_op, and arrays under torch.compile": (
+        lambda t: make_fx(sine(t))(_one())
+    ),
     "tracing a numpy_op": lambda t: make_fx(lambda x: sine(t)(x), tracing_mode="fake")(_one()),
     "numpy_op under torch.func": lambda t: torch.vmap(sine(t))(_one()),
     "numpy_op under functionalize": lambda t: torch.func.functionalize(sine(t))(_one()),

@@ -1,10 +1,11 @@
 """Autograd nodes that belong to one level of differentiation, and the switch of forward mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
+from torch.autograd import forward_ad
 
 from torchferry._compat.names import PrivateNames, optional
 
@@ -12,8 +13,11 @@ _torch = PrivateNames(
     "derivatives of a numpy_op",
     single_level_function="torch.autograd.function:_SingleLevelFunction",
     compiled_autograd_key="torch.autograd:Function._compiled_autograd_key",
-    is_forward_grad_enabled="torch._C:_is_fwd_grad_enabled",
     forward_grad_mode="torch.autograd.forward_ad:_set_fwd_grad_enabled",
+)
+_forward = PrivateNames(
+    "derivatives of a numpy_op, and arrays under torch.compile",
+    is_enabled="torch._C:_is_fwd_grad_enabled",
 )
 _levels = PrivateNames(
     "derivatives of a numpy_op under torch.func",
@@ -33,7 +37,17 @@ class NodeClass(Protocol):
 
 
 def is_forward_grad_enabled() -> bool:
-    return bool(_torch.is_forward_grad_enabled())
+    return bool(_forward.is_enabled())
+
+
+def needs_node(tensors: Sequence[torch.Tensor]) -> bool:
+    """In an operator's autograd kernel: whether either mode follows one of `tensors`."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return True
+    # Compiled graphs enter a dual level without telling Python, hence the explicit level.
+    return is_forward_grad_enabled() and any(
+        forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors
+    )
 
 
 def forward_grad_mode(enabled: bool) -> AbstractContextManager[None]:

@@ -1,10 +1,11 @@
-"""The dispatcher and its tracers, as numpy_op needs them."""
+"""The dispatcher and its tracers, as torchferry's operators need them."""
 
 import contextvars
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ _torch = PrivateNames(
     set_frame_strategy="torch._C:_dynamo.eval_frame.set_code_exec_strategy",
 )
 _autograd = PrivateNames(
-    "numpy_op under transforms and tracers",
+    "numpy_op under transforms and tracers, and arrays under torch.compile",
     below_autograd="torch._C:_AutoDispatchBelowAutograd",
     keys_below_autograd="torch._C:_after_autograd_keyset",
 )
@@ -123,12 +124,9 @@ def require_equal_sizes(a: int | torch.SymInt, b: int | torch.SymInt, message: s
 
 def redispatch_below_autograd(
     overload: torch._ops.OpOverload, keyset: torch.DispatchKeySet, *args: object
-) -> list[torch.Tensor]:
+) -> Any:
     with _autograd.below_autograd():
-        results: list[torch.Tensor] = overload.redispatch(
-            keyset & _autograd.keys_below_autograd, *args
-        )
-    return results
+        return overload.redispatch(keyset & _autograd.keys_below_autograd, *args)
 
 
 def require_effects() -> None:

@@ -66,7 +66,7 @@ def _traced_tensor(x: torch.Tensor, options: Options, was_array: bool) -> object
         result = tensor_casts.move_in_graph(x, dtype, options)
     except Refusal:
         return NoGraph()  # the ordinary code reports it with its place
-    return x.clone() if result is x and (was_array or options.copy) else result
+    return x.clone() if result is x and options.copy and not was_array else result
 
 
 @torch.compiler.disable

@@ -10,6 +10,7 @@ import torch
 
 from torchferry import _containers
 from torchferry._compat import dynamo, modes, registries
+from torchferry._compile import snapshots
 from torchferry._containers import Node
 from torchferry._convert import tensor_casts
 from torchferry._errors import Attribute
@@ -36,12 +37,15 @@ class NoGraph:
 def map_tensors(
     convert: Callable[[torch.Tensor, Options, bool], object], x: Any, options: Options, levels: int
 ) -> Any:
-    """`x` with ``convert(tensor, options, was_array)`` for each tensor and array, or a NoGraph."""
+    """`x` with ``convert(tensor, options, was_array)`` for each tensor and array, or a NoGraph.
+
+    The tensor of an array is a copy.
+    """
     if levels < 0:
         return NoGraph()
     tensor = array_as_tensor(x)
     if tensor is not None:
-        return convert(tensor, options, True)
+        return convert(snapshots.take(tensor), options, True)
     if isinstance(x, torch.Tensor):
         return convert(x, options, False)
     if x is None or isinstance(x, (str, bytes, int, float, complex, range, torch.Size)):

@@ -18,6 +18,8 @@ from torchferry._op.calls.definition import Definition
 from torchferry._op.calls.outputs import NUMBER_DTYPES
 from torchferry._op.calls.structure import SCALAR, TENSOR, Layout, Splitter
 
+_Clone = Callable[[torch.Tensor], torch.Tensor]
+
 
 def split_positional(definition: Definition, splitter: Splitter, args: Sequence[object]) -> Layout:
     if definition.signature is None:
@@ -76,17 +78,15 @@ def _as_operand(splitter: Splitter, name: str, position: int, arg: object) -> to
     return converted
 
 
-def copied(tensor: torch.Tensor) -> torch.Tensor:
+def _copied(tensor: torch.Tensor, clone: _Clone) -> torch.Tensor:
     """A copy of `tensor`, broadcast along the same dimensions."""
     if tensor.layout is not torch.strided or tensor.is_nested or 0 not in tensor.stride():
-        return tensor.clone()
+        return clone(tensor)
     stored = tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
-    return stored.clone().expand(tensor.shape)
+    return clone(stored).expand(tensor.shape)
 
 
-def to_save(
-    splitter: Splitter, copy: Callable[[torch.Tensor], torch.Tensor] = copied
-) -> list[torch.Tensor]:
+def to_save(splitter: Splitter, clone: _Clone = torch.clone) -> list[torch.Tensor]:
     """The tensors, with copies of those from arrays if a backward pass may read them.
 
     Autograd refuses a tensor that was changed in place, but cannot see a write to an array.
@@ -95,7 +95,7 @@ def to_save(
     is_tracked = modes.has_transforms() or True in [tensor.requires_grad for tensor in tensors]
     if not (is_tracked and torch.is_grad_enabled()):
         return tensors
-    return [copy(x) if index in splitter.borrowed else x for index, x in enumerate(tensors)]
+    return [_copied(x, clone) if i in splitter.borrowed else x for i, x in enumerate(tensors)]
 
 
 def split_keywords(name: str, splitter: Splitter, kwargs: Mapping[str, object]) -> Layout:

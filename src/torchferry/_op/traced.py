@@ -10,27 +10,14 @@ import numpy as np
 import torch
 
 from torchferry._compat import captures, modes
-from torchferry._compile import building, inputs
+from torchferry._compile import building, inputs, snapshots
 from torchferry._op import arguments
 from torchferry._op.calls import definition as definitions
 from torchferry._op.calls import keys, structure
 from torchferry._op.calls.call import NO_KEYWORDS, Call
 from torchferry._op.calls.definition import Definition
 from torchferry._op.calls.structure import Layout
-from torchferry._op.dispatcher import callback, operators
-
-
-def _batched_copy(info: object, dims: tuple[int], tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return _COPY(tensor), dims[0]
-
-
-# The compiler would leave out a plain clone, or make it again in the backward pass.
-_LIBRARY = operators.library()
-_LIBRARY.define("copy_of_array(Tensor tensor) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-_LIBRARY.impl("copy_of_array", arguments.copied, "CompositeExplicitAutograd")
-torch.library.register_fake("torchferry::copy_of_array", arguments.copied, lib=_LIBRARY)
-torch.library.register_vmap("torchferry::copy_of_array", _batched_copy, lib=_LIBRARY)
-_COPY = torch.ops.torchferry.copy_of_array.default
+from torchferry._op.dispatcher import callback
 
 
 class _TracedSplitter(structure.Splitter):
@@ -67,7 +54,7 @@ def call(definition: Definition, args: Sequence[object], kwargs: Mapping[str, ob
     keywords = arguments.split_keywords(definition.name, splitter, kwargs)
     # An exported program holds its arrays as constants.
     if len(splitter.borrowed) > 0 and not modes.is_exporting():
-        splitter.tensors = arguments.to_save(splitter, _COPY)
+        splitter.tensors = arguments.to_save(splitter, snapshots.take)
     # Dynamo guards on the token, so a new op gets a new graph.
     key, outputs = _record(definition.token, positional, keywords, splitter)
     layout, objects = _result_layout(key, len(outputs))

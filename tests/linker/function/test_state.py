@@ -175,3 +175,16 @@ def test_an_update_in_place_does_not_reach_a_pending_gradient(device):
     result = pytensor.function([x], (state * x).sum(), mode=mode(False, device))(given)
     counter(state, "FAST_RUN")()
     assert torch.autograd.grad(result, given)[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, torch.vmap], ids=["plain", "vmap"])
+def test_a_write_to_an_array_does_not_reach_a_pending_gradient(transform):
+    given, state = np.array([1.0, 2.0]), np.array([10.0, 20.0])
+    x, data = pt.dvector(), pt.dvector()
+    products = (x * data).sum() + (x * pytensor.shared(state, borrow=True)).sum()
+    f = pytensor.function([x, data], products, mode=mode(False, compile=False))
+    point = torch.ones(1, 2, dtype=torch.float64, requires_grad=True)
+    total = transform(lambda x: f(x.flatten(), given))(point).sum()
+    given[:], state[:] = 0, 0
+    total.backward()
+    assert point.grad.tolist() == [[11, 22]]

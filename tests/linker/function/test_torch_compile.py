@@ -154,3 +154,15 @@ def test_a_function_that_gives_arrays_runs_between_graphs():
     torch.compiler.reset()
     with pytest.raises(Exception, match="coerce_to_numpy=False"):
         compiled(fn)(leaf(1, 2))
+
+
+@needs_compiler
+def test_a_write_to_an_array_does_not_reach_a_pending_gradient():
+    given, state, data = np.array([1.0, 2.0]), np.array([10.0, 20.0]), pt.dvector()
+    weights = data + pytensor.shared(state, borrow=True)
+    f = pytensor.function([X, data], (X * weights).sum(), mode=TENSORS)
+    x = leaf(1, 1)
+    total = compiled(lambda x, given: f(x, given), backend="inductor")(x, given)
+    given[:], state[:] = 0, 0
+    total.backward()
+    assert x.grad.tolist() == [11, 22]

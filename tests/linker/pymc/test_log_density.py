@@ -175,6 +175,16 @@ def test_data_follows_the_model_and_a_call_leaves_it_alone():
     torch.testing.assert_close(density(x), by_hand(x, y=y))
 
 
+def test_a_write_to_given_data_does_not_reach_a_pending_gradient():
+    density, y = LogDensity(regression(), data="y", compile=False), np.ones(4)
+    x = points(density, 2).requires_grad_()
+    expected = density.value_and_grad(x.detach(), y=y)[1]
+    total = torch.vmap(lambda x: density(x, y=y))(x).sum()
+    y.fill(9)
+    total.backward()
+    torch.testing.assert_close(x.grad, expected)
+
+
 def test_constrained_draws(density):
     draws = points(density, 2, 5)
     result = density.to_inference_data(draws)

@@ -52,16 +52,6 @@ def rerun(call: Call, inputs: Tensors) -> None:
         evaluate(call, [x.detach() for x in inputs])
 
 
-def is_needed(tensors: Tensors) -> bool:
-    """Whether a call needs a node."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return True
-    # Compiled graphs enter a dual level without telling Python, hence the explicit level.
-    return autograd.is_forward_grad_enabled() and any(
-        forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors
-    )
-
-
 @functools.cache
 def node_class() -> autograd.NodeClass:
     """Its ``apply(call, compute, *inputs)`` records a call whose outputs `compute` gives."""

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import torch
 
-from torchferry._compat import dispatcher
+from torchferry._compat import autograd, dispatcher
 from torchferry._op.autodiff import deferred, node
 from torchferry._op.autodiff.points import Tensors
 from torchferry._op.calls import definition as definitions
@@ -85,18 +85,14 @@ def _real_kernel(tensors: Tensors, key: str) -> list[torch.Tensor]:
 def _autograd_kernel(
     name: str, keyset: torch.DispatchKeySet, tensors: Tensors, key: str
 ) -> list[torch.Tensor]:
-    call, needs_node, grad_enabled = (
-        keys.lookup(key),
-        node.is_needed(tensors),
-        torch.is_grad_enabled(),
-    )
-    is_compiling = deferred.is_compiling()
+    call, needs_node = keys.lookup(key), autograd.needs_node(tensors)
+    grad_enabled, is_compiling = torch.is_grad_enabled(), deferred.is_compiling()
     if is_compiling and grad_enabled and not call.is_derivative:
         key = keys.intern(call.derive(grad_enabled=True, has_backward=needs_node), True).key
 
     def compute(call: Call, tensors: Tensors) -> list[torch.Tensor]:
         overload = getattr(torch.ops.torchferry, name).default
-        return dispatcher.redispatch_below_autograd(overload, keyset, list(tensors), key)
+        return list(dispatcher.redispatch_below_autograd(overload, keyset, list(tensors), key))
 
     def compute_in_node(call: Call, tensors: Tensors) -> list[torch.Tensor]:
         # A tracer would record a change of the grad mode.

@@ -44,7 +44,7 @@ def _through_autodiff(transform: Transform, call: Call, tensors: Tensors) -> lis
         x if wrappers.level(x) == level else levels.wrap_for_autodiff(x, level) for x in tensors
     ]
     definition = call.definition
-    if not (definition.has_outputs and node.is_needed(tensors)):
+    if not (definition.has_outputs and autograd.needs_node(tensors)):
         return compute(call, tensors)
     if transpose.is_being_transposed(level) and not definition.vjp:
         # Such as a jvp rule that calls its own op on the tangent, which would never end.

@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchferry._compat import dynamo
-from torchferry._compile import inputs
+from torchferry._compile import inputs, snapshots
 from torchferry.pytensor._function import graph_operator
 from torchferry.pytensor._function.links import GRAPHS, LinkedGraph
 
@@ -45,7 +45,7 @@ def filter_input(type_: _Filter, data: Any, strict: bool, downcast: bool | None)
     if is_dynamo_compiling():
         tensor = inputs.array_as_tensor(data)
         if tensor is not None:
-            return type_.filter_tensor(tensor.clone(), strict, downcast)
+            return type_.filter_tensor(snapshots.take(tensor), strict, downcast)
         if isinstance(data, torch.Tensor):
             return type_.filter_tensor(data, strict, downcast)
         if type(data) is type_.exact_number and not strict:
@@ -100,7 +100,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
         dynamo.break_graph("torchferry.pytensor: a graph cannot hold an input that is no array.")
         return torch.as_tensor(value)
     # A copy, since other backends update shared variables in place.
-    return tensor.clone()
+    return snapshots.take(tensor)
 
 
 @torch.compiler.assume_constant_result

@@ -11,7 +11,7 @@ from pytensor.link.basic import Container
 from torch.compiler import is_dynamo_compiling
 
 from torchferry._api import to_numpy
-from torchferry._compat.modes import is_dynamo_waiting
+from torchferry._compat.modes import has_transforms, is_dynamo_waiting
 from torchferry.pytensor._core import forks, forms
 from torchferry.pytensor._core.context import Context
 from torchferry.pytensor._core.types import Cell, Value, Var
@@ -117,7 +117,7 @@ class VM:
             with torch.autocast(self._device_type, enabled=False):
                 return self.call_on(given, mapped)
         link = self.graph.current()
-        values = self._kept_for_backward(self.read_inputs(link, given))
+        values = self._kept_for_backward(link, self.read_inputs(link, given))
         return link.program.runner.call(transforms.batch_path(mapped, len(values)), values)
 
     def fallbacks(self) -> list[Op]:
@@ -132,7 +132,7 @@ class VM:
     def _run(self) -> list[Value]:
         runner, values = self._link.program.runner, self.read_inputs(self._link, {})
         if self._differentiable:
-            results = runner.call((), self._kept_for_backward(values))
+            results = runner.call((), self._kept_for_backward(self._link, values))
             outputs = results[: self._returned]
         else:
             with torch.no_grad():
@@ -145,11 +145,19 @@ class VM:
         self._array_path = self._array_paths.find(values) or self._array_path
         return outputs
 
-    def _kept_for_backward(self, values: list[Value]) -> list[Value]:
-        # The C backend may overwrite state in place before the backward pass reads it.
-        if self.shared and any(map(forms.carries_gradient, values)):
-            for i in self.shared:
-                if isinstance(self.inputs[i], HostInput) and isinstance(values[i], torch.Tensor):
+    def _kept_for_backward(self, link: Link, values: list[Value]) -> list[Value]:
+        """`values`, with copies of those that may lie on arrays if a backward pass may read them.
+
+        Autograd cannot see a write to an array, by the caller or by the C backend to its state.
+        """
+        if torch.is_grad_enabled() and (
+            has_transforms()
+            or link.context.findings.unknown_closures
+            or any(map(forms.carries_gradient, values))
+        ):
+            for i, source in enumerate(self.inputs):
+                is_array = isinstance(source, HostInput) and not torch.is_tensor(source.peek())
+                if is_array and isinstance(values[i], torch.Tensor):
                     values[i] = values[i].clone()
         return values
 
