@@ -123,6 +123,20 @@ def test_vmap_does_not_map_over_a_static_array(way, batch):
     assert_close(gradient(xs), 2 * xs * torch.tensor(weights))
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, vmap], ids=["plain", "vmap"])
+@pytest.mark.parametrize(
+    ("weights", "error", "message"),
+    [
+        (np.ma.array([1, 2, 3], np.float32, mask=[0, 1, 0]), ValueError, "masked"),
+        ({1, 2, 3}, TypeError, "no array, and cannot be static .*'set'"),
+    ],
+)
+def test_a_keyword_that_jax_cannot_take_is_refused(transform, weights, error, message):
+    dot = wrap_jax(lambda x, w: (x * w).sum())
+    with pytest.raises(error, match=message):
+        transform(lambda x: dot(x, w=weights))(W)
+
+
 def test_complex_gradients_follow_torchs_convention():
     z = torch.tensor([0.3 + 0.4j, -1j], dtype=torch.complex128, requires_grad=True)
     with jax.enable_x64():

@@ -111,7 +111,14 @@ class Jitted:
         if self._watch is None or self._watch.has_changed() or len(self._forms) > _MAX_FORMS:
             self._forms = {}
         forms = self._forms
-        if (form := forms.get(key)) is None:
+        try:
+            form = forms.get(key)
+        except TypeError as error:
+            raise TypeError(
+                f"{self._name}: an argument is no array, and cannot be static ({error}). Pass "
+                "data as a tensor or an array, and options as values that have a hash."
+            ) from None
+        if form is None:
             form = forms[key] = self._trace(tree, leaves, traits)
         return form
 
@@ -166,7 +173,7 @@ def _all_batched(leaves: list[Any], args: tuple[Any, ...], batch: tuple[int, ...
     """
     seen = set(map(id, _tree.flatten(args).leaves))
     return [
-        np.broadcast_to(x, (*batch, *x.shape))
+        np.broadcast_to(x, (*batch, *x.shape), subok=True)  # so that JAX refuses a masked one
         if isinstance(x, np.ndarray) and id(x) not in seen
         else x
         for x in leaves
