@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.platforms import HAS_COMPILER, HAS_RAY, IS_WINE
+from tests.platforms import HAS_COMPILER, HAS_FORK, HAS_RAY, IS_WINE
 
 settings.register_profile(
     "seeded",
@@ -26,10 +26,20 @@ collect_ignore += [] if HAS_RAY else ["ray_data"]
 
 NO_COMPILER = "ignore:torchferry.pytensor could not compile.*InvalidCxxCompiler"
 
+# Under Wine a spawned process takes 0.7 GB, so the tests that start several run one at a time.
+SPAWNING = (
+    "tests/data/epochs/test_loaders.py",
+    "tests/memory/batches/",
+    "tests/memory/readonly/test_processes.py",
+)
 
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     is_simulated = getattr(sys.modules.get("tests.simulated_cuda"), "IS_ACTIVE", False)
     for item in items:
+        if not HAS_FORK and item.nodeid.startswith(SPAWNING):
+            item.add_marker(pytest.mark.xdist_group("spawning"))
         if not HAS_COMPILER:  # The linker then says so, and must give the same values eagerly.
             item.add_marker(pytest.mark.filterwarnings(NO_COMPILER))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
