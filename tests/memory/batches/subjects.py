@@ -128,11 +128,14 @@ def spying_context(see):
     return Context()
 
 
-def kill(process):
+def kill(batches, worker):
     """Kill a worker, without the error that torch's signal handler would raise at some line."""
+    (process,) = [child for child in multiprocessing.active_children() if child.pid == worker]
     handler = hasattr(signal, "SIGCHLD") and signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    process.kill()
-    process.join()
+    # A worker takes this lock for each batch. If it dies with it, torch waits for it for ever.
+    with batches._workers_done_event._cond:
+        process.kill()
+        process.join()
     if hasattr(signal, "SIGCHLD"):
         signal.signal(signal.SIGCHLD, handler)
 

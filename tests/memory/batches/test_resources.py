@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import multiprocessing
 import os
 import platform
 import tempfile
@@ -51,7 +50,7 @@ def test_named_segments_are_recycled_and_do_not_outlast_their_worker(kind, end):
     # A segment that lay idle for 8 batches is replaced. How often depends on the scheduler.
     assert 2 <= sum(map(exists, names)) <= 10 and len(names) <= 10 + 100 // 8 * 3
     if end == "killed":
-        kill(*[child for child in multiprocessing.active_children() if child.pid == worker])
+        kill(batches, worker)
     elif end == "finished":
         assert sum(1 for _ in batches) == 10
     del batches, batch

@@ -251,8 +251,7 @@ def test_early_breaks_leave_nothing_behind_and_the_next_epoch_is_whole(start, pe
 def test_a_killed_worker_is_reported_and_its_batches_stay_valid(start):
     batches = iter(load(Numbered(10**9), with_pid, start, timeout=0))
     worker, first = next(batches)
-    (process,) = [child for child in multiprocessing.active_children() if child.pid == worker]
-    kill(process)
+    kill(batches, worker)
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         for _batch in batches:
             pass
