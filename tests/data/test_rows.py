@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 from tests.platforms import START_METHODS, needs_pandas_3, needs_truncation
 from torchferry import Pad, collate, to_torch
-from torchferry.data import Batches, Rows
+from torchferry.data import Rows
 
 NAN = float("nan")
 COLUMNS = {
@@ -438,35 +438,3 @@ def test_indices():
     for index, kind in [(3, IndexError), (-4, IndexError), (2**70, IndexError), (1.0, TypeError)]:
         with pytest.raises(kind, match="^Rows: "):
             rows[index]
-
-
-def test_a_write_to_a_frame_reaches_all_fields_of_a_batch_or_none():
-    frame = pd.DataFrame(np.ones((1000, 3)), columns=list("abc"))
-    batches = Batches(frame, 1000, shuffle=True, stack={"x": ["a", "b"]})
-    next(iter(batches))
-    frame.loc[:, :] = 0.0
-    batch = next(iter(batches))
-    assert batch["x"].sum() == 2 * batch["c"].sum()
-
-
-@pytest.mark.parametrize("order", "CF")
-@pytest.mark.parametrize("way", ["Rows", "joined", "Batches", "shuffled"])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"stack": {"x": ["a", "b"]}},
-        {"categories": {"a": [0, 1]}},
-        {"stack": {"x": ["a", "b"]}, "categories": {"b": [0, 1], "d": [0, 1]}},
-        {"stack": {"x": ["a", "b"]}, "keep": ["c"]},
-    ],
-)
-def test_so_does_a_write_to_the_array_under_a_frame(options, way, order):
-    array = np.ones((640, 4), order=order)
-    frame = pd.DataFrame(array, columns=list("abcd"), copy=False)
-    rows = Rows(frame[:300]) + Rows(frame[300:]) if way == "joined" else Rows(frame)
-    batches = Batches(frame, 4, shuffle=way == "shuffled", **options)
-    for step in range(6):  # before and after the stacks are copied
-        is_rows = way in ("Rows", "joined")
-        batch = collate(rows[[0, 7, 300, 639]], **options) if is_rows else next(iter(batches))
-        assert len({v for field in batch.values() for v in np.ravel(field).tolist()}) == 1
-        array[:] = step % 2

@@ -9,8 +9,9 @@ import numpy as np
 
 from torchferry._errors import Refusal, missing_extra
 from torchferry.data._epochs.blocks import Blocks, Piece, Reader
-from torchferry.data._table import opening
+from torchferry.data._table import lent, opening
 from torchferry.data._table.column_set import ColumnSet
+from torchferry.data._table.columns import map_columns
 
 try:
     import pyarrow as pa
@@ -93,7 +94,8 @@ class Files(Blocks):
                 rest.clear()
                 if stop < table.num_rows:
                     rest[block] = table
-            return ColumnSet.open(pa.concat_tables(parts), None)
+            opened = ColumnSet.open(pa.concat_tables(parts), None)
+            return ColumnSet(map_columns(lent.settled, opened.columns))
 
         return read
 

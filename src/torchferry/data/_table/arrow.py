@@ -58,7 +58,14 @@ def open_arrow(column: Any) -> Column | Fields:
         return fields
     if arrow_codes.has_dictionary(kind):
         return CategoryColumn(_decoded(column), functools.partial(_dictionary_codes, column))
-    types = pyarrow().types
+    opened = _open_values(column)
+    # Arrow packs bools and text into buffers of its own.
+    opened.is_lent = not (pyarrow().types.is_boolean(kind) or _is_text(kind))
+    return opened
+
+
+def _open_values(column: Any) -> Column:
+    types, kind = pyarrow().types, column.type
     if types.is_timestamp(kind) and kind.tz is not None:
         return _ZonedColumn(column)
     if types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
@@ -230,7 +237,7 @@ class _ZonedColumn(ArrayColumn):
         self._type = column.type
 
     def values(self, rows: np.ndarray) -> list[Any]:
-        taken = pyarrow().array(self._array[rows], self._type)
+        taken = pyarrow().array(self.array[rows], self._type)
         # Unlike Python's, the timestamps of pandas keep the unit of their ticks.
         found = taken.to_pandas() if importlib.util.find_spec("pandas") else taken.to_pylist()
         return [value if value == value else None for value in found]

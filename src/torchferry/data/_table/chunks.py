@@ -94,10 +94,6 @@ def no_codes() -> None:
     """The `encode` of a column that cannot change, and has no quick way to codes."""
 
 
-def lent() -> None:
-    """The `encode` of a frame's column. Only a write to an array under the frame can change it."""
-
-
 class ChunkedColumn(Column):
     """One or more chunks, which are only read. `encode` stands for the method `encoded`."""
 
@@ -107,11 +103,6 @@ class ChunkedColumn(Column):
         self.chunks, self.encode = tuple(chunks), encode
         self.length = sum(map(Chunk.row_count, chunks))
         self.last_views = [chunks[-1].values]  # a file is cut from its end
-
-    @property
-    def is_constant(self) -> bool:
-        """Whether the values cannot change."""
-        return self.encode not in (None, lent)
 
     def encoded(self) -> Encoded | None:
         return None if self.encode is None else self.encode()
@@ -205,13 +196,12 @@ class NumberColumn(ChunkedColumn):
         distinct: list[Any] = np.unique(np.concatenate(found).astype(self.dtype)).tolist()
         return distinct
 
-    def encoded(self) -> Encoded | None:
-        return self.as_constant().encoded() if self.encode is lent else super().encoded()
-
-    def as_constant(self) -> "NumberColumn":
-        """A column on the same memory, for a caller who knows that to stay as it is."""
+    def of_frame(self) -> "NumberColumn":
+        """This column as that of a pandas frame, which copies its data before it writes to it."""
         encode = functools.partial(_by_distinct_values, self.chunks, self.dtype)
-        return NumberColumn(self.chunks, encode, self.dtype)
+        column = NumberColumn(self.chunks, encode, self.dtype)
+        column.is_lent = self.encode is None  # Packed numbers have one, and cannot change.
+        return column
 
     def recoded(self, table: np.ndarray) -> "NumberColumn":
         """For a column of codes: ``table[code]`` for each. A negative entry is a missing value."""

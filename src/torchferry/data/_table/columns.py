@@ -42,6 +42,8 @@ class Column:
     length: int
     # Columns of one form can run one plan.
     form: Hashable = None
+    # Whether the values are a table's, which only a write to an array under that table can change.
+    is_lent = False
 
     def values(self, rows: np.ndarray) -> list[Any]:
         """The value of each of these rows. Arrays and tensors are copies."""
@@ -168,14 +170,14 @@ class ArrayColumn(Column):
     """An array that the C core does not read, such as one of dates or in Fortran order."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self._array, self.length = keep_mapped(array), len(array)
+        self.array, self.length = keep_mapped(array), len(array)
 
     def values(self, rows: np.ndarray) -> list[Any]:
-        check_source(self._array)
+        check_source(self.array)
         return row_reader.values(self._taken(rows))
 
     def batch(self, rows: np.ndarray, options: Options) -> object:
-        array = self._array
+        array = self.array
         check_source(array)
         if array.dtype.kind in "mM" and type(array) is np.ndarray and _is_plain(options):
             return to_torch.leaf(options, array[rows])
@@ -185,13 +187,13 @@ class ArrayColumn(Column):
         return super().batch(rows, options)
 
     def _taken(self, rows: np.ndarray) -> Any:
-        taken = self._array[rows]
+        taken = self.array[rows]
         return taken if np.ma.isMaskedArray(taken) else fresh(taken, "was taken from a column")
 
     def lengths(self, axis: int = 0) -> np.ndarray:
-        if self._array.ndim == 1 and self._array.dtype.kind in "SU":
+        if self.array.ndim == 1 and self.array.dtype.kind in "SU":
             return super().lengths(axis)
-        return np.full(self.length, size_along(self._array.shape[1:], axis), np.int64)
+        return np.full(self.length, size_along(self.array.shape[1:], axis), np.int64)
 
 
 class TensorColumn(Column):
@@ -274,6 +276,7 @@ class IndexedColumn(Column):
 
     def __init__(self, column: Column, index: np.ndarray) -> None:
         self._column, self._index, self.length = column, index, len(index)
+        self.is_lent = column.is_lent
 
     def values(self, rows: np.ndarray) -> list[Any]:
         return self._column.values(self._index[rows])

@@ -10,6 +10,7 @@ import torch
 from torchferry._errors import Refusal
 from torchferry._readers.libraries import arrow_types, hugging_face
 from torchferry._rules import dtypes
+from torchferry.data._table import lent
 from torchferry.data._table.arrow import ArrowColumn, open_arrow
 from torchferry.data._table.chunks import NATIVE_DTYPES, NumberColumn
 from torchferry.data._table.columns import Column, Fields, leaves, map_columns
@@ -48,6 +49,8 @@ def open_column(dataset: Any, name: str) -> Column | Fields:
     if hugging_face.is_decoded(dataset, name):
         return _Formatted(stored, name, formatter)
     column = open_arrow(stored)
+    if dataset.cache_files:
+        column = map_columns(lent.settled, column)
     if not is_formatted:
         return column
     cast = map_columns(lambda leaf: _in_dtype_of(formatter, leaf), column)
@@ -72,7 +75,9 @@ def _in_dtype_of(formatter: Any, column: Column) -> Column:
     if dtype not in NATIVE_DTYPES:
         return Column()
     is_exact = np.can_cast(column.dtype, dtype)
-    return NumberColumn(column.chunks, column.encode if is_exact else None, dtype)
+    cast = NumberColumn(column.chunks, column.encode if is_exact else None, dtype)
+    cast.is_lent = column.is_lent
+    return cast
 
 
 def _needs_formatter(column: Column) -> bool:

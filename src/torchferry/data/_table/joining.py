@@ -13,7 +13,6 @@ from torchferry.data._table.chunks import (
     Chunk,
     NumberColumn,
     TextColumn,
-    lent,
     offsets_of,
     values_by_part,
 )
@@ -76,6 +75,7 @@ def _join_columns(parts: list[Column]) -> Column:
         joined = _join_numbers(numbers)
     if joined is None:
         return _JoinedColumn(parts)
+    joined.is_lent = joined.encode is not None and any(part.is_lent for part in parts)
     joined.last_views = [view for part in parts for view in part.views()]
     return joined
 
@@ -124,9 +124,7 @@ def _as_runs(chunk: Chunk) -> Chunk:
 
 
 def _encoder(parts: Sequence[NumberColumn | TextColumn]) -> Callable[[], Encoded | None] | None:
-    if all(part.is_constant for part in parts):
-        return functools.partial(_encoded, parts)
-    return lent if all(part.encode for part in parts) else None
+    return functools.partial(_encoded, parts) if all(part.encode for part in parts) else None
 
 
 def _encoded(parts: Sequence[Column]) -> Any:
@@ -150,6 +148,7 @@ class _JoinedColumn(Column):
         self._parts: list[Column] = [part for group in nested for part in group]
         self._first_rows = offsets_of(np.array([part.length for part in self._parts]))
         self.length = int(self._first_rows[-1])
+        self.is_lent = any(part.is_lent for part in parts)
 
     def values(self, rows: np.ndarray) -> list[Any]:
         return values_by_part(rows, self._first_rows, lambda k, own: self._parts[k].values(own))

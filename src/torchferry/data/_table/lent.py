@@ -1,28 +1,51 @@
-"""Keeps a write to the array under a pandas frame from reaching only a part of a batch.
+"""Keeps a write to an array under a table from reaching only a part of a batch.
 
-A plan keeps stacks and codes that it has made of a frame's columns, and reads the rest in place.
+pandas, Arrow and polars can all hold a user's array without a copy, and none tells whether it does.
+A plan keeps stacks and codes that it has made of such columns, and reads the rest in place.
 """
 
+import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from torchferry._native import core as native
 from torchferry._rules import dtypes
-from torchferry.data._table.chunks import Chunk, Field, NumberColumn, Source, lent
+from torchferry.data._table.chunks import Chunk, Field, NumberColumn, Source
+from torchferry.data._table.columns import ArrayColumn, Column
 
 
-def is_lent(column: object) -> bool:
-    return isinstance(column, NumberColumn) and column.encode is lent
+def settled(column: Column) -> Column:
+    """`column` on the same memory, for a caller who knows that to stay as it is."""
+    if column.is_lent:
+        column = copy.copy(column)
+        column.is_lent = False
+    return column
 
 
-def as_constant(column: Any) -> Any:
-    return column.as_constant() if is_lent(column) else column
+def size_of_copies(columns: Sequence[Column]) -> int | None:
+    """The bytes that `copy_values` takes for all of these, or None if it cannot copy one."""
+    size = 0
+    for column in columns:
+        if isinstance(column, NumberColumn):
+            size += sum(chunk.values.nbytes for chunk in column.chunks)
+        elif isinstance(column, ArrayColumn):
+            size += column.array.nbytes
+        else:
+            return None
+    return size
 
 
-def copied(chunks: Sequence[Chunk]) -> tuple[Chunk, ...]:
+def copy_values(column: NumberColumn | ArrayColumn) -> None:
+    """Give `column` its own copy of the memory that it reads."""
+    if isinstance(column, NumberColumn):
+        column.chunks = _copied(column.chunks)
+    else:
+        column.array = column.array.copy()
+
+
+def _copied(chunks: Sequence[Chunk]) -> tuple[Chunk, ...]:
     return tuple(chunk._replace(values=chunk.values.copy()) for chunk in chunks)
 
 
@@ -32,9 +55,9 @@ class Witness:
     def __init__(self, columns: Sequence[NumberColumn]) -> None:
         fields = []
         for column in columns:
-            dtype = dtypes.TO_TORCH[column.dtype]
-            chunks = tuple(Chunk(chunk.values) for chunk in column.chunks)
-            fields += [Field("dense", dtype, (Source(own),)) for own in (chunks, copied(chunks))]
+            layout, dtype = "flat" if column.is_ragged else "dense", dtypes.TO_TORCH[column.dtype]
+            chunks = tuple(Chunk(chunk.values, offsets=chunk.offsets) for chunk in column.chunks)
+            fields += [Field(layout, dtype, (Source(own),)) for own in (chunks, _copied(chunks))]
         self._plan = native.plan(tuple(fields))
 
     def has_changed(self, rows: np.ndarray) -> bool:

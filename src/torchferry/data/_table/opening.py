@@ -18,7 +18,7 @@ from torchferry._rules import dtypes
 from torchferry._rules.options import Options
 from torchferry._tensordicts import is_tensordict
 from torchferry.data._table import arrow, hugging_face, packing
-from torchferry.data._table.chunks import Chunk, NumberColumn, is_native, lent, offsets_of
+from torchferry.data._table.chunks import Chunk, NumberColumn, is_native, offsets_of
 from torchferry.data._table.columns import (
     ArrayColumn,
     CategoryColumn,
@@ -137,9 +137,11 @@ class Opener:
             return _categorical(_described(source), x)
         column = _described(source)
         is_series = is_subclass(type(x), "pandas", "Series")
-        if type(column) is NumberColumn and is_series and pandas.copies_on_write():
-            # The reader holds a snapshot, so pandas copies the data before it writes to it.
-            return column.as_constant() if column.is_constant else NumberColumn(column.chunks, lent)
+        # The reader holds a snapshot, so pandas copies the data before it writes to it.
+        if is_series and pandas.copies_on_write():
+            if type(column) is NumberColumn:
+                return column.of_frame()
+            column.is_lent = type(column) is ArrayColumn
         return column
 
 

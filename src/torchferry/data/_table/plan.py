@@ -26,13 +26,16 @@ from torchferry._rules import dtypes
 from torchferry._rules.layout import flattening, padding, stacking
 from torchferry._rules.options import Options
 from torchferry.data._table import fields, lent
-from torchferry.data._table.chunks import Chunk, ChunkedColumn, Field, Source
+from torchferry.data._table.chunks import Chunk, ChunkedColumn, Field, NumberColumn, Source
 from torchferry.data._table.columns import Column, Fields, Path, leaves, map_columns, values_of
 
 # Stacks are copied once this part of the rows has been gathered, which has then cost about as much.
 _COPY_AFTER = 64
 # A copy of less than this is made without asking how much memory is free.
 _SMALL_BYTES = 256 << 20
+# Beside lent columns of more than this times their size, stacks are too small a part of a batch to
+# be worth a copy of all.
+_MOST_BESIDE_STACKS = 8
 
 
 class _Call(NamedTuple):
@@ -109,7 +112,7 @@ class Plan:
         if self._stacks:
             self._length = next(leaves(columns))[1].length
             self._rows_until_copy = self._length // _COPY_AFTER
-        coded = list(filter(lent.is_lent, coded))
+        coded = [c for c in coded if c.is_lent and isinstance(c, NumberColumn)]
         self._witness = lent.Witness(coded) if coded else None
         self._columns, self._fields, self._native = columns, bound, native.plan(tuple(bound))
         return True
@@ -118,7 +121,7 @@ class Plan:
         """Make each stack once, if that is allowed. A row then takes one read for all columns."""
         if self._rows_until_copy is not None:
             self._rows_until_copy = None
-            if any(lent.is_lent(_at(self._columns, path)) for path in self._stacked()):
+            if any(_at(self._columns, path).is_lent for path in self._stacked()):
                 self._frozen = self._frozen_plan()
             else:
                 self._copy_stacks()
@@ -131,8 +134,7 @@ class Plan:
         bound, count = list(self._fields), 0
         for number in self._stacks:
             field = bound[number]
-            elements = sum(chunk.values.size for s in field.sources for chunk in s.chunks)
-            if not _has_room(elements * field.dtype.itemsize):
+            if not _has_room(_size_of(field)):
                 continue
             # The core declines if any row has a mistake, which only that row's batch is to raise.
             rows = np.arange(self._length, dtype=np.int64)
@@ -144,13 +146,15 @@ class Plan:
 
     def _frozen_plan(self) -> "Plan | None":
         """A plan with its own stacks, and its own copies of the other lent columns."""
-        columns, stacked = map_columns(lent.as_constant, self._columns), self._stacked()
-        paths = [p for p, c in leaves(self._columns) if lent.is_lent(c) and p not in stacked]
+        columns, stacked = map_columns(lent.settled, self._columns), self._stacked()
+        paths = [p for p, c in leaves(self._columns) if c.is_lent and p not in stacked]
         rest = [_at(columns, path) for path in paths]
-        if not _has_room(sum(chunk.values.nbytes for column in rest for chunk in column.chunks)):
+        size = lent.size_of_copies(rest)
+        most = _MOST_BESIDE_STACKS * sum(_size_of(self._fields[number]) for number in self._stacks)
+        if size is None or size > most or not _has_room(size):
             return None
         for column in rest:
-            column.chunks = lent.copied(column.chunks)
+            lent.copy_values(column)
         plan = copy.copy(self)
         return plan if plan._bind(columns, {}) and plan._copy_stacks() else None
 
@@ -199,6 +203,11 @@ class Plan:
             bound.append(Field(field.layout, field.dtype, tuple(sources), *field[3:]))
         outputs = native.take(native.plan(tuple(bound)), rows, hand_over.allocator())
         return None if outputs is None else dict(zip(self._root, outputs, strict=False))
+
+
+def _size_of(stack: Field) -> int:
+    elements = sum(chunk.values.size for source in stack.sources for chunk in source.chunks)
+    return elements * stack.dtype.itemsize
 
 
 def _has_room(size: int) -> bool:
