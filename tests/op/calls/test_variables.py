@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import enum
 import functools
+import importlib
 import logging
+import sys
 import types
 
 import numpy as np
@@ -237,6 +239,84 @@ def test_nor_may_a_part_of_it_change(name):
     with pytest.raises(RuntimeError, match="another value since the forward pass"):
         gradient(op, change, [1.0, 2.0])
     assert gradient(op, change, [4.0, 4.0]) == pytest.approx(8)
+
+
+PHYSICS = """
+K = 1.0
+TABLE = [1.0]
+
+def stiffness():
+    return K * TABLE[0] * Spring.factor
+
+class Spring:
+    factor = 1.0
+
+    def stiffness(self):
+        return stiffness()
+"""
+
+
+@pytest.fixture
+def physics(tmp_path, monkeypatch):
+    """A module that lies beside the user's script."""
+    (tmp_path / "physics.py").write_text(PHYSICS)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("physics")
+    del sys.modules["physics"]
+
+
+def imports_the_module():
+    import physics as laws
+
+    return laws.stiffness()
+
+
+def imports_from_the_module():
+    from physics import TABLE, K, Spring
+
+    return K * TABLE[0] * Spring.factor
+
+
+@pytest.mark.parametrize("way", ["module", "function", "method", "import", "from"])
+@pytest.mark.parametrize("what", ["K", "TABLE", "factor"])
+def test_helpers_count_in_any_module_of_the_users(physics, way, what):
+    stiffness, spring = physics.stiffness, physics.Spring()
+    read = {
+        "module": lambda: physics.stiffness(),
+        "function": lambda: stiffness(),
+        "method": lambda: spring.stiffness(),
+        "import": imports_the_module,
+        "from": imports_from_the_module,
+    }[way]
+    change = {
+        "K": functools.partial(setattr, physics, "K"),
+        "TABLE": functools.partial(physics.TABLE.__setitem__, 0),
+        "factor": functools.partial(setattr, physics.Spring, "factor"),
+    }[what]
+    op = scaling(read, read)
+    assert gradient(op, change, [3.0, 3.0]) == 6
+    with pytest.raises(RuntimeError, match=f"{what}.* has been given another value"):
+        gradient(op, change, [1.0, 2.0])
+
+
+def imports_relatively():
+    from .test_variables import GAIN
+
+    return GAIN
+
+
+def imports_by_a_dotted_name():
+    import tests.op.calls.test_variables as this
+
+    return this.GAIN
+
+
+@pytest.mark.parametrize("read", [imports_relatively, imports_by_a_dotted_name])
+def test_so_does_what_a_function_imports_from_its_own_package(read):
+    op = scaling(read, read)
+    assert gradient(op, set_global, [3.0, 3.0]) == 6
+    with pytest.raises(RuntimeError, match="GAIN has been given another value"):
+        gradient(op, set_global, [1.0, 2.0])
 
 
 def test_a_compiled_graph_sees_a_write_too():

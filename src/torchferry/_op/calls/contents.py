@@ -20,6 +20,7 @@ from torchferry._api import to_numpy
 from torchferry._containers import is_subclass
 from torchferry._errors import Refusal
 from torchferry._op.calls import checksums
+from torchferry._op.version.walk import is_installed
 from torchferry._rules import transforms
 
 SCALARS = (numbers.Number, np.bool_, str, bytes, type(None))
@@ -60,6 +61,14 @@ def differences(old: Contents, new: Contents) -> list[Path]:
 
 def package_of(x: object) -> str:
     return str(getattr(x, "__module__", None) or "").partition(".")[0]
+
+
+def is_own(x: object, package: str | None) -> bool:
+    """Whether the function or class `x` is from `package`, or from any module of the user's."""
+    if package_of(x) == package:
+        return True
+    module = str(getattr(x, "__module__", None))
+    return module in sys.modules and not (is_installed(module) or is_installed(package_of(x)))
 
 
 def is_array(x: object) -> bool:
@@ -108,8 +117,9 @@ class _Itself:
 class Scope:
     """Which parts of a value some code may read.
 
-    Of an object from the code's own `package`, those are the attributes among `names`. Of any other
-    object they are all. Those among `assigned` are the code's own to change.
+    Of an object from the code's own `package` or another module of the user's, those are the
+    attributes among `names`. Of any other object they are all. Those among `assigned` are the
+    code's own to change.
     """
 
     def __init__(self, package: str | None, names: set[str], assigned: set[str]) -> None:
@@ -195,14 +205,14 @@ class Scope:
     def _of_class(self, cls: type) -> tuple[list[str], set[str] | None]:
         """The attributes that are not in an instance's dict, and those that count, if not all."""
         members = {k: v for base in reversed(cls.__mro__) for k, v in vars(base).items()}
-        is_own = package_of(cls) == self._package
+        is_read = is_own(cls, self._package)
         inherited = [
             name
             for name, member in members.items()
             if isinstance(member, types.MemberDescriptorType)
-            or (is_own and name[:1] != "_" and not hasattr(type(member), "__get__"))
+            or (is_read and name[:1] != "_" and not hasattr(type(member), "__get__"))
         ]
-        if not is_own or dataclasses.is_dataclass(cls) or self._names & {"vars", "__dict__"}:
+        if not is_read or dataclasses.is_dataclass(cls) or self._names & {"vars", "__dict__"}:
             return inherited, None
         wanted, pending = set(), [*self._names, *_OPERATORS]
         while pending:

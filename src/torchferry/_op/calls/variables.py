@@ -1,12 +1,16 @@
 """The variables that a function reads, as its bytecode shows them.
 
-They are globals, closure variables, defaults and ``self``, with their attributes and constant keys.
-One that the code itself assigns is a counter or a cache.
+They are globals, closure variables, imports, defaults and ``self``, with their attributes and
+constant keys. One that the code itself assigns is a counter or a cache.
 """
 
+import contextlib
 import functools
+import importlib.util
 import inspect
+import itertools
 import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -132,7 +136,7 @@ class Scan:
             return False
         # The module of a decorator's wrapper is that of the function in it, and its globals differ.
         home = str(function.__globals__.get("__name__")).partition(".")[0]
-        return package_of(function) == self.package and home not in _LIBRARIES
+        return contents.is_own(function, self.package) and home not in _LIBRARIES
 
     def _visit_function(self, function: types.FunctionType, instance: Variable | None) -> None:
         if self.package is None and package_of(function) not in _LIBRARIES:
@@ -156,6 +160,11 @@ class Scan:
             default = parameter.default
             if default is not inspect.Parameter.empty and not isinstance(default, SCALARS):
                 local[name] = Variable(name, default, (), default_of=name)
+        package = function.__globals__.get("__package__")
+        for name, (module, *path) in _imports(code).items():
+            with contextlib.suppress(ImportError, KeyError):  # That import has not run.
+                full_name = importlib.util.resolve_name(module, package)
+                local[name] = Variable(name, sys.modules[full_name], tuple(path))
         if takes_self(function):
             local["self"] = (instance or Variable("", None, ()))._replace(name="self")
         chains, names, assigned, stores = _uses(code)
@@ -204,6 +213,25 @@ class Scan:
 def _function_of(x: Any) -> Callable[..., object]:
     definition = attribute(x, "_definition")
     return definition.function if isinstance(definition, Definition) else x
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(code: types.CodeType) -> dict[str, tuple[str, ...]]:
+    """For each name that an import within `code` binds: the module, and any name taken from it."""
+    found: dict[str, tuple[str, ...]] = {}
+    steps = [i for i in instructions(code) if i.opname != "EXTENDED_ARG"]
+    module, is_from = "", False
+    for index, (step, store) in enumerate(itertools.pairwise(steps)):
+        if step.opname == "IMPORT_NAME":
+            level, names = steps[index - 2].argval, steps[index - 1].argval
+            module, is_from = "." * level + step.argval, names is not None
+        if step.opname.startswith("IMPORT_") and store.opname.startswith("STORE_"):
+            name = store.argval[0] if isinstance(store.argval, tuple) else store.argval
+            if step.opname == "IMPORT_NAME":
+                found[name] = (module.partition(".")[0],)
+            else:
+                found[name] = (module, step.argval) if is_from else (module,)
+    return found
 
 
 class _Uses(NamedTuple):
