@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import sys
 
 import pytest
@@ -48,6 +49,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs real CUDA"))
         elif item.get_closest_marker("simulated_gpu") and not is_simulated:
             item.add_marker(pytest.mark.skip(reason="needs simulated CUDA"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_frozen():
+    """Keeps the collector to the objects of this module. A pass over all takes two seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
