@@ -174,6 +174,16 @@ def test_jagged_rows_keep_their_lengths(row):
     assert tensor(made, pad=0)[0].tolist() == [[1, 2], [0, 0]]
 
 
+def test_complex_jagged_rows_are_refused_if_they_require_grad():
+    rows = [torch.ones(n, dtype=torch.cfloat, requires_grad=True) for n in (1, 2)]
+    with pytest.raises(RuntimeError, match="complex dtype"):  # The refusal can go once this fails.
+        torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    with pytest.raises(TypeError, match="^tensor: .*is complex and requires grad.*pad="):
+        tensor(rows, layout=torch.jagged)
+    with torch.no_grad():
+        assert tensor(rows, layout=torch.jagged).values().tolist() == [1, 1, 1]
+
+
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
 class TestTables:
     def test_a_table_is_one_contiguous_matrix(self, make):

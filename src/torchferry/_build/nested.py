@@ -144,6 +144,12 @@ def integers(sizes: list[int], device: torch.device, steps: Eager) -> torch.Tens
 
 def _jagged(values: torch.Tensor, lengths: list[int], steps: Eager) -> torch.Tensor:
     """The jagged tensor whose rows have `lengths`, and are joined in `values`."""
+    if values.is_complex() and values.requires_grad:
+        raise Refusal(
+            TypeError,
+            "is complex and requires grad, which a jagged tensor of torch cannot do. "
+            "Pass pad= in place of layout=, or detach the rows.",
+        )
     offsets = integers([0, *accumulate(lengths)], values.device, steps)
     if steps.symbol_positions(lengths):
         return torch.nested.nested_tensor_from_jagged(values, offsets)
