@@ -208,6 +208,7 @@ def test_it_pickles_by_name_or_by_value():
         assert_close(jacrev(pickle.loads(pickled))(X), torch.diag(2 * X))
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.9's export.load
 def test_a_saved_program_refuses_another_function():
     def saved(function):
         file = io.BytesIO()
