@@ -333,6 +333,7 @@ def check_walker(maker):
 def resize_storage(tensor, count):
     storage = tensor.untyped_storage()
     if storage.resizable() and not storage.is_shared():  # torch 2.13 crashes on a shared one
+        storage.data_ptr()  # and it breaks a lazy clone that has no memory of its own yet
         storage.resize_(count)
 
 
