@@ -94,8 +94,8 @@ class Files(Blocks):
                 rest.clear()
                 if stop < table.num_rows:
                     rest[block] = table
-            opened = ColumnSet.open(pa.concat_tables(parts), None)
-            return ColumnSet(map_columns(lent.settled, opened.columns))
+            columns = opening.Opener().fields(opening.named_columns(pa.concat_tables(parts), None))
+            return ColumnSet(map_columns(lent.settled, columns))
 
         return read
 
